@@ -1,0 +1,1 @@
+"""Train and judge super-resolution and other dense-prediction models."""

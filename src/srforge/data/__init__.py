@@ -1,0 +1,6 @@
+"""The record that flows through a pipeline, and how components are bound to its fields."""
+
+from srforge.data.binding import Bindable, Binding, Call, Parameters
+from srforge.data.entry import Entry, map_tensors, named_tensors
+
+__all__ = ["Bindable", "Binding", "Call", "Entry", "Parameters", "map_tensors", "named_tensors"]

@@ -1,0 +1,78 @@
+"""Errors that a user can mend. The command line prints them without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Self
+
+
+class UserError(Exception):
+    """A mistake in a config, a file or a call. The message names the cause and the remedy."""
+
+    component: object = None
+    key: str = ""
+
+    def at(self, component: object, key: str = "") -> Self:
+        """Record the object and the key of its config node at fault, so a config can add a line."""
+        self.component, self.key = component, key
+        return self
+
+    def __str__(self) -> str:
+        # KeyError would show the message in quotes.
+        return Exception.__str__(self)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        # The component means nothing in another process, and may not pickle.
+        return type(self), self.args
+
+
+class BadValueError(UserError, ValueError):
+    """An option or an input has a value that cannot be used."""
+
+
+class BadTypeError(UserError, TypeError):
+    """An option, an input or a call has a form that cannot be used."""
+
+
+class MissingFieldError(UserError, KeyError):
+    """An entry lacks a field that something reads."""
+
+
+class BadFileError(UserError, ValueError):
+    """A file or a folder is missing, damaged or not of the kind asked for."""
+
+
+class MissingLibraryError(UserError, ImportError):
+    """A feature needs an optional library that is not installed."""
+
+
+def did_you_mean(name: object, choices: Iterable[object]) -> str:
+    """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
+    known = {str(choice).lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    return f" Did you mean {known[nearest[0]]!r}?" if nearest else ""
+
+
+def one_of(owner: str, option: str, value: object, choices: Iterable[object]) -> None:
+    """Refuse a value of `option` that is not among `choices`."""
+    choices = list(choices)
+    if value not in choices:
+        raise BadValueError(
+            f"{owner} does not support {option}={value!r}. "
+            f"Supported: {', '.join(map(repr, choices))}.{did_you_mean(value, choices)}"
+        ).at(None, f"params.{option}")
+
+
+def require(module: str, feature: str, package: str | None = None) -> ModuleType:
+    """Import an optional library, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        library = module.partition(".")[0]
+        if error.name not in (module, library):
+            raise
+        package = package or library
+        raise MissingLibraryError(
+            f"{feature} needs {package}, which is not installed. Run: pip install {package}"
+        ) from error

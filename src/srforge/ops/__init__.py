@@ -1,0 +1,1 @@
+"""Tensor maths, and the kernels that make it fast. Import from the modules."""
