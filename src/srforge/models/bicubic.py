@@ -1,0 +1,29 @@
+"""The baseline of the literature."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from srforge.data import map_tensors
+from srforge.models.checks import check_counts
+from srforge.models.model import Model
+from srforge.ops.resize import resize
+
+
+class Bicubic(Model):
+    """Enlargement with MATLAB's bicubic kernel. A dict of bands is enlarged band by band.
+
+    Args:
+        scale: The factor of enlargement.
+        levels: With 255, rounds and clips after each axis, as MATLAB does on 8-bit files.
+    """
+
+    reach = 2
+
+    def __init__(self, scale: int, levels: int | None = None) -> None:
+        super().__init__()
+        check_counts(self, scale=scale, levels=1 if levels is None else levels)
+        self.scale, self.levels = scale, levels
+
+    def forward(self, image: Tensor | Mapping[str, Tensor]) -> Tensor | dict[str, Tensor]:
+        return map_tensors(lambda band: resize(band, self.scale, levels=self.levels), image)

@@ -1,0 +1,30 @@
+"""What the built-in networks require of their options and inputs."""
+
+from torch import Tensor
+
+from srforge.errors import BadTypeError, BadValueError
+
+
+def check_counts(model: object, least: int = 1, **options: int) -> None:
+    """Refuse an option that is not a whole number of at least `least`."""
+    for option, value in options.items():
+        if isinstance(value, bool) or not isinstance(value, int) or value < least:
+            raise BadValueError(
+                f"{type(model).__name__} needs {option} to be a whole number of at least {least}, "
+                f"not {value!r}."
+            ).at(None, f"params.{option}")
+
+
+def check_images(model: object, images: object, channels: int | None, axes: str = "BCHW") -> None:
+    """Refuse anything but a batch of floating-point images with the model's channel count."""
+    if not isinstance(images, Tensor) or images.ndim != len(axes) or not images.is_floating_point():
+        is_tensor = isinstance(images, Tensor)
+        found = f"{images.dtype} {list(images.shape)}" if is_tensor else type(images).__name__
+        raise BadTypeError(
+            f"{type(model).__name__} takes a floating-point batch [{', '.join(axes)}], not {found}."
+        ).at(model, "io.inputs")
+    if channels is not None and images.shape[1] != channels:
+        raise BadValueError(
+            f"{type(model).__name__} was built for {channels} channel(s), but its input has "
+            f"{images.shape[1]}. Give it such images, or build it with channels: {images.shape[1]}."
+        ).at(model, "params.channels")

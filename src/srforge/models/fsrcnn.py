@@ -1,0 +1,51 @@
+"""FSRCNN: Dong, Loy and Tang, "Accelerating the Super-Resolution CNN", ECCV 2016."""
+
+from torch import Tensor, nn
+
+from srforge.models.checks import check_counts, check_images
+from srforge.models.layers import conv
+from srforge.models.model import Model
+
+
+class FSRCNN(Model):
+    """Extraction, shrinking, mapping, expansion and a 9×9 transposed convolution.
+
+    The defaults are the paper's FSRCNN(56, 12, 4), which with one channel has 12,464 weights
+    beside its biases and slopes.
+
+    Args:
+        scale: The factor of enlargement.
+        channels: Channels of the input and of the output.
+        features: The paper's d.
+        shrunk: The paper's s.
+        depth: The paper's m.
+    """
+
+    learning_rate = 2e-3
+
+    def __init__(
+        self, scale: int, channels: int = 3, features: int = 56, shrunk: int = 12, depth: int = 4
+    ) -> None:
+        super().__init__()
+        check_counts(self, scale=scale, channels=channels, features=features, shrunk=shrunk)
+        check_counts(self, least=0, depth=depth)
+        # A kernel narrower than the stride would leave gaps.
+        kernel = max(9, scale + 1)
+        self.scale, self.channels, self.reach = scale, channels, 2 + depth + -(-4 // scale) + 1
+        self.body = nn.Sequential()
+        mapping = [conv(shrunk, shrunk) for _ in range(depth)]
+        extract, shrink = conv(channels, features, 5), conv(features, shrunk, 1)
+        for layer in extract, shrink, *mapping, conv(shrunk, features, 1):
+            nn.init.kaiming_normal_(layer.weight, a=0.25)
+            nn.init.zeros_(layer.get_parameter("bias"))
+            self.body.extend([layer, nn.PReLU(layer.out_channels)])
+        padding = (kernel - scale + 1) // 2
+        self.enlarge = nn.ConvTranspose2d(
+            features, channels, kernel, scale, padding, output_padding=(kernel - scale) % 2
+        )
+        nn.init.normal_(self.enlarge.weight, std=0.001)
+        nn.init.zeros_(self.enlarge.get_parameter("bias"))
+
+    def forward(self, image: Tensor) -> Tensor:
+        check_images(self, image, self.channels)
+        return self.enlarge(self.body(image - 0.5)) + 0.5

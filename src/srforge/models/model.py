@@ -1,0 +1,107 @@
+"""`Model`: a module that can be called on tensors or on an Entry."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from srforge.data import Bindable, Binding, Entry, Parameters
+from srforge.errors import BadTypeError
+
+
+class Model(Bindable, nn.Module):
+    """A network whose inputs are the parameters of its `forward`.
+
+    Given tensors it returns its result. Given an Entry it returns a new one with the outputs added.
+
+    >>> import torch
+    >>> class Double(Model):
+    ...     def forward(self, image):
+    ...         return 2 * image
+    >>> model = Double().set_io({"inputs": {"image": "lr"}, "outputs": "sr"})
+    >>> model(torch.ones(1)), model(Entry(lr=torch.ones(1))).sr
+    (tensor([2.]), tensor([2.]))
+
+    A subclass may also set `scale`, `channels` (of its input) and these:
+
+    Attributes:
+        learning_rate: The peak rate of the default optimizer.
+        reach: How many input pixels away a pixel can still affect the output, if that is known.
+            Tiles that overlap by this much give the same result as the whole image.
+        size_multiple: The stride of the coarsest feature map, to which tiles are aligned.
+    """
+
+    learning_rate: float = 2e-4
+    reach: int | None = None
+    size_multiple: int = 1
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.binding = Binding(type(self).__name__, "model", Parameters.of(self.forward))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and isinstance(args[0], Entry):
+            return self.run(args[0])
+        return super().__call__(*args, **kwargs)
+
+    def run(self, entry: Entry) -> Entry:
+        """A new entry with the outputs added."""
+        return self.binding.apply(super().__call__, entry, self)
+
+    def input_fields(self) -> list[str]:
+        """The fields without which the model cannot run."""
+        bound, optional = self.binding.calls[0].inputs, self.binding.parameters.defaults
+        fields = self.binding.fields().items()
+        return list(dict.fromkeys(f for name, f in fields if name in bound or name not in optional))
+
+    def output_fields(self) -> list[str]:
+        """The fields that the model adds, its main result first."""
+        return list(self.binding.calls[0].outputs)
+
+    def trainable_params(self) -> list[nn.Parameter]:
+        """What to optimise: the parameters that are not frozen."""
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+
+class PlainModel(Model):
+    """A plain module as a `Model`, under the module's own names for parameters and buffers."""
+
+    wrapped: nn.Module
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.binding = Binding(type(module).__name__, "model", Parameters.of(module.forward))
+        # Registering the module as a child would prefix every name; share its tables instead.
+        tables = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+        vars(self).update({name: vars(module)[name] for name in tables}, wrapped=module)
+        self.training = module.training
+        for trait in ("scale", "channels", "learning_rate", "reach", "size_multiple"):
+            if isinstance(value := getattr(module, trait, None), int | float):
+                vars(self)[trait] = value
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapped(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        self.wrapped.train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapped.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.wrapped._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.wrapped._apply(fn, recurse)
+        return self
+
+
+def as_model(module: nn.Module) -> Model:
+    """The module itself if it is a `Model`, otherwise a `Model` that shares its weights."""
+    if not isinstance(module, nn.Module):
+        raise BadTypeError(
+            f"A model must be a torch.nn.Module, but this is a {type(module).__name__}."
+        ).at(module, "_target")
+    return module if isinstance(module, Model) else PlainModel(module)
