@@ -1,0 +1,2 @@
+def adapt(obj: object, **options: object) -> object:
+    return obj

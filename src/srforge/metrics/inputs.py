@@ -1,0 +1,78 @@
+"""Make a metric's inputs safe for maths that knows nothing of bands, types or masks."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from srforge.errors import BadValueError
+from srforge.metrics.masks import fits
+from srforge.metrics.traits import MASK
+from srforge.ops.masking import blank, weights
+from srforge.ops.precision import working_dtype
+
+# Squares of larger values overflow float32. No-data is often stored as -3.4e38.
+_LARGEST_HARMLESS = 1e15
+
+
+def is_band_dict(value: Any) -> bool:
+    if isinstance(value, Tensor) or not isinstance(value, Mapping):
+        return False
+    return all(isinstance(band, Tensor) for band in value.values())
+
+
+def split_bands(
+    inputs: dict[str, Any], banded: list[str], owner: str
+) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """The inputs of each band that all dicts share, in the first one's order; and the others."""
+    dicts = [inputs[name] for name in banded]
+    common = [band for band in dicts[0] if all(band in each for each in dicts)]
+    if not common:
+        held = "; ".join(f"{name} has {list(inputs[name])}" for name in banded)
+        raise BadValueError(f"{owner} found no band to score: {held}. Name the bands alike.")
+    split = {band: inputs | {name: inputs[name][band] for name in banded} for band in common}
+    return split, [f"{name}[{b!r}]" for name in banded for b in inputs[name] if b not in split]
+
+
+def join_bands(split: dict[str, dict[str, Any]], banded: list[str]) -> dict[str, Any]:
+    """The reverse of `split_bands`."""
+    first = next(iter(split.values()))
+    return first | {name: {band: each[name] for band, each in split.items()} for name in banded}
+
+
+def prepare(inputs: dict[str, Any], labels: Collection[str], hide_all: bool) -> dict[str, Any]:
+    """Promote the tensors to their working type, and hide what lies under a zero mask.
+
+    Without `hide_all`, only values that would poison `mask · error` are replaced, since a metric
+    that applies its own mask may have a use for the rest. A boolean mask is left as it is with
+    `hide_all`; any other mask becomes float.
+    """
+    mask = inputs.get(MASK)
+    tensors = {n: v for n, v in inputs.items() if isinstance(v, Tensor) and n != MASK}
+    numbers = [value for name, value in tensors.items() if name not in labels]
+    dtype = working_dtype(*numbers) if numbers else torch.float32
+    prepared = dict(inputs)
+    for name, value in tensors.items():
+        if name not in labels and not value.is_complex():
+            value = value.to(dtype)
+        covering = None if mask is None else _mask_for_input(mask, value)
+        if covering is not None and not hide_all:
+            covering = covering.bool() | (value.abs() < _LARGEST_HARMLESS)
+        prepared[name] = blank(value, covering)
+    if mask is not None and not (hide_all and mask.dtype == torch.bool):
+        prepared[MASK] = weights(mask, dtype)
+    return prepared
+
+
+def _mask_for_input(mask: Tensor, value: Tensor) -> Tensor | None:
+    """Where `value` is in use. An input without channels is, wherever any channel is valid."""
+    if value.ndim == 0 or value.is_complex():
+        return None
+    if fits(mask.shape, value.shape, grid_axes=0):
+        return mask
+    if mask.ndim > 1:
+        anywhere = mask.bool().any(1, keepdim=value.ndim == mask.ndim)
+        if fits(anywhere.shape, value.shape, grid_axes=0):
+            return anywhere
+    return None

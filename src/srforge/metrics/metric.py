@@ -1,0 +1,335 @@
+"""`Metric`: the one class for losses and scores."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from srforge.data import Bindable, Binding, Entry, named_tensors
+from srforge.errors import BadTypeError, BadValueError, did_you_mean, one_of
+from srforge.metrics.checks import Check
+from srforge.metrics.criterion import Criterion, Memo, SharedFields, fields_of_call
+from srforge.metrics.inputs import is_band_dict, join_bands, prepare, split_bands
+from srforge.metrics.masks import check_weights, fit_mask, mask_for_map, sum_and_count
+from srforge.metrics.metric_entry import POOLED_RULES, MetricEntry, mean_of_parts
+from srforge.metrics.scores import MetricScores
+from srforge.metrics.traits import MASK, Inputs, Traits, constructor_options
+from srforge.ops.masking import blank, valid_count, weigh
+from srforge.ops.precision import divide_or_zero, working_dtype
+
+
+class Measurement(NamedTuple):
+    """A metric's result for one band of one batch."""
+
+    raw: Any
+    support: Tensor | None = None
+    """`[B]`: 0 for each sample with nothing valid to score, whose `raw` is then 0 too."""
+    checks: tuple[Check, ...] = ()
+
+
+def _not_written(self: "Metric", *args: Any, **kwargs: Any) -> Any:
+    raise NotImplementedError(f"{type(self).__name__} does not write this stage.")
+
+
+class Metric(Bindable, Criterion):
+    """Compares fields of an entry and returns `MetricScores`. A loss is a metric with a weight.
+
+    A subclass sets `best_min` and writes `pointwise` (a value per element) or `calculate_score`
+    (a value per sample), whose parameters are its inputs; and `finalize`, if the value of an
+    epoch is not a mean. Masks, bands, number formats and pooling are handled here.
+    """
+
+    best_min: Any
+    differentiable: Any = True
+    aggregations: Any = None
+    aggregation_note: str = ""
+    reductions: Any = None
+    uses_reduction: bool = False
+    labels: tuple[str, ...] = ()
+    """Inputs that hold class indices: they keep their type, and need not have the shape of `x`."""
+
+    pointwise: Callable[..., Tensor] = _not_written
+    calculate_score: Callable[..., Any] = _not_written
+    measure: Callable[..., Measurement] = _not_written
+    """A shortcut from settled inputs, still in their own types, to the result."""
+    maths: ClassVar[tuple[str, ...]] = ("pointwise", "calculate_score", "reduce")
+    """The methods that `measure` stands for. Overriding one of them switches it off."""
+    declares_inputs: ClassVar[bool] = False
+    """Whether instances call `declare_inputs`, so that the scoring method may take `**inputs`."""
+    traits: ClassVar[Traits]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.traits = Traits.of(cls, Metric)
+
+    def __init__(
+        self,
+        *,
+        weight: float = 1.0,
+        name: str | None = None,
+        reduction: str = "mean",
+        aggregate: str | None = None,
+        **unknown: Any,
+    ) -> None:
+        kind = type(self).__name__
+        for option in unknown:
+            options = constructor_options(type(self))
+            raise BadTypeError(
+                f"{kind} has no option {option!r}.{did_you_mean(option, options)} "
+                f"It accepts {', '.join(options)}."
+            ).at(None, f"params.{option}")
+        traits = getattr(self, "traits", None)
+        if traits is None or traits.inputs is None or not hasattr(type(self), "best_min"):
+            raise BadTypeError(
+                f"{kind} must define best_min (True if lower is better) and write pointwise or "
+                "calculate_score."
+            )
+        super().__init__(weight)
+        self.name = kind if name is None else name
+        self.aggregate = self._choose_aggregate(aggregate)
+        self.reduction = self._choose_reduction(reduction)
+        self.declare_inputs(traits.inputs)
+        self._reported_bands: set[str] = set()
+
+    @property
+    def name(self) -> str:
+        """The label of the score."""
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        if not isinstance(name, str) or name in ("", "total", "raw"):
+            raise BadValueError(
+                f"{type(self).__name__} cannot be named {name!r}. Choose text other than 'total' "
+                "and 'raw', which summaries use."
+            ).at(None, "params.name")
+        self._name = name
+
+    def declare_inputs(self, inputs: Inputs) -> None:
+        """Set the inputs, for a metric that learns them only when it is built."""
+        self.inputs = inputs
+        self.binding = Binding(self.name, "metric", inputs.parameters)
+
+    def terms(self) -> Iterator[tuple["Metric", float]]:
+        yield self, self._weight
+
+    def reduce(self, score_map: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Apply the mask and `reduction` to a map."""
+        if self.reduction == "none":
+            mask = mask_for_map(mask, score_map, self._name)
+            return weigh(score_map.to(working_dtype(score_map)), mask)
+        if mask is None and self.reduction == "mean" and score_map.ndim > 1:
+            return score_map.mean(tuple(range(1, score_map.ndim)), dtype=working_dtype(score_map))
+        parts = sum_and_count(score_map, mask_for_map(mask, score_map, self._name))
+        return parts["sum"] if self.reduction == "sum" else divide_or_zero(*parts.values())
+
+    def finalize(self, raw: Any) -> Any:
+        """Turn the parts, collapsed by `reductions`, into one number. Not called under macro."""
+        return mean_of_parts(raw)
+
+    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Check the shapes of one band's inputs, and give the mask the axes of the first."""
+        x, y = inputs.get("x"), inputs.get("y")
+        if isinstance(x, Tensor) and isinstance(y, Tensor):
+            if x.shape != y.shape and "y" not in self.labels:
+                raise BadValueError(
+                    f"{self._name} needs x and y of one shape, but x is {list(x.shape)} and y is "
+                    f"{list(y.shape)}. Check the bound fields, the scale and the channels."
+                ).at(self, "io")
+        else:
+            x = self._first_tensor(inputs)
+        mask = inputs.get(MASK)
+        if mask is None:
+            return inputs
+        return inputs | {MASK: fit_mask(mask, x.shape, self._name)}
+
+    def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
+        """Checks on the range of the inputs, in which masked values are 0: see `check_range`."""
+        return ()
+
+    def gather_bands(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """For a metric that spans bands: a chance to join the common bands into tensors."""
+        return inputs
+
+    def forward(self, *args: Any, **keywords: Any) -> MetricScores:
+        """Score an entry, fields given as keywords, or all inputs given in order."""
+        fields = fields_of_call(self._name, args, keywords)
+        names = self.binding.parameters.names
+        if args and len(names) == 1 and type(fields) is dict:  # It may be one band dict.
+            fields = fields if self.binding.fields()[names[0]] in fields else None
+        if fields is not None:
+            inputs = self.binding.read(fields, self)
+        elif len(args) == len(names):
+            inputs = dict(zip(names, args, strict=True))
+        else:
+            raise BadTypeError(
+                f"{self._name} takes {len(names)} positional inputs ({', '.join(names)}), but got "
+                f"{len(args)}. Pass None for an optional one, or use keywords or an Entry."
+            )
+        memo = fields.memo if type(fields) is SharedFields else {}
+        scores = MetricScores()
+        if self._weight == 0 and torch.is_grad_enabled():
+            with torch.no_grad():
+                scores.metrics[self._name] = self._entry(inputs, memo)
+        else:
+            scores.metrics[self._name] = self._entry(inputs, memo)
+        return scores
+
+    def score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
+        """The result for one band, or for all bands at once. Wrappers call this on their base."""
+        if torch._C._is_any_autocast_enabled():
+            device = next(named_tensors(inputs))[1].device.type
+            with torch.autocast(device, enabled=False):
+                return self._score(inputs, memo)
+        return self._score(inputs, memo)
+
+    def score_settled(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
+        """The result for settled tensors. `memo` is shared by the members of a combiner."""
+        if self.traits.measure:
+            return self.measure(**inputs)
+        return self._run_stages(prepare(inputs, self.labels, not self.traits.calculate_score))
+
+    def _entry(self, inputs: dict[str, Any], memo: Memo) -> MetricEntry:
+        banded = [
+            name for name, value in inputs.items() if value is not None and is_band_dict(value)
+        ]
+        by_band = bool(banded) and not self.inputs.whole
+        raw: Any
+        support: Any
+        if by_band:
+            results = {b: self.score(i, memo) for b, i in self._split(inputs, banded).items()}
+            raw = {band: result.raw for band, result in results.items()}
+            support = {band: result.support for band, result in results.items()}
+            checks = tuple(check for result in results.values() for check in result.checks)
+        else:
+            raw, support, checks = self.score(inputs, memo)
+        if self.aggregate == "macro":
+            return MetricEntry(raw, self.best_min, self._weight, support=support, checks=checks)
+        rules = self.reductions
+        if rules is None and not self.traits.calculate_score:
+            rules = POOLED_RULES
+        options = (self.best_min, self._weight, self.finalize, rules, self.aggregate, by_band)
+        size = Entry(inputs).batch_size
+        return MetricEntry(raw, *options, support=support, size=size, checks=checks)
+
+    def _score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
+        if self.inputs.whole:
+            if banded := self._whole_dicts(inputs):
+                inputs = self.gather_bands(join_bands(self._split(inputs, banded), banded))
+            if banded := [name for name in banded if is_band_dict(inputs[name])]:
+                return self._score_whole(inputs, banded)
+        inputs = self.settle(inputs)
+        result = self.score_settled(inputs, memo)
+        mask = inputs.get(MASK)
+        if mask is None or not mask.is_floating_point():
+            return result
+        return result._replace(checks=check_weights(mask, self._name) + result.checks)
+
+    def _score_whole(self, inputs: dict[str, Any], banded: list[str]) -> Measurement:
+        split = {band: self.settle(each) for band, each in self._split(inputs, banded).items()}
+        if self.traits.measure:
+            result = self.measure(**join_bands(split, banded))
+        else:
+            hide_all = not self.traits.calculate_score
+            prepared = {band: prepare(each, self.labels, hide_all) for band, each in split.items()}
+            result = self._run_stages(join_bands(prepared, banded))
+        checks = result.checks
+        for _, mask in named_tensors({MASK: inputs.get(MASK)}):
+            checks += check_weights(mask, self._name) if mask.is_floating_point() else ()
+        return result._replace(checks=checks)
+
+    def _run_stages(self, inputs: dict[str, Any]) -> Measurement:
+        """Call the methods that the class writes, on prepared inputs."""
+        checks = self.check_values(inputs)
+        masks = [mask for _, mask in named_tensors({MASK: inputs.get(MASK)})]
+        if self.traits.calculate_score:
+            raw = self._checked(self.calculate_score(**inputs), inputs)
+            support = sum(valid_count(mask, mask) for mask in masks) if masks else None
+            if isinstance(support, Tensor) and self.aggregate == "macro":
+                raw = blank(raw, support.view(-1, *[1] * (raw.ndim - 1)))
+            return Measurement(raw, support, checks)  # type: ignore[arg-type]
+
+        score_map = self.pointwise(**{n: value for n, value in inputs.items() if n != MASK})
+        self._checked(score_map, inputs, is_map=True)
+        mask = None
+        for each in masks:
+            fitted = mask_for_map(each, score_map, self._name)
+            mask = fitted if mask is None or fitted is None else torch.minimum(mask, fitted)
+        raw = (self.reduce if self.aggregate == "macro" else sum_and_count)(score_map, mask)
+        return Measurement(raw, None if mask is None else valid_count(mask, mask), checks)
+
+    def _checked(self, result: Any, inputs: dict[str, Any], is_map: bool = False) -> Any:
+        size = Entry(inputs).batch_size
+        has_parts = not is_map and self.aggregate != "macro"
+        is_score = not is_map and not has_parts and self.reduction != "none"
+        for part in result.values() if has_parts and isinstance(result, dict) else [result]:
+            shape = list(part.shape) if isinstance(part, Tensor) else type(part).__name__
+            if shape[:1] != [size] or (is_score and len(shape) > 1):
+                method = "pointwise" if is_map else "calculate_score"
+                raise BadValueError(
+                    f"{type(self).__name__}.{method} must return a tensor of shape "
+                    f"[{size}{'' if is_score else ', ...'}], with a row for each sample, but "
+                    f"returned {shape}. Do not reduce over the batch."
+                )
+        return result
+
+    def _split(self, inputs: dict[str, Any], banded: list[str]) -> dict[str, dict[str, Any]]:
+        split, unmatched = split_bands(inputs, banded, self._name)
+        if not self._reported_bands.issuperset(unmatched):
+            self._reported_bands.update(unmatched)
+            message = f"{self._name} skips bands that not every input has: {', '.join(unmatched)}."
+            warnings.warn(message, stacklevel=2)
+        return split
+
+    def _whole_dicts(self, inputs: dict[str, Any]) -> list[str]:
+        for name, required in self.inputs.whole.items():
+            if required and inputs[name] is not None and not isinstance(inputs[name], dict):
+                raise BadTypeError(
+                    f"{self._name} needs a dict of bands for {name!r}, not a "
+                    f"{type(inputs[name]).__name__}."
+                ).at(self, "io")
+        return [name for name, value in inputs.items() if is_band_dict(value)]
+
+    def _first_tensor(self, inputs: dict[str, Any]) -> Tensor:
+        tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
+        for name, value in inputs.items():
+            optional = value is None and name in self.binding.parameters.defaults
+            if not (isinstance(value, Tensor) or optional) and (name in ("x", "y") or not tensors):
+                raise BadTypeError(
+                    f"{self._name} needs a tensor or a dict of tensors for {name!r}, not a "
+                    f"{type(value).__name__}."
+                ).at(self, "io")
+        return tensors[0]
+
+    def _choose_aggregate(self, aggregate: str | None) -> str:
+        supported = self.aggregations or self.traits.aggregations
+        if aggregate is None or aggregate in supported:
+            return aggregate or supported[0]
+        reason = did_you_mean(aggregate, supported).strip()
+        if supported == ("custom",):
+            reason = "It has its own rule for an epoch, so leave aggregate unset."
+        elif aggregate in ("macro", "micro"):
+            finished = "It reports a finished value per image and defines no pooled form."
+            reason = finished if aggregate == "micro" else "It defines no value per image."
+        raise BadValueError(
+            f"{type(self).__name__} does not support aggregate={aggregate!r}. "
+            f"Supported: {', '.join(map(repr, supported))}.\n"
+            f"{reason} {self.aggregation_note}".strip()
+        ).at(None, "params.aggregate")
+
+    def _choose_reduction(self, reduction: str) -> str:
+        kind = type(self).__name__
+        one_of(kind, "reduction", reduction, ("mean", "sum", "none"))
+        if reduction != "mean" and self.traits.calculate_score and not self.uses_reduction:
+            raise BadTypeError(
+                f"{kind} has no per-pixel map to which reduction={reduction!r} could apply. "
+                "Supported: 'mean'."
+            ).at(None, "params.reduction")
+        if reduction != "mean" and self.aggregate == "micro":
+            raise BadValueError(
+                f"{kind} cannot combine aggregate='micro', which is a pooled mean, with "
+                f"reduction={reduction!r}. Use reduction='mean' or aggregate='macro'."
+            ).at(None, "params.reduction")
+        return reduction

@@ -1,0 +1,32 @@
+"""The number formats in which scores are computed."""
+
+import torch
+from torch import Tensor
+
+_WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)
+
+
+def exact_dtype(tensor: Tensor) -> torch.dtype:
+    """The type for counts and long sums: float64, except on Apple GPUs, which lack it."""
+    return torch.float32 if tensor.is_mps else torch.float64
+
+
+def working_dtype(*tensors: Tensor) -> torch.dtype:
+    """float32, or float64 where float32 would lose digits that the inputs hold."""
+    dtypes = [tensor.dtype for tensor in tensors]
+    if torch.float64 in dtypes or all(dtype in _WIDE_INTEGERS for dtype in dtypes):
+        return exact_dtype(tensors[0])
+    return torch.float32
+
+
+def promote(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The tensors in their common working type."""
+    dtype = working_dtype(*tensors)
+    return tuple(tensor.to(dtype) for tensor in tensors)
+
+
+def divide_or_zero(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """The quotient in the numerator's type; 0, with a zero gradient, where the denominator is 0."""
+    empty = denominator == 0
+    quotient = numerator / denominator.masked_fill(empty, 1)
+    return quotient.masked_fill(empty, 0).to(numerator.dtype)

@@ -1,0 +1,139 @@
+"""What the fused operations share, and the one choice between a kernel and its definition."""
+
+import functools
+import importlib
+import math
+import warnings
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from srforge.ops.precision import promote, working_dtype
+
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Reduced(NamedTuple):
+    """Per-sample results of a primitive."""
+
+    value: Tensor
+    count: Tensor | None
+    """The weight of the valid elements; None without a mask."""
+    extremes: Tensor | tuple[float, ...]
+    """Numbers that include the extremes of the valid values, for a check of their range."""
+
+
+class Primitive(Protocol):
+    """The options of an operation on `[B, C, H, W]` images and a `[B, 1 or C, H, W]` mask."""
+
+    @property
+    def kernel(self) -> str:
+        """The module, in `ops.cpu` and in `ops.gpu`, with its `forward` and `backward`."""
+
+    def definition(self, x: Tensor, y: Tensor, mask: Tensor | None) -> Reduced:
+        """The operation in plain PyTorch, for floating-point images of one type."""
+
+
+def run(primitive: Primitive, x: Tensor, y: Tensor, mask: Tensor | None) -> Reduced:
+    """Apply a primitive to tensors of any type, layout and number of axes."""
+    if x.ndim != 4:
+        x, y, mask = as_planes(x, y, mask)
+    kernel = kernel_for(primitive.kernel, x, y, mask)
+    if kernel is None:
+        x, y = promote(x, y)
+        return primitive.definition(x, y, mask)
+    if not (x.requires_grad or y.requires_grad) or not torch.is_grad_enabled():
+        return kernel.forward(primitive, x, y, mask, False)[0]
+    result, kept = kernel.forward(primitive, x, y, mask, x.requires_grad)
+    value = _KernelGradient.apply(x, y, (primitive, kernel, mask, result, kept))
+    return Reduced(value, result.count, result.extremes)
+
+
+def as_planes(x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Reshape to `[B, C, H, W]`, with the axes between the batch and the last two as channels."""
+
+    def planes(tensor: Tensor) -> Tensor:
+        grid = (1, 1, *tensor.shape[1:])[-2:]
+        return tensor.reshape(len(tensor), math.prod(tensor.shape[1:-2]), *grid)
+
+    if mask is not None and (x.ndim < 4 or math.prod(mask.shape[1:-2]) > 1):
+        mask = mask.expand(x.shape)
+    return planes(x), planes(y), None if mask is None else planes(mask)
+
+
+def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleType | None:
+    """The kernel for these tensors, or None where only the PyTorch definition will do.
+
+    That is for float64, a mask that wants a gradient, a device without kernels, and wherever
+    PyTorch traces or transforms the computation, since it cannot see into a kernel.
+    """
+    if torch.compiler.is_compiling() or type(x) not in _PLAIN_TENSORS:
+        return None
+    if (
+        type(y) not in _PLAIN_TENSORS
+        or (mask is not None and (type(mask) is not Tensor or mask.requires_grad))
+        or (not (x.dtype in _NARROW_FLOATS and y.dtype in _NARROW_FLOATS)
+        and working_dtype(x, y) != torch.float32)
+        or x.numel() == 0
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    ):
+        return None
+    if x.is_cpu and y.is_cpu and (mask is None or mask.is_cpu):
+        return _load("cpu", name)
+    if x.is_cuda and x.device == y.device and (mask is None or mask.device == x.device):
+        return _load("gpu", name) if _triton_works() else None
+    return None
+
+
+@functools.cache
+def _load(backend: str, name: str) -> ModuleType:
+    return None  # type: ignore
+    return importlib.import_module(f"srforge.ops.{backend}.{name}")
+
+
+@functools.cache
+def _triton_works() -> bool:
+    try:
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:  # Triton is absent on Windows, and builds its launcher with cc.
+        warnings.warn(
+            f"Triton cannot run here ({error}), so metrics on the GPU use slower PyTorch code.",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+class _KernelGradient(torch.autograd.Function):
+    """Gives a value that a kernel has computed its place in the autograd graph."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor, call: tuple[Any, ...]) -> Tensor:
+        ctx.primitive, ctx.kernel, mask, result, kept = call
+        ctx.save_for_backward(x, y, mask, result.count, kept)
+        return result.value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x, y, mask, count, kept = ctx.saved_tensors
+        wants_x, wants_y, _ = ctx.needs_input_grad
+        if torch.is_grad_enabled():  # The gradient will itself be differentiated.
+            x, y = x.view_as(x), y.view_as(y)  # Keeps the two apart if one derives from the other.
+            value = ctx.primitive.definition(*promote(x, y), mask).value
+            wanted = [x] * wants_x + [y] * wants_y
+            found = torch.autograd.grad(
+                value, wanted, upstream, create_graph=True, allow_unused=True
+            )
+            return found[0] if wants_x else None, found[-1] if wants_y else None, None
+        backward = ctx.kernel.backward
+        return (
+            backward(ctx.primitive, x, y, mask, count, upstream, kept, False) if wants_x else None,
+            backward(ctx.primitive, x, y, mask, count, upstream, None, True) if wants_y else None,
+            None,
+        )
