@@ -1,0 +1,229 @@
+"""Build the objects of a config: children first, and each path once."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from srforge.config.interpolation import Broken
+from srforge.config.options import Options
+from srforge.config.references import Reference
+from srforge.config.source import KeyPath, Problems, Source, dotted, is_placed
+from srforge.config.targets import find_target
+from srforge.config.tree import at, children, is_object
+from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean
+
+NODE_KEYS = ("_target", "params", "io", "adapt")
+_METRIC_LIBRARIES = ("torchmetrics", "pyiqa")
+_ADAPTER_OPTIONS = ("weight", "name", "aggregate")
+
+Supplies = Mapping[str, Callable[[], Any]]
+
+
+class Builder:
+    """Builds plain values in which references are `Reference` objects. It reads no `${...}`.
+
+    A subclass may write `supplies` to fill in options, and `find` to limit the targets.
+    """
+
+    def __init__(self, tree: dict[Any, Any], source: Source, folders: Sequence[Path] = ()) -> None:
+        self.tree, self.source, self.folders = tree, source, folders
+        self.built: dict[KeyPath, Any] = {}
+        self._failed: dict[KeyPath, UserError] = {}
+        self._active: list[KeyPath] = []
+        self._paths: dict[int, KeyPath] = {}
+
+    def find(self, name: Any) -> Callable[..., Any]:
+        """The class or function that a `_target` names."""
+        return find_target(name, self.folders)
+
+    def supplies(self, path: KeyPath, target: Callable[..., Any]) -> Supplies:
+        """Makers of options, used where the target has them and the node leaves them out."""
+        return {}
+
+    def get(self, *path: Any) -> Any:
+        """The one object for a path. It raises every mistake below that path at once."""
+        if path in self._failed:
+            raise self._failed[path]
+        if path in self._active:
+            loop = " -> ".join(map(dotted, [*self._active[self._active.index(path) :], path]))
+            raise self.source.error(self._active[-1], f"This refers to itself: {loop}.")
+        if path not in self.built:
+            self._active.append(path)
+            try:
+                self.built[path] = self._build(at(self.tree, path), path)
+            except UserError as error:
+                self._failed[path] = self.locate(error, path)
+                raise
+            finally:
+                self._active.pop()
+        return self.built[path]
+
+    def path_of(self, component: object) -> KeyPath | None:
+        """The node that built an object, or the object that it is a part of."""
+        return self._paths.get(id(component))
+
+    def locate(self, error: UserError, otherwise: KeyPath | None = None) -> UserError:
+        """Add the place of the component that an error blames, or else the place `otherwise`."""
+        path = self.path_of(error.component) or otherwise
+        if path is None or is_placed(error):
+            return error
+        return self.source.place(error, (*path, *filter(None, error.key.split("."))))
+
+    @contextmanager
+    def locating(self, *otherwise: Any) -> Iterator[None]:
+        """Add file, line and key to the mistakes that built objects report in this block."""
+        try:
+            yield
+        except UserError as error:
+            self.locate(error, otherwise or None)
+            raise
+
+    def _build(self, value: Any, path: KeyPath) -> Any:
+        if isinstance(value, Broken):
+            raise value.error
+        if isinstance(value, Reference):
+            shared = self.get(*value.path)
+            return _call_method(shared, value) if value.method else shared
+        if is_object(value):
+            return self._object(value, path)
+        if not isinstance(value, dict | list):
+            return value
+        if isinstance(value, dict):
+            _refuse_lost_target(value)
+        problems, parts = Problems(), {}
+        for key, _ in children(value):
+            with problems.collecting():
+                parts[key] = self.get(*path, key)
+        problems.raise_any()
+        return parts if isinstance(value, dict) else list(parts.values())
+
+    def _object(self, node: dict[Any, Any], path: KeyPath) -> Any:
+        problems = Problems(self.locate(error, path) for error in _stray_keys(node))
+        blocks: dict[str, Any] = {}
+        for key in ("params", "io", "adapt"):
+            with problems.collecting():
+                blocks[key] = self._block(node, (*path, key))
+        with problems.collecting(), self.locating(*path, "_target"):
+            target = self.find(self.get(*path, "_target"))
+            options = Options.of(target)
+            supplies = self.supplies(path, target)
+            # Options are checked as written, even if building one of them failed.
+            written = node.get("params") if isinstance(node.get("params"), dict) else None
+            params = dict(written or blocks.get("params") or {})
+            moved = _adapter_options(target, options, params)
+            own = {key: value for key, value in params.items() if key not in moved}
+            if written or ("params" in blocks and not any(_stray_keys(node))):
+                found = options.problems(own, supplies)
+                problems.add(*(self.locate(error, (*path, "params")) for error in found))
+        problems.raise_any()
+
+        params = dict(blocks["params"])
+        if twice := [key for key in moved if key in blocks["adapt"]]:
+            raise BadTypeError(f"{twice[0]!r} is in both params and adapt.").at(None, "adapt")
+        adapter = {key: params.pop(key) for key in moved} | blocks["adapt"]
+        for name, make in supplies.items():
+            if name in options.parameters and name not in params:
+                with problems.collecting():
+                    params[name] = make()
+        problems.raise_any()
+        built = _bind(_adapt(_call(target, options.owner, params), adapter), node, blocks["io"])
+        for part in [built, *_parts(built)]:
+            if not isinstance(part, int | float | str | None):
+                self._paths.setdefault(id(part), path)
+        return built
+
+    def _block(self, node: dict[Any, Any], path: KeyPath) -> dict[Any, Any]:
+        block = None if node.get(path[-1]) is None else self.get(*path)
+        if not isinstance(block, dict | None):
+            message = f"{path[-1]} must be a mapping of 'name: value' pairs, not {block!r}."
+            raise self.source.place(BadTypeError(message), path)
+        return block or {}
+
+
+def _stray_keys(node: dict[Any, Any]) -> list[UserError]:
+    return [
+        BadTypeError(
+            f"{key!r} cannot stand beside _target, which takes params, io and adapt."
+            f"{did_you_mean(key, NODE_KEYS) or ' Options go under params.'}"
+        ).at(None, str(key))
+        for key in node
+        if key not in NODE_KEYS
+    ]
+
+
+def _refuse_lost_target(mapping: dict[Any, Any]) -> None:
+    """A mapping that was meant to be built must not pass as plain data."""
+    bound = isinstance(mapping.get("io"), dict) and "inputs" in mapping["io"]
+    for key in map(str, mapping):
+        if (key[:1] == "_" or bound or "params" in mapping) and did_you_mean(key, ["_target"]):
+            raise BadTypeError(f"Unknown key {key!r}. Did you mean '_target'?").at(None, key)
+    if bound:
+        raise BadTypeError("This has an io block but no _target. Check the indentation.")
+
+
+def _call(function: Callable[..., Any], name: str, params: dict[str, Any]) -> Any:
+    try:
+        return function(**params)
+    except UserError:
+        raise
+    except Exception as error:
+        kind = BadTypeError if isinstance(error, TypeError) else BadValueError
+        raise kind(f"{name} failed: {type(error).__name__}: {error}") from error
+
+
+def _call_method(shared: Any, reference: Reference) -> Any:
+    name = str(reference.method)
+    method = getattr(shared, name, None)
+    if not callable(method):
+        public = [attribute for attribute in dir(shared) if not attribute.startswith("_")]
+        raise BadValueError(
+            f"{type(shared).__name__} has no method {name!r}.{did_you_mean(name, public)}"
+        )
+    result = _call(method, f"{dotted(reference.path)}.{name}()", {})
+    # A generator, such as a model's parameters(), would be empty for its second user.
+    return list(result) if isinstance(result, Iterator) else result
+
+
+def _is_external_metric(target: Any) -> bool:
+    origins = target.__mro__ if isinstance(target, type) else [target]
+    modules = [getattr(origin, "__module__", None) or "" for origin in origins]
+    return any(module.partition(".")[0] in _METRIC_LIBRARIES for module in modules)
+
+
+def _adapter_options(target: Any, options: Options, params: dict[str, Any]) -> list[str]:
+    """The params that are meant for the adapter, since the library's metric has none so named."""
+    if not _is_external_metric(target):
+        return []
+    return [key for key in _ADAPTER_OPTIONS if key in params and key not in options.parameters]
+
+
+def _adapt(built: Any, options: dict[str, Any]) -> Any:
+    if not options and not _is_external_metric(type(built)):
+        return built
+    from srforge.metrics import adapt
+
+    return _call(lambda **given: adapt(built, **given), "adapt", options)
+
+
+def _bind(built: Any, node: dict[Any, Any], io: dict[str, Any]) -> Any:
+    if node.get("io") is None:
+        return built
+    if not hasattr(built, "set_io"):
+        from torch.nn import Module
+
+        from srforge.models import as_model
+
+        if not isinstance(built, Module):
+            raise BadTypeError(
+                f"{type(built).__name__} takes no io block; metrics, models and transforms do."
+            ).at(None, "io")
+        built = as_model(built)
+    built.set_io(io)
+    return built
+
+
+def _parts(built: Any) -> list[Any]:
+    from torch.nn import Module
+
+    return list(built.modules()) if isinstance(built, Module) else []

@@ -1,0 +1,106 @@
+"""Replace each `${a.b}` by its value, within the limits on a config's size."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from srforge.config.document import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
+from srforge.config.source import KeyPath, Source, dotted
+from srforge.config.tree import at, children, key_named
+from srforge.errors import UserError
+
+_PLAIN = re.compile(r"(?<!\\)\$\{\s*(\.*)([^\s${}:'\"\\]+)\s*\}")
+_MAX_CHAIN = 3 * MAX_DEPTH
+_CHARACTERS_PER_VALUE = 50
+
+
+@dataclass(frozen=True)
+class Broken:
+    """Stands for a value that could not be worked out. Whatever needs it raises `error`."""
+
+    error: UserError
+
+
+class Interpolation:
+    """`tree` is the config as plain values, with only `${ref:...}` left to follow."""
+
+    def __init__(self, config: DictConfig, source: Source) -> None:
+        self._config, self._source = config, source
+        self.written: Any = OmegaConf.to_container(config, resolve=False)
+        self._done: dict[KeyPath, tuple[Any, int]] = {}
+        self._active: list[KeyPath] = []
+        self.copies: dict[KeyPath, KeyPath] = {}
+        self.tree: dict[Any, Any] = self._expand(())[0]
+
+    def _expand(self, path: KeyPath) -> tuple[Any, int]:
+        """The value at a path, and its size."""
+        if path in self._done:
+            return self._done[path]
+        if path in self._active:
+            loop = " -> ".join(map(dotted, [*self._active[self._active.index(path) :], path]))
+            raise self._source.error(self._active[-1], f"This refers to itself: {loop}.")
+        if len(self._active) > _MAX_CHAIN:
+            raise self._source.error(self._active[-1], TOO_DEEP)
+        self._active.append(path)
+        try:
+            value, size = self._evaluate(path)
+        finally:
+            self._active.pop()
+        if size > MAX_VALUES:
+            raise self._source.error(path, TOO_MANY)
+        self._done[path] = value, size
+        return value, size
+
+    def _evaluate(self, path: KeyPath) -> tuple[Any, int]:
+        value = at(self.written, path)
+        if isinstance(value, dict | list):
+            parts = {key: self._expand((*path, key)) for key, _ in children(value)}
+            values = {key: part for key, (part, _) in parts.items()}
+            size = 1 + sum(size for _, size in parts.values())
+            return (values if isinstance(value, dict) else list(values.values())), size
+        if value == "???":
+            message = f"This needs a value. Write one here, or add {dotted(path)}=VALUE."
+            return Broken(self._source.error(path, message)), 1
+        if not isinstance(value, str) or "${" not in value:
+            return value, 1 + len(str(value)) // _CHARACTERS_PER_VALUE
+        try:
+            return self._interpolate(value, path)
+        except UserError as error:
+            return Broken(self._source.place(error, path)), 1
+
+    def _interpolate(self, text: str, path: KeyPath) -> tuple[Any, int]:
+        if whole := _PLAIN.fullmatch(text):
+            target = self._target(whole, path)
+            result = self._expand(target)
+            self.copies[path] = target
+            return result
+        parts = [self._expand(self._target(match, path)) for match in _PLAIN.finditer(text)]
+        size = 1 + len(text) // _CHARACTERS_PER_VALUE + sum(size for _, size in parts)
+        broken = [part for part, _ in parts if isinstance(part, Broken)]
+        if broken or size > MAX_VALUES:
+            return (broken[0] if broken else None), size
+        try:
+            value = at(self._config, path)
+            if OmegaConf.is_config(value):
+                value = OmegaConf.to_container(value, resolve=True)
+        except OmegaConfBaseException as error:
+            reason = str(error).splitlines()[0]
+            raise self._source.error(path, f"Cannot work out {text}: {reason}.") from error
+        return value, size
+
+    def _target(self, match: re.Match[str], origin: KeyPath) -> KeyPath:
+        dots, names = match.groups()
+        if len(dots) > len(origin):
+            raise self._source.error(origin, f"{match[0]} has more dots than it has parents.")
+        path = origin[: -len(dots)] if dots else ()
+        for name in re.findall(r"[^.\[\]]+", names):
+            if isinstance(at(self.written, path), str):
+                if isinstance(found := self._expand(path)[0], Broken):
+                    raise found.error
+                while path in self.copies:
+                    path = self.copies[path]
+            path = (*path, key_named(at(self.written, path), name, path))
+        return path

@@ -1,0 +1,103 @@
+"""Where each key of a config was written, and errors that say so."""
+
+import textwrap
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from srforge.errors import BadValueError, UserError
+
+KeyPath = tuple[Hashable, ...]
+ErrorT = TypeVar("ErrorT", bound=UserError)
+
+COMMAND_LINE = 0  # The "line" of a key that an override set.
+_PLACED = object()
+
+
+def dotted(path: KeyPath) -> str:
+    """A key path as users write it: `loss.params.losses.0`."""
+    return ".".join(map(str, path))
+
+
+@dataclass
+class Source:
+    """The file that a config came from, with the line of each key."""
+
+    name: str = "config"
+    folder: Path | None = None
+    lines: dict[tuple[str, ...], int] = field(default_factory=dict)
+
+    def record(self, path: KeyPath, line: int) -> None:
+        self.lines[tuple(map(str, path))] = line
+
+    def line(self, path: KeyPath) -> int | None:
+        """The line of a key or, if it was left out, of the nearest key around it."""
+        keys = tuple(map(str, path))
+        around = (keys[:n] for n in range(len(keys), -1, -1))
+        return next((self.lines[key] for key in around if key in self.lines), None)
+
+    def place(self, error: ErrorT, path: KeyPath, line: int | None = None) -> ErrorT:
+        """Start the message with `file:line: key.path`, unless it already has a place."""
+        if not is_placed(error):
+            line = self.line(path) if line is None else line
+            if line == COMMAND_LINE:
+                where = f"{self.name} (command line)"
+            else:
+                where = self.name if line is None else f"{self.name}:{line}"
+            heading = f"{where}: {dotted(path)}".rstrip()
+            error.args = (f"{heading}\n{textwrap.indent(str(error), '  ')}",)
+            error.at(_PLACED, dotted(path))
+        return error
+
+    def error(self, path: KeyPath, message: str, line: int | None = None) -> BadValueError:
+        return self.place(BadValueError(message), path, line)
+
+
+def is_placed(error: UserError) -> bool:
+    return error.component is _PLACED or isinstance(error, ManyProblemsError)
+
+
+class ManyProblemsError(BadValueError):
+    """Several mistakes, found at once. `problems` lists them."""
+
+    def __init__(self, problems: Iterable[UserError]) -> None:
+        self.problems = list(problems)
+        listed = "\n\n".join(map(str, self.problems))
+        super().__init__(f"{listed}\n\n{len(self.problems)} problems.")
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return type(self), (self.problems,)
+
+
+class Problems:
+    """Collects mistakes, each once, so that they can be reported together."""
+
+    def __init__(self, found: Iterable[UserError] = ()) -> None:
+        self._by_text: dict[str, UserError] = {}
+        self.add(*found)
+
+    def add(self, *errors: UserError) -> None:
+        for error in errors:
+            for one in error.problems if isinstance(error, ManyProblemsError) else [error]:
+                self._by_text.setdefault(str(one), one)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Note a mistake made in the block, and carry on after it."""
+        try:
+            yield
+        except UserError as error:
+            self.add(error)
+
+    def __iter__(self) -> Iterator[UserError]:
+        return iter(self._by_text.values())
+
+    def __len__(self) -> int:
+        return len(self._by_text)
+
+    def raise_any(self) -> None:
+        found = list(self)
+        if found:
+            raise found[0] if len(found) == 1 else ManyProblemsError(found)
