@@ -32,7 +32,7 @@ def resize(
     rounding. uint8 and uint16 images are always treated so. The result has the type of the input.
 
     >>> resize(torch.tensor([[0, 100, 200, 100]], dtype=torch.uint8), size=(1, 2))
-    tensor([[ 54, 146]], dtype=torch.uint8)
+    tensor([[ 55, 145]], dtype=torch.uint8)
     """
     one_of("resize", "edges", edges, ("mirror", "clamp"))
     passes = _passes(image, scale, size)

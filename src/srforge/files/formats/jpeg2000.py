@@ -1,0 +1,39 @@
+"""JPEG 2000, boxed or as a bare codestream. Pillow does not tell the depth of colour files."""
+
+import struct
+from typing import BinaryIO
+
+import numpy as np
+
+from srforge.files.formats.header import Header
+
+BOXED, CODESTREAM = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"
+
+
+def read_header(file: BinaryIO) -> Header:
+    position = 0
+    while (start := file.read(43))[:4] != CODESTREAM:
+        length, name, long_length = struct.unpack_from(">I4sQ", start)
+        if name == b"jp2c":
+            position += 16 if length == 1 else 8
+        else:
+            position += max(8, long_length if length == 1 else length)
+        file.seek(position)
+    right, bottom, left, top, channels, depth = struct.unpack(">8x4I16xHB", start)
+    size = 1 if depth & 0x7F < 8 else 2 if depth & 0x7F < 16 else 4
+
+    def decode() -> np.ndarray:
+        import imagecodecs
+
+        file.seek(0)
+        return imagecodecs.jpeg2k_decode(file.read(), planar=False)
+
+    return Header(
+        bottom - top,
+        right - left,
+        channels,
+        f"{'i' if depth & 0x80 else 'u'}{size}",
+        decode,
+        alpha=channels in (2, 4),
+        photograph=channels <= 4,
+    )

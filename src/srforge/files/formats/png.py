@@ -1,0 +1,78 @@
+"""PNG. Pillow would cut 16-bit colour to 8 bits, so the chunks are read here."""
+
+import struct
+import zlib
+from typing import BinaryIO
+
+import numpy as np
+
+from srforge.files.formats.header import Header, exif_orientation
+
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_GREY, _PALETTE = 0, 3
+_CHANNELS = {_GREY: 1, 2: 3, _PALETTE: 1, 4: 2, 6: 4}
+
+
+def read_header(file: BinaryIO) -> Header:
+    chunks = _chunks_before_pixels(file)
+    start = file.tell()
+    width, height, bits, colour = struct.unpack_from(">IIBB", chunks[b"IHDR"])
+    channels = _CHANNELS[colour]
+    palette = _palette(chunks) if colour == _PALETTE else None
+
+    def decode() -> np.ndarray:
+        import imagecodecs
+
+        # Told that indices are grey values, libpng leaves the palette alone. It gets no other
+        # chunks: a transparent colour would add a channel, and colour profiles draw warnings.
+        header = bytearray(chunks[b"IHDR"])
+        header[9] = _GREY if colour == _PALETTE else colour
+        file.seek(start)
+        pixels = imagecodecs.png_decode(SIGNATURE + _chunk(b"IHDR", header) + file.read())
+        return pixels // (255 // (2**bits - 1)) if bits < 8 else pixels
+
+    return Header(
+        height,
+        width,
+        channels,
+        np.uint16 if bits == 16 else np.uint8,
+        decode,
+        alpha=channels in (2, 4),
+        palette=palette,
+        bits=bits if bits < 8 else None,
+        orientation=exif_orientation(chunks[b"eXIf"]) if b"eXIf" in chunks else 1,
+    )
+
+
+def _chunks_before_pixels(file: BinaryIO) -> dict[bytes, bytes]:
+    """The chunks that bear on the pixels. The file is left at the first chunk of pixel data."""
+    size = file.seek(0, 2)
+    file.seek(max(0, size - 12))
+    # Some programs append data of their own, so a file that ends otherwise is searched whole.
+    if b"IEND" not in file.read() and (file.seek(0) or b"IEND" not in file.read()):
+        raise EOFError("the end is missing")
+    chunks = {}
+    position = len(SIGNATURE)
+    while True:
+        file.seek(position)
+        length, name = struct.unpack(">I4s", file.read(8))
+        if name == b"IDAT":
+            file.seek(position)
+            return chunks
+        if name in (b"IHDR", b"PLTE", b"tRNS", b"eXIf"):
+            chunks[name] = file.read(min(length, size))
+            if file.read(4) != _chunk(name, chunks[name])[-4:]:
+                raise ValueError(f"the checksum of its {name.decode()} chunk is wrong")
+        position += length + 12
+
+
+def _palette(chunks: dict[bytes, bytes]) -> np.ndarray:
+    colours = np.frombuffer(chunks[b"PLTE"], np.uint8).reshape(-1, 3)
+    if b"tRNS" not in chunks:
+        return colours
+    opacity = chunks[b"tRNS"].ljust(len(colours), b"\xff")[: len(colours)]
+    return np.column_stack([colours, np.frombuffer(opacity, np.uint8)])
+
+
+def _chunk(name: bytes, body: bytes | bytearray) -> bytes:
+    return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))

@@ -1,0 +1,87 @@
+"""TIFF and GeoTIFF."""
+
+from operator import add
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from srforge.errors import BadFileError
+from srforge.files.formats.header import EXIF_ORIENTATION, Header
+
+GDAL_NODATA = 42113
+_WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
+_JPEG = (6, 7)
+
+
+def read_header(file: BinaryIO) -> Header:
+    import tifffile
+
+    tiff = tifffile.TiffFile(file)
+    page = tiff.pages.first
+    pages = _pages(tiff, file)
+    _check(page, pages, tiff.filehandle.size)
+    shape = (page.imagelength, page.imagewidth, page.samplesperpixel * len(pages))
+    # Unless told otherwise, tifffile stores an [H, W, C] array as H pages of W by C.
+    rows_are_pages = tiff.is_shaped and 2 * shape[1] <= min(shape[0], len(pages))
+    if rows_are_pages:
+        shape = (len(pages), page.imagelength, page.imagewidth)
+
+    def decode() -> np.ndarray:
+        if len(pages) > 1:
+            return np.moveaxis(
+                np.stack([p.asarray() for p in pages]), 0, 0 if rows_are_pages else 2
+            )
+        pixels = page.asarray(squeeze=False)  # [planes, depth, H, W, interleaved samples]
+        return pixels[0, 0] if len(pixels) == 1 else pixels[:, 0, :, :, 0].transpose(1, 2, 0)
+
+    colours = 3 if page.photometric in (_RGB, _YCBCR) else 1
+    alpha = shape[2] == colours + 1 and tuple(page.extrasamples) in ((1,), (2,))
+    # `page.nodata` is 0 when the tag is absent.
+    nodata = page.tags.valueof(GDAL_NODATA)
+    return Header(
+        *shape,
+        page.dtype,
+        decode,
+        alpha=alpha,
+        photograph=shape[2] == colours + alpha and (colours == 3 or not page.is_geotiff),
+        palette=_palette(page) if page.photometric == _PALETTE else None,
+        bits=page.bitspersample if page.bitspersample in (1, 2, 4) else None,
+        white_is_zero=page.photometric == _WHITE_IS_ZERO and 262 in page.tags,
+        orientation=int(page.tags.valueof(EXIF_ORIENTATION, 1)),
+        nodata=float(nodata.replace(",", ".")) if nodata else None,
+    )
+
+
+def _pages(tiff: Any, file: BinaryIO) -> list[Any]:
+    """The first page and, if it is grey, the others like it, which are further bands."""
+    first = tiff.pages.first
+    if first.samplesperpixel > 1 or first.photometric == _PALETTE:
+        return [first]
+    alike = [
+        page
+        for page in tiff.pages
+        if (page.shape, page.dtype, page.is_mask) == (first.shape, first.dtype, first.is_mask)
+    ]
+    # tifffile only logs a chain of pages that breaks off.
+    file.seek(tiff.pages.next_page_offset)
+    if file.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
+        raise EOFError("its last pages are missing")
+    return alike
+
+
+def _check(page: Any, pages: list[Any], size: int) -> None:
+    for each in pages:
+        if max(map(add, each.dataoffsets, each.databytecounts)) > size:
+            raise EOFError("the end is missing")
+    known = page.photometric in (_WHITE_IS_ZERO, _GREY, _RGB, _PALETTE)
+    if not known and not (page.photometric == _YCBCR and page.compression in _JPEG):
+        space = getattr(page.photometric, "name", page.photometric)
+        raise BadFileError(f"its colour space is {space}. Convert it to RGB.")
+    if page.imagedepth > 1 or page.dtype is None or page.dtype.kind not in "buif":
+        raise BadFileError("it is not a flat image of real numbers. Save each part as a band.")
+
+
+def _palette(page: Any) -> np.ndarray:
+    colours = page.colormap.T
+    # The entries should have 16 bits, but some writers store 8.
+    return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)

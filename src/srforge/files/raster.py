@@ -1,0 +1,59 @@
+"""What the reader returns."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Kind = Literal["image", "mask", "labels"]
+
+
+@dataclass(frozen=True)
+class ImageInfo:
+    """The upright size and the type of a file's pixels.
+
+    `alpha` says that the last channel is opacity, and `photograph` that the others are grey or RGB
+    rather than bands.
+    """
+
+    path: Path
+    height: int
+    width: int
+    channels: int
+    dtype: torch.dtype
+    nodata: float | None = None
+    alpha: bool = False
+    photograph: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
+
+@dataclass(frozen=True)
+class Raster:
+    """A decoded file. `pixels` is `[C, H, W]`, unscaled, and often a view of interleaved values."""
+
+    pixels: Tensor
+    info: ImageInfo
+    stored: Tensor = field(repr=False)
+    """The values that `nodata` refers to: those before a palette or a mask's test is applied."""
+
+    @property
+    def nodata(self) -> float | None:
+        return self.info.nodata
+
+    def valid(self) -> Tensor | None:
+        """False at NaN and no-data values; None if the file has no NaN and names no such value."""
+        valid = valid_pixels(self.stored, self.nodata)
+        return None if valid is None or (self.nodata is None and valid.all()) else valid
+
+
+def valid_pixels(pixels: Tensor, nodata: float | None) -> Tensor | None:
+    """False at NaN and at `nodata`; None for integers without a no-data value."""
+    if pixels.is_floating_point():
+        valid = ~pixels.isnan()
+        return valid if nodata is None else valid & (pixels != nodata)
+    return None if nodata is None else pixels != int(nodata)

@@ -1,0 +1,179 @@
+"""The one reader of image files."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+
+from srforge.errors import BadFileError, BadValueError, one_of
+from srforge.files.formats import bmp, jpeg, jpeg2000, npy, png, tiff, webp
+from srforge.files.formats.header import Header
+from srforge.files.raster import ImageInfo, Kind, Raster
+
+MAX_PIXELS = 2**30
+"""The most values (height × width × channels) that a file may claim, unless the limit is raised."""
+
+_SIGNATURES: dict[bytes, Callable[[BinaryIO], Header]] = {
+    png.SIGNATURE: png.read_header,
+    rb"\xff\xd8\xff": jpeg.read_header,
+    rb"II[*+]\0|MM\0[*+]": tiff.read_header,
+    rb"BM": bmp.read_header,
+    rb"(?s)RIFF....WEBP": webp.read_header,
+    jpeg2000.BOXED + b"|" + jpeg2000.CODESTREAM: jpeg2000.read_header,
+    rb"\x93NUMPY": npy.read_header,
+}
+
+
+def probe(path: str | Path, kind: Kind = "image", *, max_pixels: int | None = None) -> ImageInfo:
+    """Describe what `read_image` would return, from the file's header."""
+    with _opened(Path(path), kind, max_pixels) as (_, info):
+        return info
+
+
+def read_image(path: str | Path, kind: Kind = "image", *, max_pixels: int | None = None) -> Raster:
+    """Decode a file, upright and in its stored type. Its content tells the format, not its name.
+
+    An `"image"` has the colours of its palette, and grey of 1, 2 or 4 bits is stretched to 8.
+    A `"mask"` is True where the image is not zero. `"labels"` are the integers or palette indices
+    as stored. Masks and labels that were saved as RGB or with alpha come back as one channel.
+    """
+    with _opened(Path(path), kind, max_pixels) as (header, info):
+        stored = _decode(header)
+        if kind == "labels":
+            pixels = _one_channel(stored, header)
+        elif kind == "mask":
+            pixels = _mask(stored, header, info.nodata)
+        else:
+            pixels = _colours(stored, header)
+    tensor = torch.from_numpy(pixels).permute(2, 0, 1)
+    same = pixels is stored or kind == "labels"
+    return Raster(tensor, info, tensor if same else torch.from_numpy(stored).permute(2, 0, 1))
+
+
+@contextmanager
+def _opened(path: Path, kind: Kind, max_pixels: int | None) -> Iterator[tuple[Header, ImageInfo]]:
+    """Open a file for a block, turning any failure to read it into an error that names it."""
+    one_of("The image reader", "kind", kind, ("image", "mask", "labels"))
+    limit = _limit() if max_pixels is None else max_pixels
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise BadFileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    try:
+        with file:
+            header = _header(file)
+            _check_size(header, limit)
+            yield header, _describe(path, header, kind)
+    except BadFileError as error:
+        raise BadFileError(f"Cannot read {path}: {error}") from None
+    except Exception as error:  # Each decoder has its own errors for damaged data.
+        raise BadFileError(
+            f"Cannot read {path}: it is cut off or damaged ({error}). Replace or remove it."
+        ) from error
+
+
+def _header(file: BinaryIO) -> Header:
+    start = file.read(12)
+    file.seek(0)
+    for signature, read_header in _SIGNATURES.items():
+        if re.match(signature, start):
+            return read_header(file)
+    problem = "not a PNG, JPEG, TIFF, BMP, WebP, JPEG 2000 or .npy file" if start else "empty"
+    raise BadFileError(f"it is {problem}. Replace or remove it.")
+
+
+def _limit() -> int:
+    text = os.environ.get("SRFORGE_MAX_PIXELS") or str(MAX_PIXELS)
+    if not text.isdecimal():
+        raise BadValueError(f"SRFORGE_MAX_PIXELS must be a whole number, not {text!r}.")
+    return int(text)
+
+
+def _check_size(header: Header, limit: int) -> None:
+    count = header.height * header.width * header.channels
+    if min(header.height, header.width, header.channels) <= 0:
+        raise BadFileError("it holds no pixels. Replace or remove it.")
+    if count > limit:
+        raise BadFileError(
+            f"it claims {header.width}×{header.height} pixels of {header.channels} channel(s), "
+            f"more than the limit of {limit:,} values. If that is right, set the environment "
+            f"variable SRFORGE_MAX_PIXELS={count}."
+        )
+
+
+def _dtype(header: Header) -> np.dtype:
+    dtype = np.dtype(header.dtype).newbyteorder("=")
+    return np.dtype(np.uint8) if dtype.kind == "b" else dtype
+
+
+def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
+    height, width, channels, alpha = header.height, header.width, header.channels, header.alpha
+    if header.orientation in (5, 6, 7, 8):
+        height, width = width, height
+    dtype, nodata = _dtype(header), header.nodata
+    if nodata is not None and dtype.kind != "f":
+        limits = np.iinfo(dtype)
+        nodata = int(nodata) if nodata.is_integer() and limits.min <= nodata <= limits.max else None
+    if kind != "image":
+        channels, alpha = 1 if header.photograph else channels, False
+    elif header.palette is not None:
+        channels, dtype = header.palette.shape[1], header.palette.dtype
+        alpha = channels == 4
+    element = torch.bool if kind == "mask" else getattr(torch, dtype.name)
+    photograph = header.photograph and kind == "image"
+    return ImageInfo(path, height, width, channels, element, nodata, alpha, photograph)
+
+
+def _decode(header: Header) -> np.ndarray:
+    """The stored values as upright `[H, W, C]`."""
+    pixels = np.atleast_3d(header.decode())
+    if pixels.shape != (header.height, header.width, header.channels):
+        raise ValueError("its pixels do not match its header")
+    pixels = pixels.astype(_dtype(header), casting="safe", copy=False)
+    if header.orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    if header.orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if header.orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    if min(pixels.strides) < 0 or not pixels.flags.writeable:
+        pixels = pixels.transpose(2, 0, 1).copy().transpose(1, 2, 0)
+    return pixels
+
+
+def _colours(stored: np.ndarray, header: Header) -> np.ndarray:
+    if header.palette is not None:
+        return header.palette.take(stored[..., 0], axis=0)
+    pixels = stored * np.uint8(255 // (2**header.bits - 1)) if header.bits else stored
+    return ~pixels if header.white_is_zero and pixels.dtype.kind == "u" else pixels
+
+
+def _mask(stored: np.ndarray, header: Header, nodata: float | None) -> np.ndarray:
+    if header.palette is not None:
+        shown = header.palette[:, :3].any(1) & header.palette[:, 3:].all(1)
+        mask = shown.take(stored)
+    else:
+        mask = stored != 0
+    if stored.dtype.kind == "f":
+        mask &= ~np.isnan(stored)
+    if nodata is not None:
+        mask &= stored != nodata
+    return (
+        _one_channel(mask, header) & mask[..., -1:] if header.alpha else _one_channel(mask, header)
+    )
+
+
+def _one_channel(pixels: np.ndarray, header: Header) -> np.ndarray:
+    if not header.photograph or header.channels == 1:
+        return pixels
+    if header.channels >= 3 and any((pixels[..., c] != pixels[..., 0]).any() for c in (1, 2)):
+        raise BadFileError(
+            "it is in colour, so its values as a mask or as labels are unclear. Save it as grey "
+            "or with a palette, or as .npy to give each channel its own values."
+        )
+    return pixels[..., :1].copy()
