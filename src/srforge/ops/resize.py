@@ -59,6 +59,12 @@ def resize(
     return result.to(image.dtype).contiguous()
 
 
+def mirrored(positions: Tensor, length: int) -> Tensor:
+    """Fold positions beyond either end of an axis back into it, repeating the outermost pixel."""
+    positions = positions % (2 * length)
+    return torch.minimum(positions, 2 * length - 1 - positions)
+
+
 def _passes(
     image: Tensor, scale: float | None, size: Sequence[int] | None
 ) -> list[tuple[int, int, float]]:
@@ -114,10 +120,8 @@ def _taps(
     steps = torch.arange(1, math.ceil(4 * stretch) + 1, device=device)
     sources = (centres - 2 * stretch).floor().long() + steps
     weights = _cubic((centres - sources) / stretch)
-    if edges == "mirror":
-        sources = sources % (2 * before)
-        sources = torch.minimum(sources, 2 * before - 1 - sources)
-    return sources.clamp(0, before - 1), weights / weights.sum(1, keepdim=True)
+    sources = mirrored(sources, before) if edges == "mirror" else sources.clamp(0, before - 1)
+    return sources, weights / weights.sum(1, keepdim=True)
 
 
 @functools.lru_cache(maxsize=64)

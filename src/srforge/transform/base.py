@@ -1,0 +1,126 @@
+"""The two kinds of transform that users extend."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from srforge.data import Bindable, Binding, Entry, Parameters, map_tensors
+from srforge.errors import BadTypeError, BadValueError
+from srforge.transform.geometry import is_batch
+
+
+class Transform:
+    """What a dataset needs to know of a transform. The defaults are safe for any."""
+
+    random: bool = True
+    """False promises the same result every time, so that a dataset may cache it."""
+
+    reach: int | None = None
+    """How far from a pixel its result looks, so that it can run on a patch; None if unbounded."""
+
+    def __repr__(self) -> str:
+        options = (f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_" and k != "binding")
+        return f"{type(self).__name__}({', '.join(options)})"
+
+    def _require(self, holds: object, option: str, wanted: str) -> None:
+        """Refuse the value of an option, which is already stored, unless `holds`."""
+        if not holds:
+            raise BadValueError(
+                f"The {option} of {type(self).__name__} must be {wanted}, "
+                f"not {getattr(self, option)!r}."
+            ).at(self, f"params.{option}")
+
+
+class DataTransform(Transform, Bindable):
+    """A function of tensors. Write `transform`; `io` binds its parameters and results to fields.
+
+    Given an entry it returns a new entry, and given tensors its result. On a dict of bands it runs
+    once for each band.
+
+    >>> class Negate(DataTransform):
+    ...     def transform(self, image):
+    ...         return -image
+    >>> Negate().set_io({"inputs": {"image": "lr"}})(Entry(lr={"red": torch.ones(1)})).lr
+    {'red': tensor([-1.])}
+    """
+
+    transform: Callable[..., Any]
+
+    per_frame: bool = False
+    """True hands frame stacks over as `[..., T, C, H, W]`, so channels are always axis -3."""
+
+    # Made on first use, so a subclass need not call `super().__init__()`.
+    @functools.cached_property
+    def binding(self) -> Binding:  # type: ignore[override]
+        if not hasattr(self, "transform"):
+            raise BadTypeError(f"{type(self).__name__} must define transform(self, image).")
+        return Binding(type(self).__name__, "transform", Parameters.of(self.transform))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and isinstance(args[0], Mapping):
+            stack_axes = 4 if self.per_frame and not is_batch(args[0]) else 5
+            return self.binding.apply(lambda **inputs: self._run(inputs, stack_axes), args[0], self)
+        names = self.binding.parameters.names
+        if len(args) > len(names):
+            raise BadTypeError(f"{type(self).__name__} takes only {', '.join(names)}.")
+        return self._run(dict(zip(names, args, strict=False), **kwargs), 5)
+
+    def __repr__(self) -> str:
+        calls = (f"{call.inputs} -> {', '.join(call.outputs)}" for call in self.binding.calls)
+        return f"{super().__repr__()}[{'; '.join(calls)}]"
+
+    def for_band(self, band: str) -> "DataTransform":
+        """The transform to run on one band. Override it where bands are treated differently."""
+        return self
+
+    def _run(self, inputs: dict[str, Any], stack_axes: int) -> Any:
+        banded = {name: value for name, value in inputs.items() if isinstance(value, Mapping)}
+        if not banded:
+            return self._run_on_tensors(inputs, stack_axes)
+        bands = next(iter(banded.values())).keys()
+        if any(value.keys() != bands for value in banded.values()):
+            held = "; ".join(f"{name} has {list(value)}" for name, value in banded.items())
+            raise BadValueError(
+                f"The inputs of {type(self).__name__} need the same bands, but {held}. "
+                "Choose them with SelectBands."
+            ).at(self, "io.inputs")
+        results = {
+            band: self.for_band(band)._run(
+                inputs | {name: value[band] for name, value in banded.items()}, stack_axes
+            )
+            for band in bands
+        }
+        if results and all(isinstance(result, tuple) for result in results.values()):
+            columns = zip(*results.values(), strict=True)
+            return tuple(dict(zip(bands, column, strict=True)) for column in columns)
+        return results
+
+    def _run_on_tensors(self, inputs: dict[str, Any], stack_axes: int) -> Any:
+        if not self.per_frame or not any(
+            isinstance(value, Tensor) and value.ndim == stack_axes for value in inputs.values()
+        ):
+            return self.transform(**inputs)
+
+        def swap(tensor: Tensor) -> Tensor:
+            return tensor.transpose(-4, -3) if tensor.ndim == stack_axes else tensor
+
+        return map_tensors(swap, self.transform(**map_tensors(swap, inputs)))
+
+
+class EntryTransform(Transform):
+    """A function from entry to entry. Write `transform`, which may add to or drop from its entry."""
+
+    def transform(self, entry: Entry) -> Entry:
+        raise BadTypeError(f"{type(self).__name__} must define transform(self, entry).")
+
+    def __call__(self, entry: Mapping[str, Any]) -> Entry:
+        # The containers are copied, so the caller's entry and its dicts of bands stay whole.
+        result = self.transform(map_tensors(lambda tensor: tensor, Entry(entry)))
+        if not isinstance(result, Mapping):
+            raise BadTypeError(
+                f"{type(self).__name__}.transform must return the entry, "
+                f"not {type(result).__name__}."
+            ).at(self)
+        return Entry(result)

@@ -1,0 +1,81 @@
+"""Transforms that change an image's size."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+from torch import Tensor
+
+from srforge.errors import BadValueError, one_of
+from srforge.ops.resize import Edges, resize
+from srforge.transform.base import DataTransform
+
+
+class Resize(DataTransform):
+    """MATLAB's bicubic resize, by `scale` (a number, or text such as `1/3`) or to `size`.
+
+    `levels=255, edges="clamp"` reduces as the standard benchmarks' files were reduced.
+    """
+
+    random = False
+
+    def __init__(
+        self,
+        scale: float | str | None = None,
+        size: int | Sequence[int] | None = None,
+        levels: int | None = None,
+        edges: Edges = "mirror",
+    ) -> None:
+        if (scale is None) == (size is None):
+            raise BadValueError("Resize needs either a scale or a size.").at(self, "params")
+        one_of("Resize", "edges", edges, ("mirror", "clamp"))
+        try:
+            self.scale = None if scale is None else float(Fraction(scale))
+        except (ValueError, ArithmeticError) as error:
+            raise BadValueError(
+                f"The scale of Resize must be a number or a fraction such as 1/3, not {scale!r}."
+            ).at(self, "params.scale") from error
+        self.size = (size, size) if isinstance(size, int) else size and tuple(size)
+        self.levels, self.edges = levels, edges
+        self._require(levels is None or levels >= 1, "levels", "at least 1")
+        if self.scale is None:
+            fits = self.size and len(self.size) == 2 and min(self.size) > 0
+            self._require(fits, "size", "[height, width]")
+        else:
+            self._require(self.scale > 0, "scale", "positive")
+            self.reach = math.ceil(2 / min(self.scale, 1))
+
+    def transform(self, image: Tensor) -> Tensor:
+        return resize(image, self.scale, size=self.size, levels=self.levels, edges=self.edges)
+
+
+class CropBorder(DataTransform):
+    """Remove `border` pixels from every side."""
+
+    random = False
+
+    def __init__(self, border: int) -> None:
+        self.border = border
+        self._require(border >= 0, "border", "0 or more")
+
+    def transform(self, image: Tensor) -> Tensor:
+        height, width = image.shape[-2:]
+        fits = 2 * self.border < min(height, width)
+        self._require(fits, "border", f"under half of each side of a {width}×{height} image")
+        return image[..., self.border : height - self.border, self.border : width - self.border]
+
+
+class MakeShapeDivisibleBy(DataTransform):
+    """Crop the bottom and the right until both sides are multiples of `divisor`."""
+
+    random = False
+
+    def __init__(self, divisor: int) -> None:
+        self.divisor = divisor
+        self._require(divisor >= 1, "divisor", "at least 1")
+
+    def transform(self, image: Tensor) -> Tensor:
+        height, width = image.shape[-2:]
+        fits = self.divisor <= min(height, width)
+        self._require(fits, "divisor", f"no more than the sides of a {width}×{height} image")
+        return image[..., : height - height % self.divisor, : width - width % self.divisor]

@@ -1,0 +1,242 @@
+"""Transforms of whole entries: their fields, bands, frames and geometry."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from srforge.data import Entry, map_tensors
+from srforge.errors import BadValueError, MissingFieldError, did_you_mean
+from srforge.transform.base import EntryTransform
+from srforge.transform.geometry import (
+    Grid,
+    crop,
+    flip_rotate,
+    is_batch,
+    map_pictures,
+    spatial_sizes,
+)
+
+
+class _Rearrangement(EntryTransform):
+    random = False
+    reach: int | None = 0
+
+    def _read(self, entry: Entry, field: str, option: str) -> Any:
+        try:
+            return entry[field]
+        except MissingFieldError as error:
+            raise MissingFieldError(f"{type(self).__name__}: {error}").at(
+                self, f"params.{option}"
+            ) from None
+
+
+def _names(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+class RenameFields(_Rearrangement):
+    """Rename fields, `{old: new}`, all at once. A field that stays is never overwritten."""
+
+    def __init__(self, mapping: Mapping[str, str]) -> None:
+        self.mapping = dict(mapping)
+        self._require(len({*mapping.values()}) == len(mapping), "mapping", "one to one")
+
+    def transform(self, entry: Entry) -> Entry:
+        for old, new in self.mapping.items():
+            self._read(entry, old, "mapping")
+            if new in entry and new not in self.mapping:
+                raise BadValueError(
+                    f"RenameFields would lose the field {new!r} by renaming {old!r} to it. "
+                    "Drop it first with RemoveFields."
+                ).at(self, "params.mapping")
+        return Entry({self.mapping.get(field, field): value for field, value in entry.items()})
+
+
+class CopyFields(_Rearrangement):
+    """Copy fields, `{source: copy}`. Changing a copy in place leaves its source alone."""
+
+    def __init__(self, mapping: Mapping[str, str]) -> None:
+        self.mapping = dict(mapping)
+        self._require(len({*mapping.values()}) == len(mapping), "mapping", "one to one")
+
+    def transform(self, entry: Entry) -> Entry:
+        copies = {new: self._read(entry, old, "mapping") for old, new in self.mapping.items()}
+        entry.update(map_tensors(Tensor.clone, copies))
+        return entry
+
+
+class RemoveFields(_Rearrangement):
+    """Drop fields."""
+
+    def __init__(self, fields: str | Sequence[str]) -> None:
+        self.fields = _names(fields)
+
+    def transform(self, entry: Entry) -> Entry:
+        for field in self.fields:
+            self._read(entry, field, "fields")
+        return Entry({field: value for field, value in entry.items() if field not in self.fields})
+
+
+class SelectBands(_Rearrangement):
+    """Keep the listed bands of a field, in that order, there or in the field `output`.
+
+    A dict of masks in `<field>_mask` follows its bands.
+    """
+
+    def __init__(self, field: str, bands: str | Sequence[str], output: str | None = None) -> None:
+        self.field, self.output = field, output or field
+        self.bands: list[str] | None = None if bands is None else _names(bands)
+        self._require(self.bands != [], "bands", "one or more names")
+
+    def transform(self, entry: Entry) -> Entry:
+        held = self._read(entry, self.field, "field")
+        self._require(isinstance(held, Mapping), "field", "a field that holds a dict of bands")
+        bands = self.bands or list(held)
+        for band in bands:
+            if band not in held:
+                raise MissingFieldError(
+                    f"The field {self.field!r} has no band {band!r}; it holds "
+                    f"{', '.join(map(str, held))}.{did_you_mean(band, held)}"
+                ).at(self, "params.bands")
+        batch = is_batch(entry)
+        entry[self.output] = self._join({band: held[band] for band in bands}, batch)
+        masks = entry.get(f"{self.field}_mask")
+        if isinstance(masks, Mapping):
+            masks = {
+                band: masks[band]
+                if band in masks
+                else torch.ones_like(held[band], dtype=torch.bool)
+                for band in bands
+            }
+            entry[f"{self.output}_mask"] = self._join(masks, batch)
+        return entry
+
+    def _join(self, bands: dict[str, Tensor], batch: bool) -> Any:
+        return bands
+
+
+class StackBands(SelectBands):
+    """Join bands of one size (all, unless listed) as the channels of one tensor."""
+
+    def __init__(
+        self, field: str, bands: Sequence[str] | None = None, output: str | None = None
+    ) -> None:
+        super().__init__(field, bands, output)  # type: ignore[arg-type]
+
+    def _join(self, bands: dict[str, Tensor], batch: bool) -> Tensor:
+        if len({band.shape[-2:] for band in bands.values()}) > 1:
+            sizes = ", ".join(f"{n} is {b.shape[-1]}×{b.shape[-2]}" for n, b in bands.items())
+            raise BadValueError(
+                f"StackBands needs bands of one size, but {sizes}. List only those of one "
+                "resolution, or Resize the others first."
+            ).at(self, "params.bands")
+        planes = [b.unsqueeze(-3) if b.ndim == 2 + batch else b for b in bands.values()]
+        return torch.cat(planes, int(batch))
+
+
+class ChooseClearestImages(_Rearrangement):
+    """Keep the `count` frames with the most clear pixels in `masks`, clearest first.
+
+    `frames` names one or more `[C, T, H, W]` stacks. The masks and the field `alphas`, which marks
+    padding with 0, follow them. Ties keep their order, and padding comes last.
+    """
+
+    reach = None
+
+    def __init__(
+        self,
+        count: int,
+        frames: str | Sequence[str] = "lrs",
+        masks: str = "qms",
+        alphas: str = "alphas",
+    ) -> None:
+        self.count, self.frames, self.masks, self.alphas = count, _names(frames), masks, alphas
+        self._require(count >= 1, "count", "at least 1")
+
+    def transform(self, entry: Entry) -> Entry:
+        masks = self._read(entry, self.masks, "masks")
+        self._require(getattr(masks, "ndim", 0) in (4, 5), "masks", "a [C, T, H, W] field")
+        clear = (masks != 0).sum((-4, -2, -1))
+        if self.alphas in entry:
+            clear = clear.masked_fill(entry[self.alphas] == 0, -1)
+        order = clear.argsort(dim=-1, descending=True, stable=True)[..., : self.count]
+
+        def choose(stack: Tensor) -> Tensor:
+            fits = stack.ndim == masks.ndim and stack.shape[-3] == masks.shape[-3]
+            self._require(fits, "frames", f"stacks of {masks.shape[-3]} frames, like the masks")
+            if stack.ndim == 4:
+                return stack[:, order]
+            return torch.stack([each[:, kept] for each, kept in zip(stack, order, strict=True)])
+
+        for field in dict.fromkeys([*self.frames, self.masks]):
+            entry[field] = map_tensors(choose, self._read(entry, field, "frames"))
+        if self.alphas in entry:
+            entry[self.alphas] = entry[self.alphas].gather(-1, order)
+        return entry
+
+
+class _RandomGeometry(EntryTransform):
+    """Moves every picture of a sample together; each sample of a batch has its own draw."""
+
+    def __init__(self, fields: Sequence[str] | None) -> None:
+        self.fields = None if fields is None else _names(fields)
+
+    def transform(self, entry: Entry) -> Entry:
+        sizes = spatial_sizes(entry, self.fields)
+        if not is_batch(entry):
+            return self._move(entry, sizes, in_batch=False)
+        fields = [f for f in entry if any(n == f or n.startswith(f"{f}.") for n in sizes)]
+        samples = Entry({field: entry[field] for field in fields}).unbatch()
+        entry.update(Entry.collate([self._move(each, sizes, in_batch=True) for each in samples]))
+        return entry
+
+    def _move(self, sample: Entry, sizes: dict[str, tuple[int, int]], in_batch: bool) -> Entry:
+        raise NotImplementedError
+
+
+class RandomCrop(_RandomGeometry):
+    """Cut the same random window from every picture, or from those that `fields` lists.
+
+    `size`, a side or `[height, width]`, counts pixels of the finest picture.
+    """
+
+    def __init__(self, size: int | Sequence[int], fields: Sequence[str] | None = None) -> None:
+        super().__init__(fields)
+        self.size = size
+        self._sides = [size, size] if isinstance(size, int) else list(size)
+        fits = len(self._sides) == 2 and all(isinstance(s, int) and s > 0 for s in self._sides)
+        self._require(fits, "size", "a positive side or [height, width]")
+
+    def _move(self, sample: Entry, sizes: dict[str, tuple[int, int]], in_batch: bool) -> Entry:
+        owner = str(sample.name or "the entry")
+        try:
+            grid = Grid.of(sizes, owner)
+            height, width = map(grid.cells, self._sides)
+        except BadValueError as error:
+            raise error.at(self, "params.size") from None
+        self._require(
+            height <= grid.height and width <= grid.width,
+            "size",
+            f"within the {grid.width * grid.finest}×{grid.height * grid.finest} pixels of {owner}",
+        )
+        top = int(torch.randint(grid.height - height + 1, ()))
+        left = int(torch.randint(grid.width - width + 1, ()))
+        return crop(sample, grid, top, left, height, width)
+
+
+class RandomFlipRotate(_RandomGeometry):
+    """Give every picture the same one of the eight flips and quarter turns.
+
+    `rotate=False` leaves only the flips, as does a batch of pictures that are not square.
+    """
+
+    def __init__(self, rotate: bool = True, fields: Sequence[str] | None = None) -> None:
+        super().__init__(fields)
+        self.rotate = rotate
+
+    def _move(self, sample: Entry, sizes: dict[str, tuple[int, int]], in_batch: bool) -> Entry:
+        turn = self.rotate and not (in_batch and any(h != w for h, w in sizes.values()))
+        code = int(torch.randint(8 if turn else 4, ()))
+        return map_pictures(lambda _, picture: flip_rotate(picture, code), sample, sizes)

@@ -1,0 +1,119 @@
+"""Which fields of an entry are pictures, and how their pixels line up across resolutions."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from srforge.data import Entry, named_tensors
+from srforge.errors import BadValueError
+
+
+def is_batch(entry: Mapping[str, Any]) -> bool:
+    """Whether an entry is a batch, which four axes alone do not tell from a frame stack.
+
+    A batch has a list of names. Without a name, its tensors all start with the same length.
+    """
+    if (name := entry.get("name")) is not None:
+        return isinstance(name, list | tuple) or getattr(name, "ndim", 0) > 0
+    shapes = [tensor.shape for _, tensor in named_tensors(entry) if tensor.ndim]
+    return any(len(shape) > 3 for shape in shapes) and all(s[0] == shapes[0][0] for s in shapes)
+
+
+def spatial_sizes(
+    entry: Mapping[str, Any], fields: Collection[str] | None = None
+) -> dict[str, tuple[int, int]]:
+    """The height and width of each picture, under `field` or `field.band`.
+
+    Unless `fields` names them, pictures are the tensors with two or more axes per sample.
+    """
+    axes = 3 if is_batch(entry) else 2
+    chosen = entry if fields is None else {field: entry[field] for field in fields}
+    return {n: (t.shape[-2], t.shape[-1]) for n, t in named_tensors(chosen) if t.ndim >= axes}
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The finest grid whose cells hold whole pixels of every picture.
+
+    >>> Grid.of({"lr": (20, 30), "hr": (60, 90)})
+    Grid(height=20, width=30, ratios={'lr': 1, 'hr': 3})
+    """
+
+    height: int
+    width: int
+    ratios: dict[str, int]
+    """Pixels along one side of a cell."""
+
+    @classmethod
+    def of(cls, sizes: Mapping[str, Sequence[int]], owner: str = "the entry") -> "Grid":
+        """The grid of pictures that cover the same ground. `owner` is named in errors."""
+        if not sizes:
+            raise BadValueError(f"There is no image in {owner}.")
+        finest = max(sizes, key=lambda name: sizes[name][0])
+        height, width = sizes[finest]
+        for name, (h, w) in sizes.items():
+            if h * width != w * height or not h * w:
+                raise BadValueError(
+                    f"In {owner}, {name} is {w}×{h} and {finest} is {width}×{height}, so their "
+                    "pixels do not line up. Crop them to sizes that differ by one scale."
+                )
+        cell = math.lcm(*(Fraction(h, height).denominator for h, _ in sizes.values()))
+        ratios = {name: h * cell // height for name, (h, _) in sizes.items()}
+        return cls(height // cell, width // cell, ratios)
+
+    @property
+    def finest(self) -> int:
+        """Pixels along one side of a cell in the picture with the most."""
+        return max(self.ratios.values())
+
+    def cells(self, pixels: int) -> int:
+        """The cells that make up `pixels` of the finest picture."""
+        if pixels <= 0 or pixels % self.finest:
+            shown = ", ".join(f"{name} {ratio}" for name, ratio in self.ratios.items())
+            nearest = max(1, round(pixels / self.finest)) * self.finest
+            raise BadValueError(
+                f"A patch of {pixels} pixels does not cover whole pixels of every field (their "
+                f"resolutions relate as {shown}). Use a multiple of {self.finest}, such as {nearest}."
+            )
+        return pixels // self.finest
+
+
+def map_pictures(
+    function: Callable[[str, Tensor], Tensor], entry: Mapping[str, Any], names: Collection[str]
+) -> Entry:
+    """A new entry with `function(name, tensor)` in place of each named picture."""
+
+    def visit(name: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: visit(f"{name}.{key}", item) for key, item in value.items()}
+        return function(name, value) if name in names else value
+
+    return Entry({field: visit(field, value) for field, value in entry.items()})
+
+
+def crop(
+    entry: Mapping[str, Any], grid: Grid, top: int, left: int, height: int, width: int
+) -> Entry:
+    """Views of the same window, given in cells, of every picture of the grid."""
+
+    def cut(name: str, picture: Tensor) -> Tensor:
+        ratio = grid.ratios[name]
+        return picture.narrow(-2, top * ratio, height * ratio).narrow(
+            -1, left * ratio, width * ratio
+        )
+
+    return map_pictures(cut, entry, grid.ratios)
+
+
+def flip_rotate(picture: Tensor, code: int) -> Tensor:
+    """One of the square's eight symmetries: bit 1 mirrors, 2 turns upside down, 4 then transposes."""
+    if picture.dtype == torch.uint16:  # `flip` has no kernel for it.
+        return flip_rotate(picture.view(torch.int16), code).view(torch.uint16)
+    if axes := [axis for axis, bit in ((-1, 1), (-2, 2)) if code & bit]:
+        picture = picture.flip(axes)
+    return picture.mT if code & 4 else picture
