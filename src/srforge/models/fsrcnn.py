@@ -1,5 +1,6 @@
 """FSRCNN: Dong, Loy and Tang, "Accelerating the Super-Resolution CNN", ECCV 2016."""
 
+import torch
 from torch import Tensor, nn
 
 from srforge.models.checks import check_counts, check_images
@@ -11,7 +12,7 @@ class FSRCNN(Model):
     """Extraction, shrinking, mapping, expansion and a 9×9 transposed convolution.
 
     The defaults are the paper's FSRCNN(56, 12, 4), which with one channel has 12,464 weights
-    beside its biases and slopes.
+    beside its biases and slopes. It starts out as a bilinear enlargement.
 
     Args:
         scale: The factor of enlargement.
@@ -29,9 +30,8 @@ class FSRCNN(Model):
         super().__init__()
         check_counts(self, scale=scale, channels=channels, features=features, shrunk=shrunk)
         check_counts(self, least=0, depth=depth)
-        # A kernel narrower than the stride would leave gaps.
-        kernel = max(9, scale + 1)
-        self.scale, self.channels, self.reach = scale, channels, 2 + depth + -(-4 // scale) + 1
+        kernel = max(9, 2 * scale)  # Past ×4, nine taps no longer span two input pixels.
+        self.scale, self.channels, self.reach = scale, channels, 3 + depth + 3 // scale
         self.body = nn.Sequential()
         mapping = [conv(shrunk, shrunk) for _ in range(depth)]
         extract, shrink = conv(channels, features, 5), conv(features, shrunk, 1)
@@ -43,8 +43,22 @@ class FSRCNN(Model):
         self.enlarge = nn.ConvTranspose2d(
             features, channels, kernel, scale, padding, output_padding=(kernel - scale) % 2
         )
-        nn.init.normal_(self.enlarge.weight, std=0.001)
+        nn.init.normal_(self.enlarge.weight, std=1e-4)
         nn.init.zeros_(self.enlarge.get_parameter("bias"))
+        self._carry_image(min(channels, features, shrunk), padding + (scale - 1) / 2)
+
+    @torch.no_grad()
+    def _carry_image(self, count: int, centre: float) -> None:
+        """Lead the image through the first features, since no skip connection does."""
+        for layer in self.body:
+            if isinstance(layer, nn.Conv2d):
+                nn.init.dirac_(layer.weight[:count])
+            else:
+                layer.get_parameter("weight")[:count] = 1
+        taps = torch.arange(self.enlarge.kernel_size[0])
+        tent = (1 - (taps - centre).abs() / self.scale).clamp(min=0)
+        for channel in range(count):
+            self.enlarge.weight[channel, channel] = tent.outer(tent)
 
     def forward(self, image: Tensor) -> Tensor:
         check_images(self, image, self.channels)

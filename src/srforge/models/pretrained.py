@@ -1,0 +1,112 @@
+"""Networks that others have trained, recognised from their weights by spandrel."""
+
+import math
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn import functional
+
+from srforge.errors import BadFileError, BadValueError, require
+from srforge.models.checks import check_images
+from srforge.models.model import Model
+
+
+class Pretrained(Model):
+    """A checkpoint of SwinIR, HAT, Real-ESRGAN or another known network, to run or fine-tune.
+
+    Only tensors and plain values are read from the file. Images of any size are padded to what
+    the network needs, and the result is cropped. It is not clipped, so that gradients flow.
+
+    Args:
+        path: A `.safetensors`, `.pth`, `.pt` or `.ckpt` file, or a model file that was saved from
+            a `Pretrained`, which needs nothing of the first checkpoint.
+        prefix: Use only the weights whose names start with this, for a file of several networks.
+    """
+
+    learning_rate = 1e-4
+
+    def __init__(self, path: str | Path, prefix: str = "") -> None:
+        super().__init__()
+        self.descriptor = _recognise(Path(path), prefix)
+        self.network = self.descriptor.model.train()
+        self.scale, self.channels = self.descriptor.scale, self.descriptor.input_channels
+        # Attention windows must fall on the same pixels in every tile.
+        window = getattr(self.network, "hyperparameters", {}).get("window_size")
+        needed = self.descriptor.size_requirements.multiple_of
+        self.size_multiple = math.lcm(needed, window) if isinstance(window, int) else needed
+
+    def forward(self, image: Tensor) -> Tensor:
+        check_images(self, image, None)
+        if image.shape[1] != self.channels:
+            raise BadValueError(
+                f"This {self.descriptor.architecture.name} checkpoint takes {self.channels} "
+                f"channel(s), but its input has {image.shape[1]}."
+            ).at(self, "params.path")
+        height, width = image.shape[-2:]
+        if not self.descriptor.size_requirements.none:
+            image = _padded(image, *self.descriptor.size_requirements.get_padding(width, height))
+        # Calling the descriptor itself would switch gradients off. This keeps its value ranges.
+        sharp = self.descriptor._call_fn(self.network, image)
+        return sharp[..., : height * self.scale, : width * self.scale]
+
+
+def _padded(image: Tensor, right: int, below: int) -> Tensor:
+    """Mirrored as far as the image allows and repeated beyond, as spandrel pads."""
+    if right == 0 and below == 0:
+        return image
+    across, down = min(right, image.shape[-1] - 1), min(below, image.shape[-2] - 1)
+    image = functional.pad(image, (0, across, 0, down), mode="reflect")
+    return functional.pad(image, (0, right - across, 0, below - down), mode="replicate")
+
+
+def _recognise(path: Path, prefix: str) -> Any:
+    spandrel = require("spandrel", "Pretrained")
+    weights = _read(path)
+    try:
+        weights = spandrel.canonicalize_state_dict(weights)
+        weights = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+        if all(name.startswith("network.") for name in weights):
+            weights = {name.removeprefix("network."): value for name, value in weights.items()}
+        descriptor = spandrel.ModelLoader().load_from_state_dict(weights)
+    except spandrel.UnsupportedModelError as error:
+        raise _bad(
+            path, "holds no network that spandrel recognises. A newer spandrel may know it."
+        ) from error
+    except Exception as error:  # Each architecture's loader fails in its own way.
+        raise _bad(path, f"holds weights that fit no known network: {str(error)[:300]}") from error
+    if not isinstance(descriptor, spandrel.ImageModelDescriptor):
+        name = descriptor.architecture.name
+        raise _bad(path, f"holds {name}, which needs a mask as well as an image.")
+    return descriptor
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """The file's contents. spandrel's own reader is not used, since it runs TorchScript."""
+    if not path.is_file():
+        raise _bad(path, "is not a file.")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        with path.open("rb") as file:
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise _bad(
+            path,
+            "is not a checkpoint of tensors alone, and anything more could run code. "
+            "Use a .safetensors file, or one that holds only a state_dict.",
+        ) from error
+    except Exception as error:  # A damaged archive raises whatever its parser meets first.
+        raise _bad(
+            path, "is damaged, or is not a state_dict (TorchScript archives are not run)."
+        ) from error
+    if not isinstance(contents, dict):
+        raise _bad(path, f"holds a {type(contents).__name__}, not a state_dict.")
+    return contents
+
+
+def _bad(path: Path, problem: str) -> BadFileError:
+    return BadFileError(f"The checkpoint {path} {problem}").at(None, "params.path")
