@@ -1,30 +1,79 @@
 """Losses and scores: one class for both, bound to the fields of an entry."""
 
-from srforge.metrics.adapters import adapt
+from srforge.metrics.adapters import PyIQAAdapter, TorchMetricAdapter, adapt
+from srforge.metrics.classification import (
+    MCC,
+    BinaryCrossEntropy,
+    ConfusionCount,
+    ConfusionMetric,
+    ConfusionRatio,
+    Counts,
+    CrossEntropy,
+    DiceLoss,
+    F1Score,
+    FalseNegatives,
+    FalsePositives,
+    IoU,
+    JaccardLoss,
+    Precision,
+    Recall,
+    TrueNegatives,
+    TruePositives,
+    TverskyIndex,
+    TverskyLoss,
+)
 from srforge.metrics.containers import LossCombiner, LossScheduler
 from srforge.metrics.criterion import Criterion
-from srforge.metrics.image import MSSSIM, SSIM
+from srforge.metrics.image import ERGAS, MSSSIM, SAM, SSIM
 from srforge.metrics.masks import sum_and_count
 from srforge.metrics.metric import Metric
 from srforge.metrics.metric_entry import MetricEntry
+from srforge.metrics.protocols import PHOTOGRAPHIC_PROTOCOLS, PROTOCOLS, ScoringProtocol, protocol
 from srforge.metrics.regression import L1, MSE, PSNR, Charbonnier
 from srforge.metrics.scores import MetricScores
 from srforge.ops.masking import erode_mask
 
 __all__ = [
+    "ERGAS",
     "L1",
+    "MCC",
     "MSE",
     "MSSSIM",
+    "PHOTOGRAPHIC_PROTOCOLS",
+    "PROTOCOLS",
     "PSNR",
+    "SAM",
     "SSIM",
+    "BinaryCrossEntropy",
     "Charbonnier",
+    "ConfusionCount",
+    "ConfusionMetric",
+    "ConfusionRatio",
+    "Counts",
     "Criterion",
+    "CrossEntropy",
+    "DiceLoss",
+    "F1Score",
+    "FalseNegatives",
+    "FalsePositives",
+    "IoU",
+    "JaccardLoss",
     "LossCombiner",
     "LossScheduler",
     "Metric",
     "MetricEntry",
     "MetricScores",
+    "Precision",
+    "PyIQAAdapter",
+    "Recall",
+    "ScoringProtocol",
+    "TorchMetricAdapter",
+    "TrueNegatives",
+    "TruePositives",
+    "TverskyIndex",
+    "TverskyLoss",
     "adapt",
     "erode_mask",
+    "protocol",
     "sum_and_count",
 ]

@@ -7,7 +7,8 @@ from torch import nn
 
 from srforge.errors import BadTypeError, BadValueError
 from srforge.metrics.adapters import adapt
-from srforge.metrics.criterion import Criterion, SharedFields, fields_of_call
+from srforge.metrics.criterion import Criterion, fields_of_call
+from srforge.metrics.memo import SharedFields
 from srforge.metrics.metric import Metric
 from srforge.metrics.metric_entry import Finalize
 from srforge.metrics.scores import MetricScores

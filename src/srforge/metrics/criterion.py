@@ -1,7 +1,7 @@
 """`Criterion`: what a trainer can optimise or judge by, be it one metric or several."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +13,6 @@ from srforge.metrics.scores import MetricScores
 
 if TYPE_CHECKING:
     from srforge.metrics.metric import Metric
-
-Memo = dict[Hashable, Any]
-
-
-class SharedFields(dict[str, Any]):
-    """The fields of one call of a combiner, with a place for work that its members share."""
-
-    memo: Memo
 
 
 class Criterion(nn.Module):

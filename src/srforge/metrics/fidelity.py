@@ -16,7 +16,7 @@ from srforge.ops import color
 from srforge.ops.masking import blank
 
 # Float images overshoot 1 a little; values beyond this are on another scale.
-_LARGEST_UNIT_VALUE = 10.0
+LARGEST_UNIT_VALUE = 10.0
 
 
 class FidelityMetric(Metric):
@@ -80,7 +80,7 @@ class FidelityMetric(Metric):
             f"{self._name} assumes float images in [0, 1], but the target has values above 10. "
             "Set data_range to the largest possible value, such as 255 or 10000."
         )
-        return check_range(peaks, -math.inf, _LARGEST_UNIT_VALUE, message)
+        return check_range(peaks, -math.inf, LARGEST_UNIT_VALUE, message)
 
     def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
         return self.check_peak(blank(inputs["y"].detach(), inputs.get(MASK)).amax(), 1)

@@ -10,9 +10,10 @@ from torch import Tensor
 from srforge.data import Bindable, Binding, Entry, named_tensors
 from srforge.errors import BadTypeError, BadValueError, did_you_mean, one_of
 from srforge.metrics.checks import Check
-from srforge.metrics.criterion import Criterion, Memo, SharedFields, fields_of_call
+from srforge.metrics.criterion import Criterion, fields_of_call
 from srforge.metrics.inputs import is_band_dict, join_bands, prepare, split_bands
 from srforge.metrics.masks import check_weights, fit_mask, mask_for_map, sum_and_count
+from srforge.metrics.memo import Memo, SharedFields, once
 from srforge.metrics.metric_entry import POOLED_RULES, MetricEntry, mean_of_parts
 from srforge.metrics.scores import MetricScores
 from srforge.metrics.traits import MASK, Inputs, Traits, constructor_options
@@ -59,6 +60,8 @@ class Metric(Bindable, Criterion):
     declares_inputs: ClassVar[bool] = False
     """Whether instances call `declare_inputs`, so that the scoring method may take `**inputs`."""
     traits: ClassVar[Traits]
+    preparation: Any = None
+    """What a protocol does to the inputs first. It returns them, and checks on their values."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -215,6 +218,13 @@ class Metric(Bindable, Criterion):
         return MetricEntry(raw, *options, support=support, size=size, checks=checks)
 
     def _score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
+        if self.preparation is None:
+            return self._score_prepared(inputs, memo)
+        prepared, checks = once(memo, self.preparation, inputs, lambda: self.preparation(inputs))
+        result = self._score_prepared(prepared, memo)
+        return result._replace(checks=checks + result.checks)
+
+    def _score_prepared(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         if self.inputs.whole:
             if banded := self._whole_dicts(inputs):
                 inputs = self.gather_bands(join_bands(self._split(inputs, banded), banded))

@@ -16,6 +16,14 @@ def check_positive(owner: str, option: str, value: object) -> None:
         )
 
 
+def check_not_negative(owner: str, option: str, value: object) -> None:
+    """Refuse anything but a finite number of at least 0."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise BadValueError(
+            f"{owner} needs a number of at least 0 for {option}, not {value!r}."
+        ).at(None, f"params.{option}")
+
+
 def check_whole(owner: str, option: str, value: object, minimum: int) -> None:
     """Refuse anything but a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:

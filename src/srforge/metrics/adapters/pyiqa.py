@@ -1,0 +1,40 @@
+"""The adapter of pyiqa's metrics."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from srforge.files import to_float
+from srforge.metrics.adapters.adapter import Adapter
+
+
+class PyIQAAdapter(Adapter):
+    """The result of `pyiqa.create_metric` as a metric. It trains only with `as_loss=True`.
+
+    pyiqa takes images in [0, 1], so uint8 and uint16 ones are scaled to that range.
+    """
+
+    library, wrapped = "pyiqa", "InferenceModel"
+    aggregation_note = "pyiqa keeps no totals that could be pooled."
+
+    def __init__(self, inner: Any, **options: Any) -> None:
+        self.check(inner)
+        super().__init__(inner, inner.metric_name, options)
+        self.best_min, self.differentiable = bool(inner.lower_better), bool(inner.as_loss)
+        self.take(has_reference=inner.metric_mode != "NR")
+
+    def convert(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return super().convert(*(t if t.is_floating_point() else to_float(t) for t in tensors))
+
+    def calculate_score(self, **inputs: Tensor) -> Tensor:
+        tensors, x = inputs.values(), inputs["x"]
+        if self.inner.dummy_param.device != x.device:
+            self.inner.to(x.device)
+        if not self.inner.as_loss:  # Only as a loss does pyiqa average over the batch.
+            scores = self.guarded(self.inner, *tensors)
+            if isinstance(scores, Tensor) and scores.numel() == len(x):
+                return scores.reshape(-1)
+        # As a loss, pyiqa switches gradients on even where its caller has switched them off.
+        given = tensors if torch.is_grad_enabled() else [tensor.detach() for tensor in tensors]
+        return torch.stack([self.one_number(each) for each in self.by_image(self.inner, *given)])

@@ -1,0 +1,25 @@
+"""`adapt`: choose the adapter for an object."""
+
+from typing import Any
+
+from srforge.errors import BadTypeError
+from srforge.metrics.adapters.pyiqa import PyIQAAdapter
+from srforge.metrics.adapters.torchmetrics import TorchMetricAdapter
+from srforge.metrics.criterion import Criterion
+
+
+def adapt(obj: Any, **options: Any) -> Any:
+    """Wrap a torchmetrics or pyiqa metric, and return anything else as it is.
+
+    The options are `weight`, `name` and `aggregate`.
+    """
+    for adapter in (TorchMetricAdapter, PyIQAAdapter):
+        if adapter.recognises(obj):
+            return adapter(obj, **options)
+    if options:
+        remedy = "Give them to its constructor, under params." * isinstance(obj, Criterion)
+        raise BadTypeError(
+            f"{type(obj).__name__} is not a torchmetrics or pyiqa metric, so the adapter options "
+            f"{', '.join(options)} cannot apply to it. {remedy or 'Remove them.'}"
+        ).at(None, "adapt")
+    return obj

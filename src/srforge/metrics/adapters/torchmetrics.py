@@ -1,0 +1,115 @@
+"""The adapter of torchmetrics' metrics."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from srforge.errors import BadValueError
+from srforge.metrics.adapters.adapter import Adapter
+
+_RULES = {f"dim_zero_{rule}": rule for rule in ("sum", "mean", "min", "max")}
+_OF_IMAGES = ("torchmetrics.image", "torchmetrics.regression")
+
+
+class TorchMetricAdapter(Adapter):
+    """A `torchmetrics.Metric` as a metric, which keeps no state between calls.
+
+    Under `macro` the library scores each image alone. Under `micro` the parts are the library's
+    states, merged by its own rules, and its `compute` runs once on the result.
+    """
+
+    library, wrapped = "torchmetrics", "Metric"
+    aggregations = ("macro", "micro")
+
+    def __init__(self, inner: Any, **options: Any) -> None:
+        self.check(inner)
+        super().__init__(inner, type(inner).__name__, options)
+        self.best_min = not inner.higher_is_better
+        self.differentiable = self.aggregate == "macro" and inner.is_differentiable is not False
+        self.take(has_reference=_tensors_taken(inner) > 1)
+        self._of_images = any(base.__module__.startswith(_OF_IMAGES) for base in type(inner).mro())
+        self.labels = () if self._of_images else ("y",)
+        for part in inner.modules():
+            if self.recognises(part):  # Processes merge their scores once, outside the metric.
+                part.sync_on_compute = part.dist_sync_on_step = part._to_sync = False
+        if self.aggregate == "micro":
+            self.reductions = self._state_rules()
+
+    def convert(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if self._of_images:
+            return super().convert(*tensors)
+        return tuple(t.float() if t.is_floating_point() and t.itemsize < 4 else t for t in tensors)
+
+    def calculate_score(self, **inputs: Tensor) -> Any:
+        if self.inner.device != inputs["x"].device:
+            self.inner.to(inputs["x"].device)
+        with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
+            if self.aggregate == "macro":
+                values = self.by_image(self._value, *inputs.values())
+                return torch.stack([self.one_number(value) for value in values])
+            states = list(self.by_image(self._states, *inputs.values()))
+        return {name: torch.cat([state[name] for state in states]) for name in states[0]}
+
+    def finalize(self, raw: dict[str, Tensor]) -> Tensor:
+        with self._blank() as inner:
+            for name, merged in raw.items():
+                blank, merged = getattr(inner, name), merged.to(inner.device)
+                if isinstance(blank, list):
+                    blank.append(merged)
+                else:  # Totals are kept in float64, which holds counts exactly.
+                    is_count = not blank.is_floating_point() and self.reductions[name] != "mean"
+                    setattr(inner, name, merged.to(blank.dtype) if is_count else merged)
+            value = self.one_number(self.guarded(lambda: type(inner).compute(inner)))
+        return value.to(next(iter(raw.values())).device)
+
+    # The methods are taken from the class, since the instance's are wrapped to drop gradients.
+    def _value(self, *image: Tensor) -> Any:
+        with self._blank() as inner:
+            type(inner).update(inner, *image)
+            return type(inner).compute(inner)
+
+    def _states(self, *image: Tensor) -> dict[str, Tensor]:
+        with self._blank() as inner:
+            type(inner).update(inner, *image)
+            states = {}
+            for name, state in inner.metric_state.items():
+                if isinstance(state, Tensor):
+                    states[name] = state[None]
+                elif state:
+                    states[name] = torch.cat([torch.atleast_1d(item) for item in state])
+            return states
+
+    @contextmanager
+    def _blank(self) -> Iterator[Any]:
+        if self.inner.update_count:
+            self.inner.reset()
+        try:
+            yield self.inner
+        finally:
+            self.inner.reset()
+
+    def _state_rules(self) -> dict[str, str]:
+        rules = {}
+        for name, state in self.inner.metric_state.items():
+            merge = getattr(self.inner._reductions[name], "__name__", "")
+            rules[name] = "cat" if isinstance(state, list) else _RULES.get(merge, "")
+        if not rules or not all(rules.values()):
+            odd = ", ".join(name for name, rule in rules.items() if not rule)
+            reason = f"its states {odd} follow none of these rules" if odd else "it has no states"
+            raise BadValueError(
+                f"{self.name} does not support aggregate='micro'. Supported: 'macro'.\nPooling "
+                f"merges states by sum, mean, min, max or concatenation, and {reason}."
+            ).at(None, "params.aggregate")
+        return rules
+
+
+def _tensors_taken(inner: Any) -> int:
+    """How many arguments `update` needs; two where its signature does not tell."""
+    parameters = list(inspect.signature(type(inner).update).parameters.values())[1:]
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
+        return 2
+    return sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)

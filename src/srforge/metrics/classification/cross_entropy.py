@@ -1,0 +1,161 @@
+"""Cross-entropy per pixel, of a yes/no map and of several classes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from srforge.errors import BadValueError
+from srforge.metrics.checks import Check, check_range
+from srforge.metrics.classification.probabilities import check_probabilities, extremes
+from srforge.metrics.constant import Constant
+from srforge.metrics.masks import across_channels
+from srforge.metrics.metric import Metric
+from srforge.metrics.options import check_not_negative, check_positive
+from srforge.metrics.traits import MASK
+
+
+class _CrossEntropy(Metric):
+    best_min = True
+
+    def __init__(
+        self, class_weights: Sequence[float] | None, eps: float, from_logits: bool, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        kind = type(self).__name__
+        check_positive(kind, "eps", eps)
+        self.eps, self.from_logits = eps, from_logits
+        self.class_weights = None
+        if class_weights is not None:
+            listed = class_weights.tolist() if hasattr(class_weights, "tolist") else class_weights
+            if not isinstance(listed, list | tuple):
+                raise BadValueError(
+                    f"{kind} needs a list with a weight for each class, not {class_weights!r}."
+                ).at(None, "params.class_weights")
+            for weight in listed:
+                check_not_negative(kind, "class_weights", weight)
+            self.class_weights = tuple(map(float, listed))
+
+    def _check_weight_count(self, classes: int) -> None:
+        if self.class_weights is not None and len(self.class_weights) != classes:
+            raise BadValueError(
+                f"{self.name} needs {classes} class_weights, one for each class in order, but got "
+                f"{len(self.class_weights)}."
+            ).at(self, "params.class_weights")
+
+    def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
+        x, y = inputs["x"], inputs["y"]
+        checks = () if self.from_logits else check_probabilities(extremes(x), self.name)
+        return checks + self._check_target(x, y)
+
+    def _check_target(self, x: Tensor, y: Tensor) -> tuple[Check, ...]:
+        message = (
+            f"{self.name} takes targets from 0 to 1, but y has values outside that range. Read "
+            "0/255 files as masks or with a label_map, and mask any pixels to ignore."
+        )
+        return check_range(extremes(y), 0, 1, message)
+
+
+class BinaryCrossEntropy(_CrossEntropy):
+    """`−(w₁·y·log p + w₀·(1 − y)·log(1 − p))`, with `p` clipped to `[eps, 1 − eps]`.
+
+    `class_weights` is `[w₀, w₁]`. Soft targets are used as given. From logits nothing is clipped.
+    """
+
+    def __init__(
+        self,
+        class_weights: Sequence[float] | None = None,
+        eps: float = 1e-7,
+        from_logits: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(class_weights, eps, from_logits, **kwargs)
+        self._check_weight_count(2)
+
+    def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.from_logits and self.class_weights is None:
+            return F.binary_cross_entropy_with_logits(x, y, reduction="none")
+        if self.from_logits:
+            log_yes = F.logsigmoid(x)
+            log_no = log_yes - x
+        else:  # Each side is clipped on its own, since 1 − eps is not a float32 number.
+            log_yes, log_no = (p.clamp(self.eps, 1 - self.eps).log() for p in (x, 1 - x))
+        no, yes = self.class_weights or (1.0, 1.0)
+        return torch.lerp(log_no * -no, log_yes * -yes, y)
+
+
+class CrossEntropy(_CrossEntropy):
+    """`−Σ w_k·y_k·log(max(x_k, eps))` over the classes, which are the channels of `x`.
+
+    `y` is a distribution shaped like `x`, or class indices shaped `[B, ...]` or `[B, 1, ...]`.
+    The mean is over the valid pixels, whatever their weights. Mask the pixels to ignore.
+    """
+
+    labels = ("y",)
+
+    def __init__(
+        self,
+        class_weights: Sequence[float] | None = None,
+        eps: float = 1e-12,
+        from_logits: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(class_weights, eps, from_logits, **kwargs)
+        self._weights = Constant(self.class_weights or ())
+
+    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        inputs = super().settle(inputs)
+        self._target(inputs["x"], inputs["y"])
+        mask = inputs.get(MASK)
+        return inputs if mask is None else inputs | {MASK: across_channels(mask)}
+
+    def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
+        y = self._target(x, y)
+        weights = None if self.class_weights is None else self._weights.like(x)
+        if y.shape == x.shape:
+            terms = y * (x.log_softmax(1) if self.from_logits else x.clamp_min(self.eps).log())
+            if weights is not None:
+                terms = terms * weights.view(-1, *[1] * (x.ndim - 2))
+            return -terms.sum(1, keepdim=True)
+        # A label out of range is reported by check_values, and must not crash a GPU before that.
+        index = y.long().clamp(0, x.shape[1] - 1)
+        if self.from_logits:
+            loss = F.cross_entropy(x, index[:, 0], weights, reduction="none")[:, None]
+        else:
+            loss = -x.gather(1, index).clamp_min(self.eps).log()
+            loss = loss if weights is None else loss * weights[index]
+        return loss.masked_fill(y.isnan(), math.nan) if y.is_floating_point() else loss
+
+    def _target(self, x: Tensor, y: Tensor) -> Tensor:
+        """The target with a class axis: of full length for a distribution, 1 for indices."""
+        if x.ndim < 2 or x.shape[1] < 2:
+            raise BadValueError(
+                f"{self.name} needs a channel for each of at least 2 classes, but x has shape "
+                f"{list(x.shape)}. For a yes/no map, use BinaryCrossEntropy."
+            ).at(self, "io")
+        self._check_weight_count(x.shape[1])
+        indices = (len(x), 1, *x.shape[2:])
+        target = y[:, None] if y.ndim == x.ndim - 1 else y
+        if target.shape not in (x.shape, indices):
+            raise BadValueError(
+                f"{self.name} needs class indices of shape {[len(x), *x.shape[2:]]} or "
+                f"{list(indices)}, or a distribution of shape {list(x.shape)}, but y is "
+                f"{list(y.shape)}."
+            ).at(self, "io")
+        return target
+
+    def _check_target(self, x: Tensor, y: Tensor) -> tuple[Check, ...]:
+        y = y if y.is_floating_point() or y.dtype == torch.uint8 else y.long()
+        if y.shape == x.shape:
+            return super()._check_target(x, y)
+        message = (
+            f"{self.name} takes whole class indices from 0 to {x.shape[1] - 1}, but y has other "
+            "values. To ignore a label such as 255, bind a y_mask that is 0 there."
+        )
+        checks = check_range(extremes(y).float(), 0, x.shape[1] - 1, message)
+        if y.is_floating_point():
+            checks += check_range(y.detach().frac().amax(), 0, 0, message)
+        return checks

@@ -1,0 +1,20 @@
+"""The refusal of predictions that are not probabilities."""
+
+import torch
+from torch import Tensor
+
+from srforge.metrics.checks import Check, check_range
+
+
+def extremes(values: Tensor) -> Tensor:
+    """The smallest and the largest value."""
+    return torch.stack(values.detach().aminmax())
+
+
+def check_probabilities(values: Tensor | tuple[float, ...], owner: str) -> tuple[Check, ...]:
+    """Refuse predictions whose extremes lie outside [0, 1]."""
+    message = (
+        f"{owner} takes probabilities, but x has values outside [0, 1]. If they are logits, set "
+        "from_logits: true."
+    )
+    return check_range(values, 0, 1, message)

@@ -1,0 +1,148 @@
+"""Errors of multispectral images that are defined across bands."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from srforge.errors import BadTypeError, BadValueError, one_of
+from srforge.metrics.masks import across_channels, fit_mask
+from srforge.metrics.metric import Measurement, Metric
+from srforge.metrics.options import check_positive
+from srforge.metrics.roots import root
+from srforge.metrics.traits import MASK
+from srforge.ops.error_sums import SQUARED, MeanError
+from srforge.ops.masking import valid_count, weigh, weights
+from srforge.ops.precision import divide_or_zero, working_dtype
+from srforge.ops.primitive import as_planes, run
+
+
+class SAM(Metric):
+    """Spectral angle (Kruse et al. 1993): the angle between the channel vectors at each pixel.
+
+    It is `2·atan2(‖x̂ − ŷ‖, ‖x̂ + ŷ‖)` of the unit vectors, which stays exact near 0 and π. One
+    zero vector gives π/2 and two give 0, without a gradient. Dicts of bands are joined.
+
+    >>> x, y = torch.tensor([[1.0, 0.0]]), torch.tensor([[3.0, 3.0]])
+    >>> SAM(unit="degrees")(x=x, y=y)["SAM"].raw
+    tensor([45.])
+    """
+
+    best_min = True
+
+    def __init__(self, unit: str = "radians", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        one_of("SAM", "unit", unit, ("radians", "degrees"))
+        self.unit = unit
+
+    def pointwise(self, x: Tensor | dict[str, Tensor], y: Tensor | dict[str, Tensor]) -> Tensor:
+        if isinstance(x, dict) or isinstance(y, dict):
+            joined = self.gather_bands({"x": x, "y": y})
+            x, y = joined["x"], joined["y"]
+        assert isinstance(x, Tensor) and isinstance(y, Tensor)
+        (x, has_x), (y, has_y) = _direction(x), _direction(y)
+        apart, together = _length(x - y), _length(x + y)
+        both = has_x & has_y
+        half = torch.atan2(apart, torch.where(both, together, 1))
+        half = torch.where(both, half, (has_x | has_y).to(half.dtype) * (math.pi / 4))
+        return half * (2 if self.unit == "radians" else 360 / math.pi)
+
+    def gather_bands(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        x, y, mask = inputs["x"], inputs["y"], inputs.get(MASK)
+        _check_both_dicts(self, x, y)
+        names = [band for band in x if band in y]
+        stacks = [[_with_channels(bands[name]) for name in names] for bands in (x, y)]
+        sizes = [
+            {name: list(band.shape[2:]) for name, band in zip(names, stack, strict=True)}
+            for stack in stacks
+        ]
+        if len({tuple(size) for each in sizes for size in each.values()}) > 1:
+            raise BadValueError(
+                f"{self.name} needs bands of one size, but x has {sizes[0]} and y has {sizes[1]}. "
+                "Resize the bands, or select those of one resolution."
+            ).at(self, "io")
+        dtype = working_dtype(*stacks[0], *stacks[1])
+        x, y = (torch.cat([band.to(dtype) for band in stack], 1) for stack in stacks)
+        if isinstance(mask, dict):
+            fitted = [
+                fit_mask(mask[name], band.shape, self.name)
+                for name, band in zip(names, stacks[1], strict=True)
+            ]
+            soft = any(each.is_floating_point() for each in fitted)
+            mask = torch.cat([weights(each, dtype if soft else torch.bool) for each in fitted], 1)
+            mask = across_channels(mask)
+        return inputs | {"x": x, "y": y} | ({MASK: mask} if MASK in inputs else {})
+
+
+class ERGAS(Metric):
+    """Relative global error (Wald 2000): `100/scale · sqrt(mean_c(MSE_c / mean(y_c)²))`.
+
+    Bands may differ in size. A band with no valid pixel is left out, and so is one whose target
+    has a mean of 0, for which a relative error is undefined.
+    """
+
+    best_min = True
+
+    def __init__(self, scale: float = 1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_positive("ERGAS", "scale", scale)
+        self.scale = scale
+
+    def calculate_score(
+        self,
+        x: Tensor | dict[str, Tensor],
+        y: Tensor | dict[str, Tensor],
+        y_mask: Tensor | dict[str, Tensor] | None = None,
+    ) -> Tensor:
+        return self.measure(x, y, y_mask).raw
+
+    def measure(self, x: Any, y: Any, y_mask: Any) -> Measurement:
+        if any(isinstance(each, dict) for each in (x, y, y_mask)):
+            _check_both_dicts(self, x, y)
+            masks = y_mask if isinstance(y_mask, dict) else dict.fromkeys(x, y_mask)
+            moments = [_band_moments(x[band], y[band], masks[band]) for band in x]
+        else:
+            moments = [_band_moments(x, y, y_mask)]
+        errors, means = (torch.cat(parts, 1) for parts in zip(*moments, strict=True))
+        count = (means != 0).sum(1)
+        relative = divide_or_zero(divide_or_zero(errors, means.square()).sum(1), count)
+        return Measurement(root(relative) * (100 / self.scale), count)
+
+
+def _band_moments(x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`[B, C]` twice: the mean squared error and the mean of the target in each band."""
+    x, y, mask = as_planes(x, y, mask)
+    batch, bands, *grid = x.shape
+    if mask is not None:
+        mask = mask.expand(x.shape).reshape(-1, 1, *grid)
+    x, y = x.reshape(-1, 1, *grid), y.reshape(-1, 1, *grid)
+    errors = run(MeanError(SQUARED), x, y, mask)
+    totals = weigh(y.to(errors.value.dtype), mask).sum((1, 2, 3))
+    means = divide_or_zero(totals, valid_count(y, None) if errors.count is None else errors.count)
+    return errors.value.view(batch, bands), means.view(batch, bands)
+
+
+def _check_both_dicts(metric: Metric, x: Any, y: Any) -> None:
+    if not (isinstance(x, dict) and isinstance(y, dict)):
+        raise BadTypeError(
+            f"{metric.name} needs x and y both as dicts of bands or, like the mask, both as "
+            f"tensors, but x is a {type(x).__name__} and y a {type(y).__name__}."
+        ).at(metric, "io")
+
+
+def _with_channels(band: Tensor) -> Tensor:
+    return band[:, None] if band.ndim == 3 else band
+
+
+def _direction(spectra: Tensor) -> tuple[Tensor, Tensor]:
+    """Unit vectors along the channels, and where they exist."""
+    # Dividing by the largest component first keeps the squares in range at any brightness.
+    largest = spectra.detach().abs().amax(1, keepdim=True)
+    exists = largest != 0
+    scaled = spectra / torch.where(exists, largest, 1)
+    return scaled * torch.where(exists, scaled.square().sum(1, keepdim=True), 1).rsqrt(), exists
+
+
+def _length(vectors: Tensor) -> Tensor:
+    return root(vectors.square().sum(1, keepdim=True))

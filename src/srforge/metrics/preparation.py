@@ -1,0 +1,166 @@
+"""How a protocol turns model outputs and stored pixels alike into the values that it scores."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from srforge.data import map_tensors
+from srforge.errors import BadValueError
+from srforge.files import full_scale, to_float, to_grey
+from srforge.metrics.checks import Check, check_range
+from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
+from srforge.metrics.masks import across_channels, fit_mask
+from srforge.metrics.traits import MASK
+from srforge.ops import color
+from srforge.ops.masking import blank, per_sample
+from srforge.ops.precision import exact_dtype, working_dtype
+
+Prepared = tuple[dict[str, Any], tuple[Check, ...]]
+
+
+@dataclass(frozen=True)
+class AsSaved:
+    """Photographs as their files would hold them, from 0 to `levels`, cropped and made luma.
+
+    With 0 levels the files are floating point: nothing is clamped or rounded, and white is 1.
+    """
+
+    protocol: str
+    levels: int
+    luma: str | None = None
+    scale: int = 0
+
+    @property
+    def peak(self) -> int:
+        return self.levels or 1
+
+    def __call__(self, inputs: dict[str, Any]) -> Prepared:
+        x, y, mask = inputs["x"], inputs["y"], inputs[MASK]
+        if not (isinstance(x, Tensor) and isinstance(y, Tensor) and x.ndim == y.ndim == 4):
+            raise BadValueError(
+                f"The protocol {self.protocol} scores batches of images, [B, C, H, W], but got "
+                f"{_shape(x)} and {_shape(y)}."
+            )
+        owner = f"The protocol {self.protocol}"
+        mask = None if mask is None else fit_mask(mask, y.shape, owner)
+        window = self._window(x, y)
+        x, y, mask = x[window], y[window], None if mask is None else mask[window]
+        checks = self._check_target(y, mask)
+
+        x, y = self._prediction(x), self._in_levels(y)
+        if x.shape[1] == 3 and y.shape[1] == 1:
+            x = self._grey(x)
+        if self.luma and x.shape == y.shape:
+            x, y = (color.luma(image, self.peak, self.luma == "matlab") for image in (x, y))
+            mask = None if mask is None else across_channels(mask)
+        return {"x": x, "y": y, MASK: mask}, checks
+
+    def _window(self, x: Tensor, y: Tensor) -> tuple[Any, ...]:
+        """The prediction's extent less the border, which also drops the target's excess."""
+        border, slack = self.scale, max(self.scale - 1, 0)
+        (height, width), (target_height, target_width) = x.shape[2:], y.shape[2:]
+        if not (0 <= target_height - height <= slack and 0 <= target_width - width <= slack):
+            allowed = f"may be up to {slack} pixels larger" if slack else "must have its size"
+            raise BadValueError(
+                f"The prediction is {width}x{height} and the target {target_width}x"
+                f"{target_height}, but under the protocol {self.protocol} the target {allowed}. "
+                "Check the scale and the pairing."
+            )
+        if min(height, width) < (smallest := 2 * border + 11):
+            raise BadValueError(
+                f"The protocol {self.protocol} needs images of at least {smallest}x{smallest} "
+                f"pixels, but the prediction is {width}x{height}."
+            )
+        return ..., slice(border, height - border), slice(border, width - border)
+
+    def _check_target(self, y: Tensor, mask: Tensor | None) -> tuple[Check, ...]:
+        if not y.is_floating_point():
+            return ()
+        message = (
+            f"The protocol {self.protocol} takes float images in [0, 1], but the target has values "
+            "above 10. Scale the images, or score with PSNR and SSIM and their data_range."
+        )
+        return check_range(blank(y.detach(), mask).amax(), -math.inf, LARGEST_UNIT_VALUE, message)
+
+    def _prediction(self, x: Tensor) -> Tensor:
+        if not self.levels or (not x.is_floating_point() and full_scale(x.dtype) == self.levels):
+            return self._in_levels(x)
+        return color.quantize(_unit(x, self.levels), self.levels).mul_(self.levels)
+
+    def _in_levels(self, image: Tensor) -> Tensor:
+        if not image.is_floating_point() and _stored_peak(image, self.levels) == self.peak:
+            return image
+        image = _unit(image, self.levels)
+        return image if self.peak == 1 else image.to(working_dtype(image)) * self.peak
+
+    def _grey(self, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            return to_grey(x)
+        grey = to_grey(x.to(exact_dtype(x)))
+        if self.levels:
+            grey = color.quantize(grey / self.levels, self.levels) * self.levels
+        return grey.to(working_dtype(x))
+
+
+@dataclass(frozen=True)
+class UnitRange:
+    """Measurements: stored integers are divided by their full scale, and nothing is rounded."""
+
+    levels: int
+
+    def __call__(self, inputs: dict[str, Any]) -> Prepared:
+        return _map_images(lambda image: _unit(image, self.levels), inputs), ()
+
+
+@dataclass(frozen=True)
+class YesOrNo:
+    """Label maps: a stored integer is positive from half its full scale. Floats are left alone.
+
+    Without `levels`, an image whose valid values are all 0 or 1 has a full scale of 1.
+    """
+
+    levels: int
+
+    def __call__(self, inputs: dict[str, Any]) -> Prepared:
+        return _map_images(lambda image: self._decide(image, inputs[MASK]), inputs), ()
+
+    def _decide(self, image: Tensor, mask: Tensor | None) -> Tensor:
+        if image.is_floating_point() or image.dtype == torch.bool:
+            return image
+        peak = self.levels or (65535 if image.dtype == torch.uint16 else 255)
+        if image.dtype != torch.uint8 or peak > 255:
+            image = image.to(torch.int64)
+        positive = image > (peak - 1) // 2
+        if self.levels:
+            return positive
+        mask = None if mask is None else fit_mask(mask, image.shape, "The protocol binary")
+        largest = per_sample(blank(image, mask)).amax(1).view(-1, *[1] * (image.ndim - 1))
+        return positive | (image.bool() & (largest == 1))
+
+
+def _stored_peak(image: Tensor, levels: int) -> float:
+    """The integer that stands for 1. `levels` speaks only of files deeper than 8 bits."""
+    if image.dtype.itemsize > 1 and levels > 255:
+        return levels
+    if image.dtype.itemsize > 2:
+        raise BadValueError(
+            f"A protocol cannot tell the range of {str(image.dtype)[6:]} images. Set levels to the "
+            "value of white, such as 10000, or give it uint8, uint16 or float images."
+        )
+    return full_scale(image.dtype)
+
+
+def _unit(image: Tensor, levels: int) -> Tensor:
+    return image if image.is_floating_point() else to_float(image, _stored_peak(image, levels))
+
+
+def _map_images(function: Callable[[Tensor], Tensor], inputs: dict[str, Any]) -> dict[str, Any]:
+    return inputs | {name: map_tensors(function, inputs[name]) for name in ("x", "y")}
+
+
+def _shape(value: Any) -> str:
+    return str(list(value.shape)) if isinstance(value, Tensor) else f"a {type(value).__name__}"
