@@ -1,0 +1,112 @@
+"""Model files: weights in safetensors, with a description that is enough to rebuild the model."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from srforge.errors import BadFileError, BadTypeError
+from srforge.files.atomic import replacing
+
+FORMAT_VERSION = 1
+BEST_MODEL = "model_best.safetensors"
+LAST_MODEL = "model_last.safetensors"
+
+
+def save_model(
+    path: str | Path, weights: Mapping[str, Tensor], description: Mapping[str, Any] | None = None
+) -> None:
+    """Write a state dict and its JSON-able description, whole or not at all."""
+    for name, value in weights.items():
+        if not isinstance(value, Tensor):
+            raise BadTypeError(
+                f"A model file holds only tensors, but {name!r} of the model's state is a "
+                f"{type(value).__name__}. Keep it in a buffer instead."
+            )
+    # safetensors refuses tied and channels-last tensors; a contiguous copy is neither.
+    copies = {
+        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in weights.items()
+    }
+    metadata = {
+        "format": "pt",
+        "format_version": str(FORMAT_VERSION),
+        "description": json.dumps(description or {}),
+    }
+    with replacing(path) as temporary:
+        temporary.write_bytes(save(copies, metadata))
+
+
+def model_file(path: str | Path) -> Path:
+    """`path` itself, or the best model in it if it is a run folder."""
+    path = Path(path)
+    return path / BEST_MODEL if path.is_dir() else path
+
+
+def read_description(path: str | Path) -> dict[str, Any]:
+    """The description in a model file, or in a run's best model. The weights are not read."""
+    path = model_file(path)
+    with _opened(path) as file:
+        text = (file.metadata() or {}).get("description", "")
+    try:
+        description = json.loads(text)
+    except (ValueError, RecursionError):
+        description = None
+    if not isinstance(description, dict):
+        raise BadFileError(
+            f"{path} holds weights but no description of their model. "
+            f"Use a file that training wrote, such as {BEST_MODEL}."
+        )
+    return description
+
+
+def read_weights(path: str | Path) -> dict[str, Tensor]:
+    """The state dict in a safetensors file, or in a run's best model, on the CPU."""
+    with _opened(model_file(path)) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def load_weights(module: nn.Module, path: str | Path) -> None:
+    """Give a module the weights of a model file. If they do not all fit, nothing is changed."""
+    weights, wanted = read_weights(path), module.state_dict()
+    misfits = [f"{name} is missing" for name in wanted if name not in weights]
+    for name, tensor in weights.items():
+        if name not in wanted:
+            misfits.append(f"the model has no {name}")
+        elif not nn.parameter.is_lazy(wanted[name]) and tensor.shape != wanted[name].shape:
+            misfits.append(f"{name} is {list(tensor.shape)}, not {list(wanted[name].shape)}")
+    if misfits:
+        more = f"; and {len(misfits) - 3} more" if len(misfits) > 3 else ""
+        raise BadFileError(
+            f"The weights in {model_file(path)} do not fit the model: {'; '.join(misfits[:3])}"
+            f"{more}. Build the model with the options that the file was trained with."
+        )
+    with torch.no_grad():
+        module.load_state_dict(weights)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    if not path.is_file():
+        raise BadFileError(
+            f"There is no model file at {path}. Name a .safetensors file, or the folder of a run "
+            "that has finished an epoch."
+        )
+    try:
+        with safe_open(path, framework="pt") as file:
+            version = (file.metadata() or {}).get("format_version", str(FORMAT_VERSION))
+            if version != str(FORMAT_VERSION):
+                raise BadFileError(
+                    f"{path} has format version {version!r}, but this SR-Forge reads version "
+                    f"{FORMAT_VERSION}. Use the release that wrote it, or a later one."
+                )
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise BadFileError(
+            f"{path} is not a readable safetensors file ({error}). Copy it again, or name another."
+        ) from error

@@ -1,0 +1,77 @@
+"""The two kinds of best: the epoch that is kept, and each metric's own peak."""
+
+import copy
+import logging
+import math
+from typing import Any, NamedTuple
+
+from srforge.metrics import MetricScores
+from srforge.training.context import on_host
+
+log = logging.getLogger(__name__)
+
+
+class Verdict(NamedTuple):
+    """An epoch's validation total (NaN if it has none), and how it compares with earlier ones."""
+
+    total: float
+    is_best: bool
+    restarted: bool
+
+
+class Bests:
+    """Follows the validation scores, and holds the run's summary."""
+
+    def __init__(self) -> None:
+        self.summary: dict[str, Any] = {
+            "best_epoch": None,
+            "best_losses": {},
+            "best_per_metric": {},
+        }
+        self._lowest = math.inf
+        self._yardstick: list[tuple[str, float]] | None = None
+
+    def update(
+        self, epoch: int, scores: MetricScores, yardstick: list[tuple[str, float]]
+    ) -> Verdict:
+        """Judge an epoch. `yardstick` says what its total is made of."""
+        values = on_host(scores.as_summary_dict())
+        total = math.nan if scores.is_empty() else values["total"]
+        restarted = self._yardstick not in (None, yardstick)
+        if restarted:
+            self._lowest = math.inf
+            log.info("Epoch %d is validated by a new criterion; the best starts afresh.", epoch)
+        if not yardstick and self._yardstick != yardstick:
+            log.warning("No validation metric has a weight, so the latest epoch counts as best.")
+        self._yardstick = yardstick
+        if not math.isfinite(total):
+            found = "nothing valid to score" if scores.is_empty() else f"a total of {total}"
+            log.warning("Validation found %s in epoch %d, which cannot be the best.", found, epoch)
+            total = math.nan
+        is_best = total < self._lowest or not yardstick
+        if is_best:
+            self._lowest = total
+            self.summary.update(best_epoch=epoch, best_losses=values)
+        for name, entry in scores:
+            if entry.left_out < entry.size:
+                self._peak([name], entry.final_value().item(), entry.sign, epoch)
+                for band, value in entry.band_values().items():
+                    self._peak([name, str(band)], value.item(), entry.sign, epoch)
+        return Verdict(total, is_best, restarted)
+
+    def _peak(self, path: list[str], value: float, sign: int, epoch: int) -> None:
+        if not math.isfinite(value):
+            return
+        peak = self.summary["best_per_metric"]
+        for key in path:
+            peak = peak.setdefault(key, {})
+        if "value" not in peak or sign * value < sign * peak["value"]:
+            peak.update(value=value, epoch=epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        summary = copy.deepcopy(self.summary)
+        return {"summary": summary, "lowest": self._lowest, "yardstick": self._yardstick}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.summary = state["summary"]
+        self._lowest, self._yardstick = state["lowest"], state["yardstick"]

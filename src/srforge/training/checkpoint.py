@@ -1,0 +1,69 @@
+"""Checkpoint files: all the state of a run, which loads without executing anything."""
+
+import pickle
+import struct
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from srforge.errors import BadFileError, BadTypeError
+from srforge.files.atomic import replacing
+
+FORMAT_VERSION = 1
+LAST_CHECKPOINT = "checkpoint_last.pth"
+BEST_CHECKPOINT = "checkpoint_best.pth"
+
+_PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
+
+
+def storable(value: Any, place: str = "state") -> Any:
+    """`value` as `weights_only` can load it. What would not come back the same is refused."""
+    if type(value) in _PLAIN or isinstance(value, Tensor):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Mapping):
+        items = {storable(k, place): storable(v, f"{place}.{k}") for k, v in value.items()}
+        stored = type(value)(items) if type(value) in (Counter, OrderedDict) else items  # type: ignore[call-arg]
+        if hasattr(value, "_metadata"):  # The versions of a module's layers.
+            stored._metadata = value._metadata  # type: ignore[attr-defined]
+        return stored
+    if type(value) in (list, tuple, set):
+        return type(value)(storable(item, place) for item in value)
+    raise BadTypeError(
+        f"{place} holds a {type(value).__name__}, which a checkpoint cannot store safely. Let "
+        "state_dict return only tensors, numbers and text, in lists and dicts."
+    )
+
+
+def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
+    contents = storable({"format_version": FORMAT_VERSION, **state})
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        try:
+            torch.save(contents, file)
+        except RuntimeError as error:  # Closing the archive hides why writing failed.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """The state in a checkpoint, on the CPU."""
+    damage = (OSError, RuntimeError, EOFError, ValueError, LookupError, struct.error)
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, *damage) as error:
+        raise BadFileError(
+            f"{path} is damaged, or is not a checkpoint. Restore it from a copy (a run can go on "
+            f"from {BEST_CHECKPOINT}, copied over it), or train in another folder."
+        ) from error
+    version = state.get("format_version") if isinstance(state, dict) else None
+    if version != FORMAT_VERSION:
+        raise BadFileError(
+            f"{path} has format version {version}, but this SR-Forge reads version "
+            f"{FORMAT_VERSION}. Use the release that wrote it, or train in another folder."
+        )
+    return state

@@ -1,0 +1,65 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from srforge.errors import BadValueError
+from srforge.training.context import RunnerContext
+from srforge.training.hooks.hook import Hook
+
+
+class MovingAverage(Hook):
+    """Averages a network's floating-point parameters and saved buffers after every step.
+
+    Step `n` uses the decay `min(decay, (1 + n) / (10 + n))`, so that the random initial weights
+    are soon forgotten.
+    """
+
+    def __init__(self, network: nn.Module, decay: float) -> None:
+        if isinstance(decay, bool) or not 0 < decay < 1:
+            raise BadValueError(
+                f"ema is the decay of the average, between 0 and 1 (0.999, say), not {decay!r}."
+            ).at(None, "params.ema")
+        self.network, self.decay, self.steps = network, decay, 0
+        self.averages: dict[str, Tensor] = {}
+
+    def on_epoch_start(self, ctx: RunnerContext) -> None:
+        # The weights may have changed their device or their layout since the last epoch.
+        weights = self._weights()
+        self.averages = {
+            name: torch.empty_like(weight).copy_(self.averages.get(name, weight))
+            for name, weight in weights.items()
+        }
+        self._pairs = list(self.averages.values()), list(weights.values())
+
+    def on_post_step(self, ctx: RunnerContext) -> None:
+        self.steps += 1
+        decay = min(self.decay, (1 + self.steps) / (10 + self.steps))
+        torch._foreach_lerp_(*self._pairs, 1 - decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside the block, the network has the averaged weights."""
+        weights = self._weights()
+        trained = {name: weight.clone() for name, weight in weights.items()}
+        try:
+            for name, average in self.averages.items():
+                weights[name].copy_(average)
+            yield
+        finally:
+            for name, weight in weights.items():
+                weight.copy_(trained[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, "averages": self.averages}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.averages = state["steps"], state["averages"]
+
+    def _weights(self) -> dict[str, Tensor]:
+        state = self.network.state_dict().items()
+        return {name: w for name, w in state if isinstance(w, Tensor) and w.is_floating_point()}

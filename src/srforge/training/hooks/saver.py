@@ -1,0 +1,99 @@
+"""Checkpoints, model files and the summary."""
+
+import logging
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from srforge.distributed import World
+from srforge.errors import BadFileError
+from srforge.files.atomic import replacing
+from srforge.files.weights import BEST_MODEL, LAST_MODEL, save_model
+from srforge.tracking import strict_json
+from srforge.training.checkpoint import BEST_CHECKPOINT, LAST_CHECKPOINT, write_checkpoint
+from srforge.training.context import TrainerContext
+from srforge.training.hooks.hook import Hook
+from srforge.training.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from srforge.training.trainer import PyTorchTrainer
+
+log = logging.getLogger(__name__)
+
+SUMMARY = "summary.json"
+
+
+class PyTorchModelSaver(Hook):
+    """Saves the run after every epoch, and lets the trainer resume it.
+
+    Replacing `checkpoint_last.pth` is what completes an epoch. The other files follow from it, with
+    `summary.json` last, and are made again if a crash came in between.
+
+    Args:
+        directory: The run folder.
+        description: JSON-able facts to store in the model files.
+    """
+
+    def __init__(
+        self, directory: str | Path | RunFolder, description: Mapping[str, Any] | None = None
+    ) -> None:
+        self.folder = directory if isinstance(directory, RunFolder) else RunFolder(directory)
+        self.description = description
+
+    def restore(self, trainer: "PyTorchTrainer") -> bool:
+        """Give the trainer the folder's last checkpoint. False if there is none."""
+        world = World.current()
+        state = world.on_main(self.folder.checkpoint)
+        if state is None:
+            return False
+        trainer.load_state_dict(state)
+
+        def complete() -> None:
+            path, summary = self.folder.path / SUMMARY, state["bests"]["summary"]
+            if not path.exists() or path.read_bytes() != _summary_file(trainer, summary):
+                with self._reporting_failure():
+                    self._derive_files(trainer, summary)
+
+        world.on_main(complete)
+        return True
+
+    def on_training_began(self, ctx: TrainerContext) -> None:
+        if ctx.epoch:
+            log.info("Resuming the run in %s at epoch %d.", self.folder.path, ctx.epoch)
+
+    def on_trainer_epoch_finished(self, ctx: TrainerContext) -> None:
+        state = ctx.trainer.state_dict()
+
+        def save() -> None:
+            with self._reporting_failure():
+                write_checkpoint(self.folder.path / LAST_CHECKPOINT, state)
+                self._derive_files(ctx.trainer, ctx.summary)
+
+        ctx.world.on_main(save)
+        ctx.tracker.set_summary(ctx.summary)
+
+    def _derive_files(self, trainer: "PyTorchTrainer", summary: Mapping[str, Any]) -> None:
+        folder = self.folder.path
+        save_model(folder / LAST_MODEL, trainer.kept_weights(), self.description)
+        if summary["best_epoch"] == trainer.epoch - 1:
+            for last, best in ((LAST_CHECKPOINT, BEST_CHECKPOINT), (LAST_MODEL, BEST_MODEL)):
+                with replacing(folder / best) as temporary:
+                    shutil.copyfile(folder / last, temporary)
+        with replacing(folder / SUMMARY) as temporary:
+            temporary.write_bytes(_summary_file(trainer, summary))
+
+    @contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise BadFileError(
+                f"The run could not be saved in {self.folder.path}: {error.strerror}. What was "
+                "saved before is intact. Mend that, then run the same command to resume."
+            ) from error
+
+
+def _summary_file(trainer: "PyTorchTrainer", summary: Mapping[str, Any]) -> bytes:
+    return (strict_json({**summary, "last_epoch": trainer.epoch - 1}, indent=2) + "\n").encode()

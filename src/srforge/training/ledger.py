@@ -1,0 +1,94 @@
+"""The scores of an epoch, with the steps that were not taken kept out of them."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from srforge.distributed import World
+from srforge.errors import BadValueError
+from srforge.metrics import MetricScores
+
+log = logging.getLogger(__name__)
+
+# A GPU is asked which steps it skipped only this often.
+SETTLE_EVERY = 256
+MOST_WARNINGS = 3
+
+
+class Scored(NamedTuple):
+    """A batch's place in the epoch, the names of its samples and its scores."""
+
+    batch_index: int
+    names: object
+    scores: MetricScores
+
+
+class Ledger:
+    """Accumulates scores, and reports each step that was skipped for not being finite.
+
+    Args:
+        scaled: Whether the loss is scaled, so that gradients overflow now and then by design.
+    """
+
+    def __init__(self, epoch: int, scaled: bool = False) -> None:
+        self.epoch, self.scaled = epoch, scaled
+        self.scores = MetricScores()
+        self._pending: list[tuple[Sequence[Scored], Tensor]] = []
+        self._steps = 0
+        self._faults: list[str] = []
+
+    def add_step(self, batches: Sequence[Scored], skipped: Tensor) -> None:
+        """Record a step. `skipped`, which may still be on its device, is non-zero if it was."""
+        self._steps += 1
+        self._pending.append((batches, skipped))
+        if skipped.is_cpu or len(self._pending) == SETTLE_EVERY:
+            self.settle()
+
+    def settle(self) -> MetricScores:
+        """The scores of every step so far."""
+        pending, self._pending = self._pending, []
+        flags = torch.stack([flag for _, flag in pending]).tolist() if pending else []
+        for (batches, _), skipped in zip(pending, flags, strict=True):
+            if skipped and (fault := self._fault(batches)):
+                self._faults.append(fault)
+                if len(self._faults) <= MOST_WARNINGS:
+                    log.warning("%s. The step was skipped.", fault)
+            else:
+                for batch in batches:
+                    self.scores.add_scores(batch.scores)
+        for _, entry in self.scores:
+            entry.enforce_checks()
+        return self.scores
+
+    def close(self, world: World, finalizers: dict) -> MetricScores:
+        """Join the scores of all processes. An epoch in which nothing was finite is an error."""
+        scores = self.settle()
+        failed = len(self._faults)
+        if failed > MOST_WARNINGS:
+            log.warning("Epoch %d skipped %d of %d steps.", self.epoch, failed, self._steps)
+        hopeless = self._faults[0] if failed and failed == self._steps else None
+        outcomes = world.gather((scores.state(), hopeless))
+        if faults := [fault for _, fault in outcomes if fault]:
+            raise BadValueError(
+                f"{faults[0]}, and no other step of that epoch was finite. Look for NaN in the "
+                "data and mask it with y_mask, or lower the learning rate."
+            )
+        if world.size > 1:
+            states = [state for state, _ in outcomes]
+            self.scores = MetricScores.from_states(states, finalizers | scores.finalizers())
+        return self.scores
+
+    def _fault(self, batches: Sequence[Scored]) -> str | None:
+        for batch in batches:
+            for name, entry in batch.scores:
+                trained = entry.weight and entry.aggregate != "custom"
+                if trained and not (value := entry.final_value()).isfinite():
+                    return f"{name} is {value.item()} in {self._place(batch)}"
+        return None if self.scaled else f"The gradient is not finite in {self._place(batches[-1])}"
+
+    def _place(self, batch: Scored) -> str:
+        names = f" ({', '.join(map(str, batch.names))})" if isinstance(batch.names, list) else ""
+        return f"batch {batch.batch_index} of epoch {self.epoch}{names}"

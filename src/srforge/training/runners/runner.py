@@ -1,0 +1,134 @@
+"""What training and validation have in common."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from srforge.data import Entry, map_tensors
+from srforge.distributed import World, pick_device
+from srforge.errors import BadTypeError, one_of
+from srforge.metrics import Criterion, MetricScores
+from srforge.models import Model, as_model
+from srforge.training.context import RunnerContext
+from srforge.training.criteria import follow_schedules
+from srforge.training.hooks.hook import Hook, Hooks, checked_hooks
+from srforge.training.ledger import Ledger
+
+Loader = Iterable[Mapping[str, Any]]
+Postprocessor = Callable[[Entry], Entry] | Sequence[Callable[[Entry], Entry]] | None
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class EpochRunner:
+    """The base of the runners.
+
+    Args:
+        device: `auto` is a GPU if there is one.
+        precision: `fp32`, or `bf16` or `fp16` for the model; scores are never below float32.
+        postprocessor: Transforms applied to the entry between the model and the criterion.
+        hooks: Hooks for this runner alone.
+    """
+
+    training = False
+
+    def __init__(
+        self,
+        device: str | torch.device | None = "auto",
+        precision: str = "fp32",
+        postprocessor: Postprocessor = None,
+        hooks: Hook | Sequence[Hook] | None = None,
+    ) -> None:
+        one_of(type(self).__name__, "precision", precision, PRECISIONS)
+        self.device, self.precision = pick_device(device), precision
+        several = isinstance(postprocessor, Sequence)
+        self.postprocessor: list[Any] = [*postprocessor] if several else [postprocessor]  # type: ignore[misc]
+        self.postprocessor = [each for each in self.postprocessor if each is not None]
+        self.hooks = checked_hooks(hooks)
+        self.trainer_hooks: list[Hook] = []
+        self._hooks = Hooks()
+
+    def run_epoch(
+        self, model: nn.Module, data_loader: Loader, epoch: int, criterion: Criterion
+    ) -> MetricScores:
+        """Go once through the loader. Returns the scores of all processes' samples."""
+        model = self.prepare(model, criterion)
+        follow_schedules(self.criteria(criterion), epoch)
+        for part in (data_loader, getattr(data_loader, "sampler", None)):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)  # type: ignore[union-attr]
+        self._hooks = Hooks([*self.hooks, *self.trainer_hooks])
+        batches = len(data_loader) if isinstance(data_loader, Sized) else None
+        with self._context(model, epoch, batches) as ctx:
+            self._hooks("on_epoch_start", ctx)
+            self._run(ctx, data_loader, criterion)
+            finalizers = {n: f for c in self.criteria(criterion) for n, f in c.finalizers().items()}
+            scores = ctx.ledger.close(ctx.world, finalizers)
+            self._hooks("on_epoch_end", ctx)
+        return scores
+
+    def try_batch(self, model: Model, batch: Mapping[str, Any], criterion: Criterion) -> None:
+        """Score one batch without hooks or updates, so that a mistake comes up early."""
+        self._hooks = Hooks()
+        with self._context(self.prepare(model, criterion), 0, 1) as ctx:
+            ctx.entry = self._on_device(batch)
+            self._try(ctx, criterion)
+
+    def criteria(self, criterion: Criterion) -> list[Criterion]:
+        """The given criterion, and those that the runner holds itself."""
+        return [criterion]
+
+    def prepare(self, model: nn.Module, criterion: Criterion) -> Model:
+        """Put everything on the device."""
+        for part in (model, *self.criteria(criterion), *self.postprocessor):
+            if isinstance(part, nn.Module):
+                part.to(self.device)
+        return as_model(model)
+
+    def _run(self, ctx: RunnerContext, loader: Loader, criterion: Criterion) -> None:
+        raise NotImplementedError
+
+    def _try(self, ctx: RunnerContext, criterion: Criterion) -> None:
+        raise NotImplementedError
+
+    @contextmanager
+    def _context(self, model: Model, epoch: int, batches: int | None) -> Iterator[RunnerContext]:
+        ledger = Ledger(epoch, scaled=self.precision == "fp16")
+        with ExitStack() as cleanup, torch.set_grad_enabled(self.training):
+            if self.device.type == "cuda":
+                cleanup.enter_context(torch.cuda.device(self.device))
+            model.train(self.training)
+            world = World.current()
+            yield RunnerContext(model, epoch, self.training, batches, world, cleanup, ledger)
+
+    def _on_device(self, batch: Mapping[str, Any]) -> Entry:
+        if not isinstance(batch, Mapping):
+            raise BadTypeError(
+                f"A batch must be an Entry or a dict of fields, but the loader gave a "
+                f"{type(batch).__name__}. Let the dataset return dicts, such as {{'lr': ..., "
+                "'hr': ...}."
+            )
+        # Copies to the CPU are not safe to read until they have been waited for.
+        return Entry(batch).to(self.device, non_blocking=self.device.type == "cuda")
+
+    def _call(self, model: Model, inputs: Any) -> Any:
+        """The model's result at this runner's precision, with its floats back in float32."""
+        dtype = PRECISIONS[self.precision]
+        if dtype is None:
+            return model(inputs)
+        # Cached casts of the weights would go stale inside a CUDA graph.
+        with torch.autocast(self.device.type, dtype, cache_enabled=False):
+            result = model(inputs)
+
+        def widen(tensor: Tensor) -> Tensor:
+            return tensor.float() if tensor.dtype == dtype else tensor
+
+        return map_tensors(widen, result)
+
+    def _predict(self, model: Model, entry: Entry) -> Entry:
+        entry = self._call(model, entry)
+        for transform in self.postprocessor:
+            entry = transform(entry)
+        return entry

@@ -1,0 +1,278 @@
+"""The training loop."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from srforge.data import Entry, map_tensors
+from srforge.errors import BadValueError
+from srforge.metrics import Criterion, MetricScores
+from srforge.models import GANModel, Model
+from srforge.training.context import RunnerContext
+from srforge.training.criteria import current_terms, refuse_disconnected
+from srforge.training.hooks.hook import Hook, Hooks
+from srforge.training.ledger import Scored
+from srforge.training.replay import Outcome, Replay, is_steady, unknown_code, vouched_for
+from srforge.training.runners.runner import EpochRunner, Loader, Postprocessor
+from srforge.training.update import BufferGuard, Update
+
+log = logging.getLogger(__name__)
+
+Forward = Callable[[RunnerContext, Criterion], None]
+"""Takes `ctx.entry` through a network, and sets `ctx.scores`."""
+
+
+class TrainingEpochRunner(EpochRunner):
+    """Trains a model for one epoch. A step that is not finite is skipped, with a warning.
+
+    Args:
+        gradient_accumulation_steps: Batches that make one step, as if they were joined.
+        compile: Run the model through `torch.compile` while it trains.
+        cuda_graph: Replay steps as a CUDA graph. Unset, that is done on a GPU when all the code
+            in a step is known to do the same each time; True vouches for the rest.
+
+    The other arguments are those of `EpochRunner`.
+    """
+
+    training = True
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        device: str | torch.device | None = "auto",
+        precision: str = "fp32",
+        postprocessor: Postprocessor = None,
+        hooks: Hook | Sequence[Hook] | None = None,
+        gradient_accumulation_steps: int = 1,
+        compile: bool = False,
+        cuda_graph: bool | None = None,
+    ) -> None:
+        super().__init__(device, precision, postprocessor, hooks)
+        if type(gradient_accumulation_steps) is not int or gradient_accumulation_steps < 1:
+            raise BadValueError(
+                "gradient_accumulation_steps must be a whole number of batches, 1 or more, not "
+                f"{gradient_accumulation_steps!r}."
+            ).at(None, "params.gradient_accumulation_steps")
+        self.gradient_accumulation_steps = gradient_accumulation_steps
+        self.compile, self.cuda_graph = compile, cuda_graph
+        self.updates = [Update(optimizer, self.device, precision == "fp16")]
+        self.replayed_steps = 0
+        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._explained: set[str] = set()
+        self._unrecordable: list[Any] | None = None
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self.updates[0].optimizer
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [update.optimizer for update in self.updates]
+
+    def prepare(self, model: nn.Module, criterion: Criterion) -> Model:
+        model = super().prepare(model, criterion)
+        # Other people's code may call `view`, which channels-last tensors can refuse.
+        if self.device.type == "cuda" and not unknown_code([model]):
+            for module in model.modules():
+                if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for update in self.updates:
+            update.prepare()
+        return model
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": [update.state_dict() for update in self.updates]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for update, saved in zip(self.updates, state["updates"], strict=True):
+            update.load_state_dict(saved)
+
+    def _run(self, ctx: RunnerContext, loader: Loader, criterion: Criterion) -> None:
+        if len(lengths := set(ctx.world.gather(ctx.batches))) > 1:
+            raise BadValueError(
+                f"The processes have {' and '.join(map(str, lengths))} training batches, so one "
+                "would wait for ever. Give each the same number, as TrainingBatches does."
+            )
+        step = self._fastest_step(ctx, criterion)
+        numbered = enumerate(loader)
+        while group := list(islice(numbered, self.gradient_accumulation_steps)):
+            batches, ctx.optimizer = [], self.optimizer
+            for ctx.batch_index, batch in group:
+                ctx.entry = self._on_device(batch)
+                self._hooks("on_pre_step", ctx)
+                ctx.samples += ctx.entry.batch_size
+                batches.append(ctx.entry)
+            ctx.entry, scores, skipped = step(batches)
+            ctx.scores, ctx.optimizer = scores[-1], self.optimizer
+            scored = zip(group, batches, scores, strict=True)
+            ctx.ledger.add_step([Scored(i, b.name, s) for (i, _), b, s in scored], skipped)
+            self._hooks("on_post_step", ctx)
+        if not ctx.samples:
+            raise BadValueError("The training loader gave no batch. Check the training dataset.")
+
+    def _fastest_step(
+        self, ctx: RunnerContext, criterion: Criterion
+    ) -> Callable[[list[Entry]], Outcome]:
+        self._buffers = BufferGuard(ctx.model)
+        self._pooled = [
+            metric.name
+            for each in self.criteria(criterion)
+            for metric, weight in current_terms(each)
+            if weight and metric.aggregate == "micro"
+        ]
+        if self.compile:
+            _compile_for_this_epoch(ctx)
+        step = partial(self._guarded_step, ctx, criterion)
+        if self._stream is None or self.cuda_graph is False:
+            return step
+        terms = [term for each in self.criteria(criterion) for term in current_terms(each)]
+        if obstacle := self._obstacle(ctx, criterion):
+            self._explain(obstacle)
+        if obstacle or terms == self._unrecordable:
+            return step
+        replay = Replay(step, self._active_updates(criterion), self._stream, self._explain)
+
+        @ctx.cleanup.callback
+        def release() -> None:
+            self.replayed_steps += replay.replays
+            self._unrecordable = terms if replay.failed else None
+            for update in self.updates:
+                update.clear()
+
+        return replay
+
+    def _obstacle(self, ctx: RunnerContext, criterion: Criterion) -> str | None:
+        if ctx.world.size > 1:
+            return "several processes share it"
+        for update in self.updates:
+            if not update.is_fused:
+                return f"{type(update.optimizer).__name__} is not a fused optimizer"
+        if self.cuda_graph:
+            return None
+        hooks = [h for h in self._hooks.acting_in_steps() if not (is_steady(h) or vouched_for(h))]
+        optimizers = [
+            (type(o), o._optimizer_step_pre_hooks, o._optimizer_step_post_hooks)
+            for o in self.optimizers
+        ]
+        metrics = [metric for each in self.criteria(criterion) for metric, _ in current_terms(each)]
+        parts = [ctx.model, metrics, self.postprocessor, optimizers]
+        if name := type(hooks[0]).__name__ if hooks else unknown_code(parts):
+            return (
+                f"{name} may run Python that a graph would freeze. If it does the same tensor "
+                "operations in every step, set replayable = True on it"
+            )
+        return None
+
+    def _explain(self, reason: str) -> None:
+        if reason not in self._explained:
+            self._explained.add(reason)
+            log.info("The training step runs eagerly, not as a CUDA graph: %s.", reason)
+
+    def _active_updates(self, criterion: Criterion) -> list[Update]:
+        return self.updates
+
+    def _guarded_step(
+        self, ctx: RunnerContext, criterion: Criterion, batches: list[Entry]
+    ) -> Outcome:
+        self._buffers.remember()
+        entries, scores, skipped = self._step(ctx, criterion, batches)
+        self._buffers.undo_if(skipped)
+        return Outcome(entries[-1], scores, skipped)
+
+    def _step(
+        self, ctx: RunnerContext, criterion: Criterion, batches: list[Entry]
+    ) -> tuple[list[Entry], list[MetricScores], Tensor]:
+        return self._optimise(ctx, self.updates[0], self._forward, criterion, batches)
+
+    def _forward(self, ctx: RunnerContext, criterion: Criterion) -> None:
+        ctx.entry = self._predict(ctx.model, ctx.entry)
+        ctx.scores = criterion(ctx.entry)
+        self._hooks("on_post_forward", ctx)
+
+    def _try(self, ctx: RunnerContext, criterion: Criterion) -> None:
+        self._forward(ctx, criterion)
+        refuse_disconnected(ctx.scores, self.updates[0].parameters)
+
+    def _optimise(
+        self,
+        ctx: RunnerContext,
+        update: Update,
+        forward: Forward,
+        criterion: Criterion,
+        batches: list[Entry],
+    ) -> tuple[list[Entry], list[MetricScores], Tensor]:
+        """One step of one optimizer. Returns each batch's entry and scores, and the skip flag."""
+        ctx.optimizer, first = update.optimizer, ctx.batch_index - len(batches) + 1
+        previews = self._preview(ctx, forward, criterion, batches)
+        sizes = [batch.batch_size for batch in batches]
+
+        def loss(place: int) -> Tensor:
+            ctx.batch_index, ctx.entry = first + place, batches[place]
+            forward(ctx, criterion)
+            others = previews[:place] + previews[place + 1 :]
+            return _part_of_joined_loss(ctx.scores, sizes[place] / sum(sizes), others)
+
+        update.clear()
+        entries, scores = [], []
+        for place in range(len(batches)):
+            update.accumulate(partial(loss, place), ctx.world, last=place == len(batches) - 1)
+            ctx.entry = map_tensors(Tensor.detach, ctx.entry)
+            ctx.scores = MetricScores({name: e.mapped(Tensor.detach) for name, e in ctx.scores})
+            entries.append(ctx.entry)
+            scores.append(ctx.scores)
+        skipped = update.unscale()
+        self._hooks("on_post_backward", ctx)
+        update.step(skipped)
+        return entries, scores, skipped
+
+    @torch.no_grad()
+    def _preview(
+        self, ctx: RunnerContext, forward: Forward, criterion: Criterion, batches: list[Entry]
+    ) -> list[MetricScores]:
+        """The micro scores of each batch: the gradient of one depends on the totals of all."""
+        if len(batches) == 1 or not self._pooled:
+            return []
+        hooks, self._hooks = self._hooks, Hooks()
+        buffers = [(buffer, buffer.clone()) for buffer in ctx.model.buffers()]
+        previews = []
+        for ctx.entry in batches:
+            forward(ctx, criterion)
+            previews.append(MetricScores({n: e for n, e in ctx.scores if n in self._pooled}))
+        for buffer, before in buffers:
+            buffer.copy_(before)
+        self._hooks = hooks
+        return previews
+
+
+def _part_of_joined_loss(scores: MetricScores, share: float, others: list[MetricScores]) -> Tensor:
+    """A loss whose gradient is this batch's part of the gradient of all the batches joined."""
+    pooled = {n: e.mapped(lambda t: t) for n, e in scores if others and n in others[0]}
+    rest = MetricScores({n: e for n, e in scores if n not in pooled}) if pooled else scores
+    loss = rest.total_weighted().mean()
+    loss = loss if share == 1 else loss * share
+    for name, entry in pooled.items():
+        for other in others:
+            entry.extend(other[name], name)
+        loss = loss + entry.weighted(entry.unchecked_value())
+    if not loss.requires_grad:
+        raise BadValueError(
+            f"There is nothing to train on: no gradient flows from {', '.join(scores.metrics)}. "
+            "Give a weight to a differentiable metric that reads the model's output."
+        )
+    return loss
+
+
+def _compile_for_this_epoch(ctx: RunnerContext) -> None:
+    # Validation stays eager: images of many sizes would each be compiled. So does a
+    # discriminator, whose gradient penalty needs a second derivative.
+    network = ctx.model.generator if isinstance(ctx.model, GANModel) else ctx.model
+    for module in network.modules():
+        if isinstance(module, Model) and type(module).run is Model.run:
+            ctx.cleanup.callback(setattr, module, "_compiled_call_impl", module._compiled_call_impl)
+            module.compile()

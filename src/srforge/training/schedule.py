@@ -1,0 +1,149 @@
+"""The default optimizer and learning-rate schedule, and when any schedule is stepped."""
+
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
+
+from srforge.errors import BadValueError, one_of
+from srforge.models import Model
+from srforge.training.best import Verdict
+from srforge.training.context import RunnerContext
+from srforge.training.hooks.hook import Hook
+
+log = logging.getLogger(__name__)
+
+
+def default_optimizer(params: Iterable[Tensor], lr: float | None = None) -> AdamW:
+    """AdamW as it suits restoration networks. A model's `learning_rate` is a good `lr`."""
+    rate = Model.learning_rate if lr is None else lr
+    return AdamW(params, lr=rate, betas=(0.9, 0.999), weight_decay=0.01)
+
+
+class WarmupCosine:
+    """A linear rise to the optimizer's rate, then half a cosine down. It moves at every step.
+
+    The trainer tells it the length of the run.
+
+    Args:
+        warmup: The share of all steps that the rise takes.
+        floor: The rate at the end, as a share of the peak.
+    """
+
+    def __init__(self, optimizer: Optimizer, warmup: float = 0.05, floor: float = 0.0) -> None:
+        if not 0 <= warmup < 1 or not 0 <= floor <= 1:
+            raise BadValueError(
+                f"warmup and floor are shares, from 0 to 1, not {warmup} and {floor}."
+            ).at(None, "params")
+        self.optimizer, self.warmup, self.floor = optimizer, warmup, floor
+        self.peaks = [float(group["lr"]) for group in optimizer.param_groups]
+        self.total_steps = self.steps = 0
+
+    def plan(self, total_steps: int, steps_taken: int = 0) -> None:
+        """Lay the curve over `total_steps`, and go to the place after `steps_taken`."""
+        self.total_steps, self.steps = total_steps, steps_taken - 1
+        self.step()
+
+    def step(self) -> None:
+        self.steps += 1
+        factor = self.factor(self.steps)
+        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=False):
+            group["lr"] = peak * factor
+
+    def factor(self, step: int) -> float:
+        """The share of the peak rate that a step uses, counting from 0."""
+        rise = int(self.warmup * self.total_steps)
+        if step < rise:
+            return (step + 1) / rise
+        progress = min((step - rise) / max(self.total_steps - rise, 1), 1)
+        return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"peaks": self.peaks, "total_steps": self.total_steps, "steps": self.steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.peaks, self.total_steps = state["peaks"], state["total_steps"]
+        self.steps = state["steps"]
+
+
+class Schedules(Hook):
+    """Steps each of a trainer's schedulers at its own interval.
+
+    Attributes:
+        lr: The rate of the latest step.
+    """
+
+    def __init__(self, schedulers: Any, interval: str | None) -> None:
+        one_of("PyTorchTrainer", "lr_scheduler_interval", interval, (None, "step", "epoch"))
+        several = isinstance(schedulers, Sequence)
+        self.all = [s for s in (schedulers if several else [schedulers]) if s is not None]
+        self._plateaus = [s for s in self.all if isinstance(s, ReduceLROnPlateau)]
+        self._per_step: list[Any] = []
+        self._per_epoch: list[Any] = []
+        for scheduler in self.all:
+            if not isinstance(scheduler, ReduceLROnPlateau):
+                usual = "step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch"
+                per_step = isinstance(scheduler, WarmupCosine) or (interval or usual) == "step"
+                (self._per_step if per_step else self._per_epoch).append(scheduler)
+            elif scheduler.mode != "min":
+                raise BadValueError(
+                    "ReduceLROnPlateau is given the validation total, in which lower is always "
+                    "better (PSNR enters it negated). Use mode: min."
+                ).at(scheduler, "params.mode")
+        self.lr: Any = math.nan
+
+    def plan(self, epochs: int, epochs_done: int, steps_per_epoch: int | None) -> None:
+        """Fit the schedules that span the whole run to its length."""
+        for scheduler in self._per_step:
+            if isinstance(scheduler, OneCycleLR):
+                needed = scheduler.last_epoch + (epochs - epochs_done) * (steps_per_epoch or 0)
+                if needed > scheduler.total_steps:
+                    raise BadValueError(
+                        f"OneCycleLR was laid out for {scheduler.total_steps} steps, but {epochs} "
+                        f"epochs take {needed}. Start a new run with that many total_steps."
+                    ).at(scheduler, "params")
+        spanning = [s for s in self._per_step if isinstance(s, WarmupCosine)]
+        if not spanning:
+            return
+        if steps_per_epoch is None:
+            raise BadValueError("WarmupCosine needs a training loader that has a len().")
+        before, total = spanning[0].total_steps, epochs * steps_per_epoch
+        for scheduler in spanning:
+            scheduler.plan(total, epochs_done * steps_per_epoch)
+        if epochs_done and before != total:
+            log.info(
+                "The learning-rate schedule is recomputed for %d steps instead of %d; the rate "
+                "is now %.3g.",
+                *(total, before, spanning[0].optimizer.param_groups[0]["lr"]),
+            )
+
+    def on_post_step(self, ctx: RunnerContext) -> None:
+        assert ctx.optimizer is not None
+        self.lr = ctx.optimizer.param_groups[0]["lr"]
+        for scheduler in self._per_step:
+            scheduler.step()
+
+    def end_epoch(self, verdict: Verdict) -> None:
+        for scheduler in self._per_epoch:
+            scheduler.step()
+        for plateau in self._plateaus:
+            if verdict.restarted:
+                plateau.best, plateau.num_bad_epochs, plateau.cooldown_counter = math.inf, 0, 0
+            # PyTorch asks for less than best * (1 - threshold). Below zero, as with a negated PSNR,
+            # a total that stands still would pass that for ever.
+            threshold = plateau.threshold
+            if plateau.threshold_mode == "rel" and plateau.best < 0:
+                plateau.threshold = -threshold
+            plateau.step(verdict.total)
+            plateau.threshold = threshold
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"schedulers": [scheduler.state_dict() for scheduler in self.all]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for scheduler, saved in zip(self.all, state["schedulers"], strict=True):
+            scheduler.load_state_dict(saved)
