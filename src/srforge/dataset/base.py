@@ -1,0 +1,283 @@
+"""`Dataset`, and the views that select from datasets or join them."""
+
+import bisect
+import itertools
+import operator
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, TypeGuard
+
+from srforge.data import Entry
+from srforge.dataset.cache import DiskCache
+from srforge.dataset.fingerprint import fingerprint
+from srforge.dataset.staged import Staged, Transform, apply, as_entry, narrowed
+from srforge.errors import BadTypeError, BadValueError, UserError
+
+Transforms = Transform | Sequence[Transform] | None
+
+
+class Samples(Protocol):
+    """Anything with a length whose items are entries or dicts."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Dataset:
+    """A subclass writes `__len__` and `load`; indexing applies the transforms to what it loads.
+
+    Set `random = False` on a subclass whose `load` gives the same entry every time and can run on
+    threads: training then loads each sample once. `cache_dir` makes the same promise, and keeps
+    on disk what comes before the first random transform.
+
+    >>> class Squares(Dataset):
+    ...     def __len__(self):
+    ...         return 4
+    ...     def load(self, index):
+    ...         return {"value": index**2}
+    >>> [entry.value for entry in Squares().filter(lambda entry: entry.value > 1)]
+    [4, 9]
+    """
+
+    random: bool = True
+    transforms: tuple[Transform, ...] = ()
+    _cache: DiskCache | None = None
+    # Attributes that do not decide what `load` gives for the files of one sample.
+    _not_in_key: ClassVar[frozenset[str]] = frozenset({"transforms", "_cache"})
+
+    def __init__(self, transforms: Transforms = None, cache_dir: str | Path | None = None) -> None:
+        listed = transforms if isinstance(transforms, Sequence) else (transforms,)
+        self.transforms = () if transforms is None else tuple(listed)
+        for position, transform in enumerate(self.transforms):
+            if not callable(transform):
+                raise BadTypeError(
+                    f"The transforms of {type(self).__name__} must be transforms, such as "
+                    f"{{_target: RandomCrop, params: {{size: 48}}}}, not {transform!r}."
+                ).at(None, f"params.transforms.{position}")
+        self._cache = None if cache_dir is None else DiskCache(cache_dir)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A new `load` inherits neither its parent's shortcut nor the promise that it repeats.
+        if "load" in vars(cls) and "_start" not in vars(cls):
+            cls._start = Dataset._start  # type: ignore[method-assign]
+            cls.random = vars(cls).get("random", True)
+
+    def __len__(self) -> int:
+        raise NotImplementedError(f"{type(self).__name__} must define __len__.")
+
+    def load(self, index: int) -> Mapping[str, Any]:
+        """One sample, before the transforms."""
+        raise NotImplementedError(f"{type(self).__name__} must define load(index).")
+
+    def sources(self, index: int) -> Sequence[str | Path]:
+        """The files behind a sample. Without them, the cache watches every path in an attribute."""
+        return ()
+
+    def __getitem__(self, index: int) -> Entry:
+        index, size = operator.index(index), len(self)
+        if not -size <= index < size:
+            raise IndexError(f"{type(self).__name__} has {size} samples, so no index {index}.")
+        return self.staged(index % size).finished()
+
+    def __iter__(self) -> Iterator[Entry]:
+        return (self[index] for index in range(len(self)))
+
+    def staged(self, index: int) -> Staged:
+        """A sample as far as it is the same every time, with the transforms that remain."""
+        fixed = self._fixed_transforms()
+        if self._cache is None:
+            staged = self._compute(index, fixed)
+        else:
+            key = fingerprint(self._recipe, self._identity(index), watch_paths=True)
+            staged = self._cache.get(key, lambda: self._compute(index, fixed))
+        return replace(staged, pending=staged.pending + self.transforms[len(fixed) :])
+
+    def _start(self, index: int) -> Staged:
+        """What `load` gives. The built-in datasets give it in the stored types."""
+        return Staged(as_entry(self.load(index), f"{type(self).__name__}.load"))
+
+    def _fixed_transforms(self) -> tuple[Transform, ...]:
+        return tuple(itertools.takewhile(lambda t: not getattr(t, "random", True), self.transforms))
+
+    def _compute(self, index: int, fixed: tuple[Transform, ...]) -> Staged:
+        start = self._start(index)
+        if not fixed or start.pending:
+            return replace(start, pending=start.pending + fixed)
+        entry = apply(fixed, start.decoded())
+        return narrowed(entry) if start.codings else Staged(entry)
+
+    @cached_property
+    def _recipe(self) -> str:
+        state = {name: value for name, value in vars(self).items() if name not in self._not_in_key}
+        unnamed = type(self).sources is Dataset.sources
+        loading = fingerprint(type(self), state, watch_paths=unnamed)
+        return loading + fingerprint(self._fixed_transforms(), watch_paths=False)
+
+    def _identity(self, index: int) -> object:
+        return index, [Path(source) for source in self.sources(index)]
+
+    def clear_cache(self) -> None:
+        """Delete the cache's entries, and no other file in its folder."""
+        if self._cache is not None:
+            self._cache.clear()
+
+    def scaling(self) -> dict[str, dict[str, Any]]:
+        """For each field read from files: its kind, its stored type and what it is divided by."""
+        return {}
+
+    def masked_fields(self) -> list[str]:
+        """The fields with no-data, for each of which entries hold a `<field>_mask`."""
+        return []
+
+    def problems(self) -> list[UserError]:
+        """Every unreadable or misfit file that headers reveal."""
+        return [problem for index in range(len(self)) for problem in self._problems_at(index)]
+
+    def _problems_at(self, index: int) -> Sequence[UserError]:
+        return ()
+
+    def take(self, count: int) -> "SubsetDataset":
+        """A view of the first `count` samples, or of all if there are fewer."""
+        if count < 0:
+            raise BadValueError(f"Cannot take {count} samples.")
+        return SubsetDataset(self, range(min(count, len(self))))
+
+    def shuffle(self, seed: int = 0) -> "SubsetDataset":
+        """A view of all samples in an order that `seed` fixes."""
+        return SubsetDataset(self, random.Random(seed).sample(range(len(self)), len(self)))
+
+    def filter(self, predicate: Callable[[Entry], Any]) -> "SubsetDataset":
+        """A view of the samples that `predicate` accepts. Each is read once, now."""
+        return SubsetDataset(self, [i for i, entry in enumerate(self) if predicate(entry)])
+
+    def __add__(self, other: Samples) -> "ConcatDataset":
+        return ConcatDataset([self, other])
+
+    def __radd__(self, other: Samples) -> "ConcatDataset":
+        return ConcatDataset([other, self])
+
+
+def is_repeatable(dataset: Samples) -> bool:
+    """Whether the dataset promises that `staged` gives the same sample every time."""
+    if type(dataset) in (list, tuple):
+        return True
+    return _stages(dataset) and (not dataset.random or dataset._cache is not None)
+
+
+def is_fixed(dataset: Samples) -> bool:
+    """Whether indexing gives the same sample every time, transforms included."""
+    if not is_repeatable(dataset) or not isinstance(dataset, Dataset):
+        return is_repeatable(dataset)
+    inner = dataset.datasets if isinstance(dataset, View) else ()
+    return dataset._fixed_transforms() == dataset.transforms and all(map(is_fixed, inner))
+
+
+def stage(dataset: Samples, index: int) -> Staged:
+    """`Dataset.staged`, for anything that can be indexed."""
+    if _stages(dataset):
+        return dataset.staged(index)
+    return Staged(as_entry(dataset[index]))
+
+
+def _stages(dataset: Samples) -> TypeGuard[Dataset]:
+    return isinstance(dataset, Dataset) and type(dataset).__getitem__ is Dataset.__getitem__
+
+
+def check_samples(owner: str, dataset: Any, option: str = "dataset") -> None:
+    """Refuse what is not a dataset."""
+    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not indexable or isinstance(dataset, str | Mapping):
+        raise BadTypeError(
+            f"{owner} needs a dataset, something with len() and integer indexing, "
+            f"not a {type(dataset).__name__}."
+        ).at(None, f"params.{option}")
+
+
+class View(Dataset):
+    """Draws its samples from other datasets, and answers for their files."""
+
+    def __init__(self, datasets: Sequence[Samples], transforms: Transforms) -> None:
+        super().__init__(transforms)
+        self.datasets = list(datasets)
+        if type(self)._start is not Dataset._start:
+            self.random = not all(map(is_repeatable, self.datasets))
+
+    def _asked(self, method: str) -> list[Any]:
+        return [getattr(each, method)() for each in self.datasets if isinstance(each, Dataset)]
+
+    def scaling(self) -> dict[str, dict[str, Any]]:
+        return {f: how for each in reversed(self._asked("scaling")) for f, how in each.items()}
+
+    def masked_fields(self) -> list[str]:
+        return list(dict.fromkeys(itertools.chain(*self._asked("masked_fields"))))
+
+    def _locate(self, index: int) -> tuple[Samples, int]:
+        """The dataset that a sample comes from, and its index there."""
+        raise NotImplementedError
+
+    def load(self, index: int) -> Entry:
+        dataset, index = self._locate(index)
+        return as_entry(dataset[index])
+
+    def _start(self, index: int) -> Staged:
+        return stage(*self._locate(index))
+
+    def _problems_at(self, index: int) -> Sequence[UserError]:
+        dataset, index = self._locate(index)
+        return dataset._problems_at(index) if isinstance(dataset, Dataset) else ()
+
+    def clear_cache(self) -> None:
+        self._asked("clear_cache")
+
+
+class SubsetDataset(View):
+    """The samples of `dataset` at `indices`, or those from `start` up to `stop`, as in a slice."""
+
+    def __init__(
+        self,
+        dataset: Samples,
+        indices: Sequence[int] | None = None,
+        *,
+        start: int | None = None,
+        stop: int | None = None,
+        transforms: Transforms = None,
+    ) -> None:
+        check_samples("SubsetDataset", dataset)
+        super().__init__([dataset], transforms)
+        size = len(dataset)
+        chosen = range(size) if indices is None else list(indices)
+        for index in chosen:
+            if not hasattr(index, "__index__") or not -size <= index < size:
+                raise BadValueError(
+                    f"SubsetDataset has no sample {index!r} to take: its dataset holds {size}, "
+                    "counted from 0."
+                ).at(None, "params.indices")
+        self.indices = [operator.index(index) % size for index in chosen[start:stop]]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def _locate(self, index: int) -> tuple[Samples, int]:
+        return self.datasets[0], self.indices[index]
+
+
+class ConcatDataset(View):
+    """The samples of several datasets, one after another."""
+
+    def __init__(self, datasets: Sequence[Samples], transforms: Transforms = None) -> None:
+        for position, dataset in enumerate(datasets):
+            check_samples("ConcatDataset", dataset, f"datasets.{position}")
+        super().__init__(datasets, transforms)
+        self._starts = [0, *itertools.accumulate(map(len, self.datasets))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _locate(self, index: int) -> tuple[Samples, int]:
+        which = bisect.bisect_right(self._starts, index) - 1
+        return self.datasets[which], index - self._starts[which]

@@ -1,0 +1,134 @@
+"""How the files of one field become a tensor."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from srforge.dataset.staged import Coding
+from srforge.errors import BadTypeError, BadValueError, did_you_mean
+from srforge.files import full_scale, match_channels, read_image, to_labels
+
+
+@dataclass(frozen=True)
+class Read:
+    """Stored pixels, their coding, and where they hold data (None: everywhere)."""
+
+    pixels: Tensor
+    coding: Coding
+    valid: Tensor | None
+
+    def mask(self) -> Tensor:
+        """True where there is data."""
+        return torch.ones(self.pixels.shape, dtype=torch.bool) if self.valid is None else self.valid
+
+
+@dataclass(frozen=True)
+class FieldReader:
+    """The options of one field."""
+
+    kind: Literal["image", "mask", "labels"]
+    max_value: float | None = None
+    label_map: Mapping[int, int] | None = None
+    channels: int | None = None
+
+    def read(self, path: Path, channels: int) -> Read:
+        """One file as `[channels, H, W]`, with 0 in place of no-data."""
+        raster = read_image(path, self.kind)
+        pixels = raster.pixels
+        if self.kind == "mask":
+            return Read(pixels, Coding(torch.bool), None)
+        if (valid := raster.valid()) is not None:
+            zero = np.zeros((), pixels.numpy().dtype)
+            pixels = torch.from_numpy(np.where(valid.numpy(), pixels.numpy(), zero))
+            valid = match_channels(valid.expand_as(pixels), channels, raster.info)
+        if self.kind == "image":
+            coding = Coding(torch.float32, full_scale(pixels.dtype, self.max_value))
+            return Read(match_channels(pixels, channels, raster.info), coding, valid)
+        labels = to_labels(pixels, self.label_map)
+        small = labels.to(torch.uint8)
+        return Read(
+            small if torch.equal(small.long(), labels) else labels, Coding(torch.int64), valid
+        )
+
+    def read_frames(self, paths: Sequence[Path], channels: int, frames: int) -> Read:
+        """Several files as `[channels, frames, H, W]`, padded with frames of zeros."""
+        reads = [self.read(path, channels) for path in paths]
+        images, coding = [read.pixels for read in reads], reads[0].coding
+        if len({(read.pixels.dtype, read.coding) for read in reads}) > 1:
+            images = [read.coding.decode(read.pixels) for read in reads]
+            coding = Coding(images[0].dtype)
+        valid = [read.mask() for read in reads]
+        return Read(_padded(images, frames), coding, _padded(valid, frames))
+
+
+def _padded(images: list[Tensor], frames: int) -> Tensor:
+    return torch.stack(images + [torch.zeros_like(images[0])] * (frames - len(images)), dim=1)
+
+
+def field_readers(
+    fields: Collection[str],
+    masks: Sequence[str] | str,
+    labels: Sequence[str] | str,
+    label_map: Mapping[int, int] | None,
+    max_value: float | Mapping[str, float] | None,
+    channels: int | Mapping[str, int] | None,
+) -> dict[str, FieldReader]:
+    """A reader for each field, from the options that all folder datasets share."""
+    masks, labels = (
+        [names] if isinstance(names, str) else names or () for names in (masks, labels)
+    )
+    for option, names in (("masks", masks), ("labels", labels)):
+        _check_fields(option, names, fields)
+    if both := set(masks) & set(labels):
+        raise BadValueError(f"The field {both.pop()!r} cannot be in both masks and labels.").at(
+            None, "params.labels"
+        )
+    if label_map is not None:
+        if not labels:
+            raise BadValueError(
+                "label_map applies to the fields named in labels, but there are none. "
+                "Add labels: [<field>]."
+            ).at(None, "params.label_map")
+        label_map = _integer_map(label_map)
+    images = [field for field in fields if field not in masks and field not in labels]
+    peaks = _per_field("max_value", max_value, images)
+    counts = _per_field("channels", channels, images)
+    readers = {field: FieldReader("mask") for field in masks}
+    readers |= {field: FieldReader("labels", label_map=label_map) for field in labels}
+    readers |= {f: FieldReader("image", peaks.get(f), channels=counts.get(f)) for f in images}
+    return readers
+
+
+def _check_fields(option: str, names: Collection[str], fields: Collection[str]) -> None:
+    for name in names:
+        if name not in fields:
+            raise BadValueError(
+                f"{option} names the field {name!r}, but it can apply only to "
+                f"{', '.join(fields)}.{did_you_mean(name, fields)}"
+            ).at(None, f"params.{option}")
+
+
+def _per_field(option: str, value: float | Mapping | None, fields: list[str]) -> dict:
+    given = value if isinstance(value, Mapping) else dict.fromkeys(fields, value)
+    _check_fields(option, given, fields)
+    for number in given.values():
+        if number is not None and not (isinstance(number, int | float) and 0 < number < np.inf):
+            raise BadValueError(
+                f"{option} must be a positive number, or one for each field, not {number!r}."
+            ).at(None, f"params.{option}")
+    return dict(given)
+
+
+def _integer_map(label_map: Mapping[int, int]) -> dict[int, int]:
+    try:
+        # Keys are text after a round trip through JSON.
+        return {int(str(stored)): int(str(label)) for stored, label in label_map.items()}
+    except (AttributeError, ValueError):
+        raise BadTypeError(
+            f"label_map must map integers to integers, as {{255: 1}} does, not {label_map!r}."
+        ).at(None, "params.label_map") from None

@@ -1,0 +1,133 @@
+"""A sample stopped where it can be kept: in its stored types, before anything random."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from srforge.data import Entry
+from srforge.errors import BadTypeError
+from srforge.files import to_float
+from srforge.transform.geometry import is_batch
+
+Transform = Callable[[Entry], Mapping[str, Any]]
+Key = tuple[Any, ...]  # (field,) or (field, band)
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How stored values become a field's: a cast to `dtype`, or a division by `max_value`."""
+
+    dtype: torch.dtype
+    max_value: float | None = None
+
+    def decode(self, stored: Tensor) -> Tensor:
+        """The field's values, for a sample or a batch."""
+        return stored.to(self.dtype) if self.max_value is None else to_float(stored, self.max_value)
+
+
+@dataclass(frozen=True)
+class Staged:
+    """An entry, the codings of its stored tensors, and the transforms that have yet to run."""
+
+    entry: Entry
+    codings: Mapping[Key, Coding] = field(default_factory=dict)
+    pending: tuple[Transform, ...] = ()
+
+    def decoded(self) -> Entry:
+        """The entry in its final types. It shares no tensor with what is kept."""
+
+        def decode(key: Key, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            dense = value.contiguous()
+            result = self.codings[key].decode(dense) if key in self.codings else dense
+            return value.clone() if result is value else result
+
+        return nested((key, decode(key, value)) for key, value in leaves(self.entry))
+
+    def finished(self) -> Entry:
+        """The sample as a dataset yields it."""
+        return apply(self.pending, self.decoded())
+
+
+def apply(transforms: Sequence[Transform], entry: Entry) -> Entry:
+    """Run transforms in turn."""
+    if transforms and entry.get("name") is None and is_batch(entry):
+        entry = Entry(entry, name="sample")  # A name tells a stack of frames from a batch.
+    for transform in transforms:
+        entry = as_entry(transform(entry), f"The transform {type(transform).__name__}")
+    return entry
+
+
+def as_entry(sample: Any, source: str = "The dataset") -> Entry:
+    """A new entry with the fields of a mapping, and tensors in place of NumPy's numeric arrays."""
+    if not isinstance(sample, Mapping):
+        raise BadTypeError(
+            f"{source} gave a {type(sample).__name__}, not an entry. Return a dict of named "
+            "fields, such as {'lr': lr, 'hr': hr}."
+        )
+    return nested((key, _as_tensor(value)) for key, value in leaves(sample))
+
+
+def _as_tensor(value: Any) -> Any:
+    numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    return torch.from_numpy(value.copy()) if numeric else value
+
+
+def leaves(fields: Mapping[Any, Any], prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Each value of nested dicts, under the keys that lead to it."""
+    for name, value in fields.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, (*prefix, name))
+        else:
+            yield (*prefix, name), value
+
+
+def nested(items: Iterable[tuple[Key, Any]]) -> Entry:
+    """The reverse of `leaves`."""
+    entry = Entry()
+    for key, value in items:
+        holder: dict[Any, Any] = entry
+        for name in key[:-1]:
+            holder = holder.setdefault(name, {})
+        holder[key[-1]] = value
+    return entry
+
+
+def dotted(key: Key) -> str:
+    """`field` or `field.band`."""
+    return ".".join(map(str, key))
+
+
+def narrowed(entry: Entry) -> Staged:
+    """The entry with each image or label map in 8 or 16 bits, where that loses nothing."""
+    values, codings = dict(leaves(entry)), {}
+    for key, value in values.items():
+        if isinstance(value, Tensor) and value.ndim >= 2 and value.numel():
+            for dtype, coding in _NARROW.get(value.dtype, ()):
+                # One row turns most candidates down at no cost.
+                row = value[..., value.shape[-2] // 2, :]
+                if _encoded(row, dtype, coding) is None:
+                    continue
+                if (stored := _encoded(value, dtype, coding)) is not None:
+                    values[key], codings[key] = stored, coding
+                    break
+    return Staged(nested(values.items()), codings)
+
+
+_NARROW = {
+    torch.float32: (
+        (torch.uint8, Coding(torch.float32, 255)),
+        (torch.uint16, Coding(torch.float32, 65535)),
+    ),
+    torch.int64: ((torch.uint8, Coding(torch.int64)),),
+}
+
+
+def _encoded(value: Tensor, dtype: torch.dtype, coding: Coding) -> Tensor | None:
+    stored = (value if coding.max_value is None else (value * coding.max_value).round_()).to(dtype)
+    return stored if torch.equal(coding.decode(stored), value) else None

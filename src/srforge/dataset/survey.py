@@ -1,0 +1,148 @@
+"""What the headers of a dataset's files say: channels, types, no-data, and what does not fit."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from srforge.dataset.alignment import grid_of
+from srforge.dataset.reading import FieldReader
+from srforge.dataset.staged import Key, dotted
+from srforge.errors import BadFileError, UserError
+from srforge.files import ImageInfo, matched_channels, probe, read_image
+
+Files = Mapping[Key, Sequence[Path]]
+Headers = dict[Key, list[ImageInfo]]
+
+
+class Survey:
+    """Reads every header once. Files of floats are decoded too, until one shows a NaN.
+
+    `ratios` gives the pixels per cell of the keys whose resolutions are prescribed. With None,
+    the sizes of different fields are not compared.
+    """
+
+    def __init__(
+        self,
+        samples: Sequence[Files],
+        readers: Mapping[str, FieldReader],
+        ratios: Mapping[Key, int] | None,
+    ) -> None:
+        self.problems: dict[int, list[UserError]] = defaultdict(list)
+        self.masked: list[str] = []
+        self.typical: dict[Key, ImageInfo] = {}
+        self.channels: dict[Key, int] = {}
+        headers = {i: self._probe(i, files, readers) for i, files in enumerate(samples)}
+        headers = {i: found for i, found in headers.items() if i not in self.problems}
+        for key in next(iter(headers.values()), ()):
+            infos = [(i, info) for i, found in headers.items() for info in found[key]]
+            reader = readers[key[0]]
+            self._settle_channels(key, infos, reader)
+            if reader.kind != "mask" and key[0] not in self.masked and _has_gaps(infos, reader):
+                self.masked.append(key[0])
+        if ratios is not None:
+            self._check_sizes(headers, ratios)
+        self._check_frames(headers)
+
+    def _probe(self, index: int, files: Files, readers: Mapping[str, FieldReader]) -> Headers:
+        found: Headers = {key: [] for key in files}
+        for key, paths in files.items():
+            for path in paths:
+                try:
+                    found[key].append(probe(path, readers[key[0]].kind))
+                except UserError as error:
+                    self.problems[index].append(error)
+        return found
+
+    def _settle_channels(
+        self, key: Key, infos: list[tuple[int, ImageInfo]], reader: FieldReader
+    ) -> None:
+        kinds = Counter((info.channels, info.dtype) for _, info in infos)
+        usual = kinds.most_common(1)[0][0]
+        typical = next(info for _, info in infos if (info.channels, info.dtype) == usual)
+        channels = reader.channels or typical.channels
+        mixed = len({count for count, _ in kinds}) > 1
+        if mixed and reader.kind == "image" and not reader.channels and typical.photograph:
+            channels = max(info.channels - info.alpha for _, info in infos if info.photograph)
+        self.typical[key], self.channels[key] = typical, channels
+        for index, info in infos:
+            try:
+                matched_channels(info, channels)
+            except UserError as error:
+                self.problems[index].append(error)
+
+    def _check_sizes(self, headers: dict[int, Headers], prescribed: Mapping[Key, int]) -> None:
+        """Each sample's fields must have the resolutions, relative to each other, that most do."""
+        shapes = {
+            i: tuple((dotted(key), (infos[0].height, infos[0].width)) for key, infos in at.items())
+            for i, at in headers.items()
+        }
+        ratios = {shape: _ratios(dict(shape)) for shape in set(shapes.values())}
+        votes = Counter(
+            found
+            for shape in shapes.values()
+            if (found := ratios[shape]) and _agrees(dict(found), prescribed)
+        )
+        usual = votes.most_common(1)[0][0] if votes else None
+        expected = dict(usual or ((dotted(key), ratio) for key, ratio in prescribed.items()))
+        for index, found in headers.items():
+            if usual is None or ratios[shapes[index]] != usual:
+                self.problems[index].append(_misfit(found, expected))
+
+    def _check_frames(self, headers: dict[int, Headers]) -> None:
+        for index, found in headers.items():
+            for first, *frames in found.values():
+                self.problems[index] += [
+                    BadFileError(
+                        f"{_sized(frame)}, but {_sized(first)}. The frames of a stack must have "
+                        "one size: crop or remove it."
+                    )
+                    for frame in frames
+                    if (frame.height, frame.width) != (first.height, first.width)
+                ]
+
+
+def _has_gaps(infos: list[tuple[int, ImageInfo]], reader: FieldReader) -> bool:
+    if any(info.nodata is not None for _, info in infos):
+        return True
+    return any(_has_nan(info, reader) for _, info in infos if info.dtype.is_floating_point)
+
+
+def _has_nan(info: ImageInfo, reader: FieldReader) -> bool:
+    try:
+        return read_image(info.path, reader.kind).valid() is not None
+    except UserError:
+        return False  # Reading the sample raises this again.
+
+
+def _ratios(sizes: dict[str, tuple[int, int]]) -> tuple[tuple[str, int], ...] | None:
+    try:
+        return tuple(grid_of(sizes).ratios.items())
+    except UserError:
+        return None
+
+
+def _agrees(ratios: dict[str, int], prescribed: Mapping[Key, int]) -> bool:
+    return len({ratios[dotted(key)] / ratio for key, ratio in prescribed.items()}) <= 1
+
+
+def _misfit(found: Headers, expected: dict[str, int]) -> BadFileError:
+    infos = {dotted(key): frames[0] for key, frames in found.items()}
+    finest = max(expected, key=expected.__getitem__, default=None)
+    for name, ratio in expected.items():
+        assert finest is not None
+        large, info = infos[finest], infos[name]
+        height, width = (side // expected[finest] * ratio for side in (large.height, large.width))
+        if name != finest and (info.height, info.width) != (height, width):
+            return BadFileError(
+                f"{_sized(info)}, but {_sized(large)}, so at a scale of "
+                f"{expected[finest] / ratio:g} it should be {width}×{height}. Replace the file, or "
+                "check that the folders and the scale belong together."
+            )
+    return BadFileError(
+        f"The sizes of these files are not in one ratio: {'; '.join(map(_sized, infos.values()))}. "
+        "Crop or replace the one that does not fit."
+    )
+
+
+def _sized(info: ImageInfo) -> str:
+    return f"{info.path} is {info.width}×{info.height}"

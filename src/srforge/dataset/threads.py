@@ -1,0 +1,36 @@
+"""Read ahead on threads, in order and in bounded memory."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MOST_THREADS = 16  # Each holds two decoded samples.
+
+
+def read_ahead(read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map(read, items)` on as many threads as torch may use. Decoders release the GIL."""
+    threads = min(torch.get_num_threads(), _MOST_THREADS)
+    if threads == 1:
+        yield from map(read, items)
+        return
+    # The first goes alone, so that what a dataset sets up lazily is set up once.
+    items = iter(items)
+    yield from map(read, islice(items, 1))
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            pending.append(pool.submit(read, item))
+            if len(pending) >= 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
