@@ -163,9 +163,12 @@ def _mask(stored: np.ndarray, header: Header, nodata: float | None) -> np.ndarra
         mask &= ~np.isnan(stored)
     if nodata is not None:
         mask &= stored != nodata
-    return (
-        _one_channel(mask, header) & mask[..., -1:] if header.alpha else _one_channel(mask, header)
-    )
+    if not header.alpha:
+        return _one_channel(mask, header)
+    colour, opaque = _one_channel(mask, header), mask[..., -1:]
+    if not colour.any() and opaque.any() and not opaque.all():
+        raise BadFileError("it is black, with a shape in its alpha channel. Save the mask as grey.")
+    return colour & opaque
 
 
 def _one_channel(pixels: np.ndarray, header: Header) -> np.ndarray:
@@ -174,6 +177,6 @@ def _one_channel(pixels: np.ndarray, header: Header) -> np.ndarray:
     if header.channels >= 3 and any((pixels[..., c] != pixels[..., 0]).any() for c in (1, 2)):
         raise BadFileError(
             "it is in colour, so its values as a mask or as labels are unclear. Save it as grey "
-            "or with a palette, or as .npy to give each channel its own values."
+            "or with a palette, or as separate bands to give each channel its own values."
         )
     return pixels[..., :1].copy()

@@ -59,18 +59,19 @@ def write_image(
             f"{list(pixels.shape)}."
         )
     pixels = pixels.detach().cpu().reshape(-1, *pixels.shape[-2:])
-    if pixels.dtype == torch.bool:
-        pixels = pixels.to(torch.uint8) * 255
-    elif pixels.dtype == torch.bfloat16:
-        pixels = pixels.float()
     name = SUFFIXES.get(path.suffix.lower(), "")
     if problem := _problem(name, pixels, nodata, alpha, quality):
         raise BadValueError(f"Cannot write {path}: {problem}")
+    if mask := pixels.dtype == torch.bool:
+        pixels = pixels.to(torch.uint8) * 255
+    elif pixels.dtype == torch.bfloat16:
+        pixels = pixels.float()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:
             if name == "TIFF":
-                _write_tiff(temporary, pixels.numpy(), nodata, bool(alpha))
+                rgb = len(pixels) - bool(alpha) == 3 and not mask
+                _write_tiff(temporary, pixels.numpy(), nodata, rgb, bool(alpha))
             elif name == "NumPy":
                 _write_npy(temporary, pixels.numpy())
             else:
@@ -82,6 +83,8 @@ def write_image(
 
 
 def _holds(name: str | None, dtype: torch.dtype, channels: int) -> bool:
+    if dtype == torch.bool and channels == 1:
+        dtype = torch.uint8
     capacity = _CAPACITIES.get(name or "")
     return capacity is None or (dtype in capacity.dtypes and channels in capacity.channels)
 
@@ -116,7 +119,9 @@ def _write_photograph(path: Path, name: str, planes: np.ndarray, quality: int | 
     import imagecodecs
     from PIL import Image
 
-    pixels = np.ascontiguousarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
+    pixels = planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)
+    # Unlike `ascontiguousarray`, this resets the strides of axes of length 1, as libpng needs.
+    pixels = pixels.ravel().reshape(pixels.shape)
     if name == "PNG":
         # Run-length matching packs filtered photographs about as well as a full search.
         path.write_bytes(imagecodecs.png_encode(pixels, strategy=imagecodecs.PNG.STRATEGY.RLE))
@@ -129,16 +134,17 @@ def _write_photograph(path: Path, name: str, planes: np.ndarray, quality: int | 
         Image.fromarray(pixels).save(path, name, lossless=True, quality=quality or 50)
 
 
-def _write_tiff(path: Path, planes: np.ndarray, nodata: float | None, alpha: bool) -> None:
+def _write_tiff(
+    path: Path, planes: np.ndarray, nodata: float | None, rgb: bool, alpha: bool
+) -> None:
     import tifffile
 
-    colours = 3 if len(planes) - alpha == 3 else 1
     tifffile.imwrite(
         path,
         planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0),
-        photometric="rgb" if colours == 3 else "minisblack",
+        photometric="rgb" if rgb else "minisblack",
         planarconfig=None if len(planes) == 1 else "contig",
-        extrasamples=["unassalpha" if alpha else "unspecified"] * (len(planes) - colours),
+        extrasamples=["unassalpha" if alpha else "unspecified"] * (len(planes) - (3 if rgb else 1)),
         compression="zlib",
         compressionargs={"level": 1},
         predictor=planes.dtype.kind in "ui" and planes.itemsize <= 4,

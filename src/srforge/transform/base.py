@@ -110,7 +110,7 @@ class DataTransform(Transform, Bindable):
 
 
 class EntryTransform(Transform):
-    """A function from entry to entry. Write `transform`, which may add to or drop from its entry."""
+    """A function from entry to entry. Write `transform`, which may add and drop fields."""
 
     def transform(self, entry: Entry) -> Entry:
         raise BadTypeError(f"{type(self).__name__} must define transform(self, entry).")

@@ -170,7 +170,8 @@ class ChooseClearestImages(_Rearrangement):
                 return stack[:, order]
             return torch.stack([each[:, kept] for each, kept in zip(stack, order, strict=True)])
 
-        for field in dict.fromkeys([*self.frames, self.masks]):
+        validity = [name for field in self.frames if (name := f"{field}_mask") in entry]
+        for field in dict.fromkeys([*self.frames, *validity, self.masks]):
             entry[field] = map_tensors(choose, self._read(entry, field, "frames"))
         if self.alphas in entry:
             entry[self.alphas] = entry[self.alphas].gather(-1, order)

@@ -78,7 +78,7 @@ class Grid:
             nearest = max(1, round(pixels / self.finest)) * self.finest
             raise BadValueError(
                 f"A patch of {pixels} pixels does not cover whole pixels of every field (their "
-                f"resolutions relate as {shown}). Use a multiple of {self.finest}, such as {nearest}."
+                f"resolutions relate as {shown}). Use a multiple of {self.finest}, like {nearest}."
             )
         return pixels // self.finest
 
@@ -111,7 +111,7 @@ def crop(
 
 
 def flip_rotate(picture: Tensor, code: int) -> Tensor:
-    """One of the square's eight symmetries: bit 1 mirrors, 2 turns upside down, 4 then transposes."""
+    """One of eight symmetries: bit 1 reverses the columns, 2 the rows, and 4 then transposes."""
     if picture.dtype == torch.uint16:  # `flip` has no kernel for it.
         return flip_rotate(picture.view(torch.int16), code).view(torch.uint16)
     if axes := [axis for axis, bit in ((-1, 1), (-2, 2)) if code & bit]:

@@ -3,6 +3,7 @@
 from typing import BinaryIO
 
 import numpy as np
+import torch
 
 from srforge.files.formats.header import Header
 
@@ -14,16 +15,18 @@ def read_header(file: BinaryIO) -> Header:
     width, height = image.size
     codec, _, offset, layout = image.tile[0]
     assert isinstance(layout, tuple)
+    if codec == "raw" and offset + layout[1] * height > file.seek(0, 2):
+        raise EOFError("the end is missing")
 
     def decode() -> np.ndarray:
         if codec != "raw" or layout[0] != "BGR":
             return np.array(image).astype(np.uint8, copy=False)
-        # The usual 24-bit file needs one copy; Pillow would make three.
         _, stride, direction = layout
         file.seek(offset)
-        rows = np.frombuffer(file.read(stride * height), np.uint8).reshape(height, stride)
-        stored = rows[::direction, : 3 * width].reshape(height, width, 3)
-        return np.ascontiguousarray(stored.transpose(2, 0, 1)[::-1]).transpose(1, 2, 0)
+        rows = torch.from_numpy(np.fromfile(file, np.uint8, stride * height)).view(height, stride)
+        # Reversing each row's bytes and then its pixels makes BGR into RGB in two vectorised steps.
+        mirrored = rows[:, : 3 * width].flip((0, 1) if direction < 0 else (1,))
+        return mirrored.view(height, width, 3).flip(1).numpy()
 
     palette = None
     if image.mode == "P":

@@ -1,7 +1,11 @@
-"""What every format tells the reader."""
+"""What every format tells the reader, and the steps that several formats share."""
 
-from collections.abc import Callable
+import logging
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -36,5 +40,33 @@ def exif_orientation(block: bytes) -> int:
     from PIL import Image
 
     exif = Image.Exif()
-    exif.load(block)
-    return exif.get(EXIF_ORIENTATION, 1)
+    try:
+        exif.load(block)
+        return exif.get(EXIF_ORIENTATION, 1)
+    except (SyntaxError, struct.error):  # Viewers show such a file as it is stored.
+        return 1
+
+
+def require_end(file: BinaryIO, marker: bytes, start: int) -> None:
+    """Refuse a file that lacks its closing `marker` after the position `start`."""
+    # Cameras append data of their own, so a file that ends otherwise is searched whole.
+    for position in (max(start, file.seek(0, 2) - 16), start):
+        file.seek(position)
+        if marker in file.read():
+            return
+    raise EOFError("the end is missing")
+
+
+@contextmanager
+def muted(library: str, false_alarm: str) -> Iterator[None]:
+    """Drop one message that a library logs about sound files, while the block runs."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        return false_alarm not in record.getMessage()
+
+    logger = logging.getLogger(library)
+    logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        logger.removeFilter(passes)

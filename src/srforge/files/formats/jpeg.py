@@ -4,7 +4,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from srforge.files.formats.header import Header, exif_orientation
+from srforge.files.formats.header import Header, exif_orientation, require_end
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -12,19 +12,16 @@ def read_header(file: BinaryIO) -> Header:
     from PIL.JpegImagePlugin import JpegImageFile
 
     image = JpegImageFile(file)
-    scan = file.tell()
+    # libjpeg would paint the missing part of a cut-off file grey and carry on.
+    require_end(file, b"\xff\xd9", file.tell())
 
     def decode() -> np.ndarray:
         import imagecodecs
 
-        file.seek(0)
-        data = file.read()
-        # libjpeg would paint the missing part grey and carry on.
-        if data.rfind(b"\xff\xd9", scan) < 0:
-            raise EOFError("the end is missing")
         if image.mode == "CMYK":
             return np.array(image.convert("RGB"))
-        return imagecodecs.jpeg8_decode(data)
+        file.seek(0)
+        return imagecodecs.jpeg8_decode(file.read())
 
     return Header(
         image.height,

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from srforge.files.formats.header import Header
+from srforge.files.formats.header import Header, require_end
 
 BOXED, CODESTREAM = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"
 
@@ -20,6 +20,7 @@ def read_header(file: BinaryIO) -> Header:
             position += max(8, long_length if length == 1 else length)
         file.seek(position)
     right, bottom, left, top, channels, depth = struct.unpack(">8x4I16xHB", start)
+    require_end(file, b"\xff\xd9", position)
     size = 1 if depth & 0x7F < 8 else 2 if depth & 0x7F < 16 else 4
 
     def decode() -> np.ndarray:

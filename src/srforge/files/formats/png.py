@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from srforge.files.formats.header import Header, exif_orientation
+from srforge.files.formats.header import Header, exif_orientation, muted, require_end
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _GREY, _PALETTE = 0, 3
@@ -28,7 +28,8 @@ def read_header(file: BinaryIO) -> Header:
         header = bytearray(chunks[b"IHDR"])
         header[9] = _GREY if colour == _PALETTE else colour
         file.seek(start)
-        pixels = imagecodecs.png_decode(SIGNATURE + _chunk(b"IHDR", header) + file.read())
+        with muted("imagecodecs", "Interlace handling"):
+            pixels = imagecodecs.png_decode(SIGNATURE + _chunk(b"IHDR", header) + file.read())
         return pixels // (255 // (2**bits - 1)) if bits < 8 else pixels
 
     return Header(
@@ -47,10 +48,7 @@ def read_header(file: BinaryIO) -> Header:
 def _chunks_before_pixels(file: BinaryIO) -> dict[bytes, bytes]:
     """The chunks that bear on the pixels. The file is left at the first chunk of pixel data."""
     size = file.seek(0, 2)
-    file.seek(max(0, size - 12))
-    # Some programs append data of their own, so a file that ends otherwise is searched whole.
-    if b"IEND" not in file.read() and (file.seek(0) or b"IEND" not in file.read()):
-        raise EOFError("the end is missing")
+    require_end(file, b"IEND", 0)
     chunks = {}
     position = len(SIGNATURE)
     while True:

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from srforge.errors import BadFileError
-from srforge.files.formats.header import EXIF_ORIENTATION, Header
+from srforge.files.formats.header import EXIF_ORIENTATION, Header, muted
 
 GDAL_NODATA = 42113
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
@@ -16,9 +16,11 @@ _JPEG = (6, 7)
 def read_header(file: BinaryIO) -> Header:
     import tifffile
 
-    tiff = tifffile.TiffFile(file)
-    page = tiff.pages.first
-    pages = _pages(tiff, file)
+    # tifffile complains of float32's usual no-data value. The tag is read below instead.
+    with muted("tifffile", "GDAL_NODATA"):
+        tiff = tifffile.TiffFile(file)
+        pages = _pages(tiff, file)
+    page = pages[0]
     _check(page, pages, tiff.filehandle.size)
     shape = (page.imagelength, page.imagewidth, page.samplesperpixel * len(pages))
     # Unless told otherwise, tifffile stores an [H, W, C] array as H pages of W by C.

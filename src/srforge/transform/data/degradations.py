@@ -123,6 +123,12 @@ class JpegCompression(_Degradation):
                 f"JpegCompression needs 1 or 3 channels, not {images.shape[1]}. "
                 "Choose them with SelectChannels."
             ).at(self, "io.inputs")
+        # Noise may overshoot a little, but an image on another scale would come out white.
+        if images.mean() > 2:
+            raise BadValueError(
+                "JpegCompression needs values in [0, 1], but the image's mean is "
+                f"{images.mean():.4g}. Scale it first with Divide."
+            ).at(self, "io.inputs")
         qualities = (self._low + draws * (self._high - self._low + 1)).long().tolist()
         pixels = to_stored(images, torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
         decoded = [

@@ -96,14 +96,14 @@ class Softmax(Pointwise):
 
 
 class Threshold(Pointwise):
-    """1.0 above `threshold` and 0.0 elsewhere. NaN stays NaN, so that a fault is not hidden."""
+    """1.0 from `threshold` up, as the metrics count it, and 0.0 below. NaN stays NaN."""
 
     def __init__(self, threshold: float = 0.5) -> None:
         self.threshold = threshold
 
     def transform(self, image: Tensor) -> Tensor:
         image = floating(image).detach()
-        return torch.where(image.isnan(), image, image > self.threshold)
+        return torch.where(image.isnan(), image, image >= self.threshold)
 
 
 class IgnoreValue(Pointwise):

@@ -1,0 +1,318 @@
+import csv
+import json
+import struct
+import zlib
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image, ImageOps
+
+from srforge.errors import BadFileError
+from srforge.files import list_images, probe, read_image, to_float, write_image
+
+
+def read(path, kind="image"):
+    """The pixels as a NumPy [C, H, W], after checking that the header foretold them."""
+    raster = read_image(path, kind)
+    info = probe(path, kind)
+    assert (info.shape, info.dtype) == (raster.pixels.shape, raster.pixels.dtype)
+    return raster.pixels.numpy()
+
+
+def noise(*shape, dtype=np.uint8):
+    return np.random.default_rng(0).integers(np.iinfo(dtype).max, size=shape).astype(dtype)
+
+
+def test_png_suite(sample_data, caplog):
+    paths = list_images(sample_data / "formats" / "png")
+    assert len(paths) == 30
+    for path in paths:
+        pixels = read(path)
+        opaque = np.full_like(pixels[:1], np.iinfo(pixels.dtype).max)
+        order = {1: [0, 0, 0, 1], 2: [0, 0, 0, 1], 3: [0, 1, 2, 3], 4: [0, 1, 2, 3]}[len(pixels)]
+        rgba = np.concatenate([pixels, opaque])[order].transpose(1, 2, 0)
+        expected = (path.parent.parent / "png_expected" / f"{path.stem}.json").read_text()
+        assert rgba.ravel().tolist() == json.loads(expected), path.name
+        assert len(pixels) == {"0g": 1, "2c": 3, "3p": 3, "4a": 2, "6a": 4}[path.stem[4:6]]
+    assert not caplog.records
+
+
+def test_tiff_samples(sample_data, caplog):
+    folder = sample_data / "formats" / "tiff"
+    rows = list(csv.DictReader((folder / "expected.csv").read_text().splitlines()))
+    assert len(rows) == 14
+    for row in rows:
+        path = folder / row["file"]
+        pixels = read(path, "labels" if row["photometric"] == "PALETTE" else "image")
+        assert pixels.shape == tuple(int(row[key]) for key in ("bands", "height", "width"))
+        assert (pixels.dtype, np.isnan(pixels).sum()) == (row["dtype"], int(row["nan_count"]))
+        found = [f(pixels.astype(float)) for f in (np.nanmin, np.nanmax, np.nanmean)]
+        assert found == pytest.approx([float(row[key]) for key in ("min", "max", "mean")])
+        nodata = pytest.approx(float(row["nodata"]), nan_ok=True) if row["nodata"] else None
+        assert probe(path).nodata == nodata
+    assert not caplog.records
+    palette = folder / "shapes_lzw_palette.tif"
+    assert np.array_equal(read(palette).transpose(1, 2, 0), Image.open(palette).convert("RGB"))
+
+
+@pytest.mark.parametrize("name", ["float_nan", "float_raster_with_nodata", "rgb1"])
+@pytest.mark.filterwarnings("ignore")
+def test_validity_agrees_with_gdal(sample_data, name):
+    rasterio = pytest.importorskip("rasterio")
+    path = sample_data / "formats" / "tiff" / f"{name}.tif"
+    with rasterio.open(path) as source:
+        expected = source.read_masks() > 0
+    assert not expected.all()
+    assert np.array_equal(read_image(path).valid(), expected)
+
+
+def test_a_file_without_no_data_has_no_mask(tmp_path):
+    for dtype in (np.uint8, np.float32):
+        tifffile.imwrite(tmp_path / "a.tif", np.zeros((4, 5), dtype))
+        assert read_image(tmp_path / "a.tif").valid() is None
+
+
+def test_a_no_data_value_outside_the_type_masks_nothing(tmp_path):
+    write_image(tmp_path / "a.tif", torch.full((2, 2), 255, dtype=torch.uint8), nodata=-1)
+    assert read_image(tmp_path / "a.tif").valid() is None
+
+
+def test_camera_photographs_come_upright(sample_data):
+    first, *others = map(read, list_images(sample_data / "formats" / "jpeg_exif"))
+    assert first.shape == (3, 1200, 1800)
+    assert [np.abs(first.astype(np.int16) - other).mean() < 4 for other in others] == [True] * 3
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tif"])
+def test_every_orientation_for_images_masks_and_probes(tmp_path, suffix):
+    path = tmp_path / f"a{suffix}"
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[274] = orientation
+        Image.fromarray(noise(4, 6) // 128 * 255).save(path, exif=exif, lossless=True)
+        with path.open("rb") as file:
+            expected = np.array(ImageOps.exif_transpose(Image.open(file)).convert("L"))
+        assert expected.shape == ((6, 4) if orientation > 4 else (4, 6))
+        assert np.array_equal(read(path)[0], expected)
+        assert np.array_equal(read(path, "mask")[0], expected != 0)
+
+
+def test_damaged_exif_leaves_the_picture_as_stored(tmp_path):
+    Image.fromarray(noise(4, 6)).save(tmp_path / "a.jpg", exif=b"Exif\0\0not a directory")
+    assert read(tmp_path / "a.jpg").shape == (1, 4, 6)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "mode", "shown", "options"),
+    [
+        *[(".bmp", mode, mode, {}) for mode in ("L", "RGB")],
+        *[(suffix, "1", "L", {}) for suffix in (".bmp", ".png", ".tif")],
+        *[(suffix, "P", "RGB", {}) for suffix in (".bmp", ".png", ".tif")],
+        *[(s, m, m, {}) for s in (".jp2", ".j2k", ".tif") for m in ("L", "LA", "RGB", "RGBA")],
+        *[(".webp", m, m, {"lossless": flag}) for m in ("RGB", "RGBA") for flag in (True, False)],
+        (".png", "P", "RGBA", {"transparency": 3}),
+        (".jpg", "L", "L", {}),
+        (".JPEG", "RGB", "RGB", {"progressive": True}),
+        (".jpg", "CMYK", "RGB", {}),
+        (".tif", "1", "L", {"compression": "group4"}),
+        (".tif", "RGB", "RGB", {"compression": "jpeg"}),
+        (".tif", "RGB", "RGB", {"compression": "packbits"}),
+    ],
+)
+def test_agrees_with_pillow(tmp_path, suffix, mode, shown, options):
+    path = tmp_path / f"a{suffix}"
+    source = Image.fromarray(noise(9, 37, 4))
+    (source if "A" in mode else source.convert("RGB")).convert(mode).save(path, **options)
+    expected = np.atleast_3d(Image.open(path).convert(shown))
+    assert np.array_equal(read(path).transpose(1, 2, 0), expected)
+    assert (probe(path).alpha, probe(path).photograph) == ("A" in shown, True)
+
+
+def test_depth_and_sign_are_kept(tmp_path):
+    colour = noise(5, 6, 3, dtype=np.uint16)
+    colour[0, 0] = 40000
+    for name, data in [
+        ("a.png", imagecodecs.png_encode(colour)),
+        ("a.jp2", imagecodecs.jpeg2k_encode(colour, reversible=True)),
+    ]:
+        (tmp_path / name).write_bytes(data)
+        assert np.array_equal(read(tmp_path / name), colour.transpose(2, 0, 1))
+    tifffile.imwrite(tmp_path / "a.tif", np.full((2, 3), -0.25, np.float32))
+    assert (to_float(read_image(tmp_path / "a.tif").pixels) == -0.25).all()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"metadata": None},
+        {"imagej": True},
+        {"planarconfig": "separate", "compression": "zstd"},
+        {"planarconfig": "separate", "tile": (16, 16), "byteorder": ">"},
+        {"interleaved": True},
+        {"interleaved": True, "planarconfig": "contig", "compression": "lzw", "predictor": True},
+        {"interleaved": True, "planarconfig": "contig", "tile": (16, 16), "bigtiff": True},
+    ],
+    ids=str,
+)
+def test_thirteen_bands_in_any_layout(tmp_path, options):
+    bands = (1000 * np.arange(13)[:, None, None] + noise(13, 30, 40)).astype(np.uint16)
+    options = dict(options)
+    stored = bands.transpose(1, 2, 0) if options.pop("interleaved", False) else bands
+    tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    assert np.array_equal(read(tmp_path / "a.tif"), bands)
+    assert not probe(tmp_path / "a.tif").photograph
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.filterwarnings("ignore")
+def test_overviews_are_not_bands(tmp_path, count):
+    rasterio = pytest.importorskip("rasterio")
+    bands = noise(count, 64, 48)
+    with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 48, 64, count, dtype="uint8") as file:
+        file.write(bands)
+        file.build_overviews([2, 4])
+    assert np.array_equal(read(tmp_path / "a.tif"), bands)
+
+
+def test_white_is_zero_is_shown_inverted_but_labelled_as_stored(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.array([[0, 10]], np.uint8), photometric="miniswhite")
+    assert read(tmp_path / "a.tif").tolist() == [[[255, 245]]]
+    assert read(tmp_path / "a.tif", "labels").tolist() == [[[0, 10]]]
+
+
+def test_a_tiff_in_another_colour_space_is_refused(tmp_path):
+    Image.new("CMYK", (4, 4)).save(tmp_path / "a.tif")
+    with pytest.raises(BadFileError, match=r"a\.tif.*Convert it to RGB"):
+        read_image(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4, 8])
+def test_a_palette_gives_colours_or_indices(tmp_path, bits):
+    image = Image.fromarray(np.array([[0, 1]], np.uint8))
+    image.putpalette([0, 0, 0, 128, 0, 0])
+    image.save(tmp_path / "a.png", bits=bits)
+    assert read(tmp_path / "a.png")[:, 0, 1].tolist() == [128, 0, 0]
+    assert read(tmp_path / "a.png", "labels").tolist() == [[[0, 1]]]
+    image.putpalette([255, 255, 255, 0, 0, 0])
+    image.save(tmp_path / "a.png", bits=bits)
+    assert read(tmp_path / "a.png", "mask").tolist() == [[[True, False]]]
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "RGB", "RGBA"])
+def test_masks_and_labels_have_one_channel_however_they_were_saved(tmp_path, mode):
+    Image.fromarray(np.array([[0, 255]], np.uint8)).convert(mode).save(tmp_path / "a.png")
+    assert read(tmp_path / "a.png", "mask").tolist() == [[[False, True]]]
+    assert read(tmp_path / "a.png", "labels").tolist() == [[[0, 1 if mode == "1" else 255]]]
+
+
+@pytest.mark.parametrize("kind", ["mask", "labels"])
+def test_colours_are_not_taken_for_masks_or_labels(tmp_path, kind):
+    Image.new("RGB", (2, 2), (0, 200, 0)).save(tmp_path / "a.png")
+    with pytest.raises(BadFileError, match=r"a\.png.*in colour"):
+        read_image(tmp_path / "a.png", kind)
+
+
+def test_a_mask_drawn_in_alpha_alone_is_not_read_as_empty(tmp_path):
+    Image.fromarray(np.array([[[0, 0, 0, 0], [0, 0, 0, 255]]], np.uint8)).save(tmp_path / "a.png")
+    with pytest.raises(BadFileError, match=r"a\.png.*alpha"):
+        read_image(tmp_path / "a.png", "mask")
+
+
+def test_missing_values_in_a_mask_are_off(tmp_path):
+    write_image(tmp_path / "a.tif", torch.tensor([[0, 2, -9, torch.nan]]), nodata=-9)
+    assert read(tmp_path / "a.tif", "mask").tolist() == [[[False, True, False, False]]]
+
+
+def test_npy_layouts(tmp_path):
+    bands = noise(3, 20, 30).astype(">f4")
+    for stored in (bands, bands.transpose(1, 2, 0), np.asfortranarray(bands), bands[None]):
+        np.save(tmp_path / "a.npy", stored)
+        assert np.array_equal(read(tmp_path / "a.npy"), bands)
+    np.save(tmp_path / "a.npy", noise(20, 20, 30))
+    with pytest.raises(BadFileError, match="which axis"):
+        read_image(tmp_path / "a.npy")
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_nothing_is_unpickled(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([[Touch(tmp_path / "ran")]]))
+    with pytest.raises(BadFileError, match=r"a\.npy.*object"):
+        read_image(tmp_path / "a.npy")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "suffix", [".png", ".jpg", ".bmp", ".webp", ".jp2", ".tif", ".npy", ".tiff"]
+)
+def test_a_file_cut_anywhere_is_refused_by_name(tmp_path, suffix):
+    path = tmp_path / f"cut{suffix}"
+    if suffix == ".tiff":
+        with tifffile.TiffWriter(path) as pages:
+            for band in noise(5, 12, 12):
+                pages.write(band)
+    else:
+        write_image(path, torch.tensor(noise(3, 12, 12)), quality=90 if suffix == ".jpg" else None)
+    whole = path.read_bytes()
+    for length in [40, *range(0, len(whole) - 4, 13)]:
+        path.write_bytes(whole[:length])
+        for function in (probe, read_image):
+            with pytest.raises(BadFileError, match=path.name):
+                function(path)
+
+
+def test_a_flipped_bit_in_a_png_is_refused(tmp_path):
+    whole = imagecodecs.png_encode(noise(6, 6))
+    for position in range(len(whole) - 12):
+        damaged = bytearray(whole)
+        damaged[position] ^= 4
+        (tmp_path / "a.png").write_bytes(damaged)
+        with pytest.raises(BadFileError, match=r"a\.png"):
+            read_image(tmp_path / "a.png")
+
+
+def test_other_files_are_refused_by_name(tmp_path):
+    (tmp_path / "empty.png").touch()
+    (tmp_path / "page.png").write_text("<html>Not found</html>")
+    (tmp_path / "folder.png").mkdir()
+    for name, cause in [("empty", "is empty"), ("page", "not a PNG"), ("folder", ""), ("no", "")]:
+        with pytest.raises(BadFileError, match=rf"{name}\.png: .*{cause}"):
+            read_image(tmp_path / f"{name}.png")
+
+
+@pytest.mark.parametrize("format", ["png", "jpeg"])
+def test_a_wrong_suffix_and_appended_data_do_no_harm(tmp_path, format):
+    path = tmp_path / "a.bmp"
+    Image.fromarray(noise(4, 6)).save(path, format)
+    expected = np.array(Image.open(path))
+    path.write_bytes(path.read_bytes() + bytes(100))
+    assert np.array_equal(read(path)[0], expected)
+
+
+def test_an_oversized_header_is_refused_with_the_remedy(tmp_path):
+    data = bytearray(imagecodecs.png_encode(noise(4, 4)))
+    data[16:24] = struct.pack(">II", 100_000, 100_000)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    (tmp_path / "huge.png").write_bytes(data)
+    with pytest.raises(BadFileError, match=r"huge\.png.*SRFORGE_MAX_PIXELS=10000000000"):
+        read_image(tmp_path / "huge.png")
+    assert probe(tmp_path / "huge.png", max_pixels=10**10).width == 100_000
+
+
+def test_the_environment_moves_the_limit(tmp_path, monkeypatch):
+    tifffile.imwrite(tmp_path / "a.tif", noise(4, 5, 3))
+    monkeypatch.setenv("SRFORGE_MAX_PIXELS", "59")
+    with pytest.raises(BadFileError, match="limit of 59"):
+        read_image(tmp_path / "a.tif")
+    monkeypatch.setenv("SRFORGE_MAX_PIXELS", "60")
+    assert read(tmp_path / "a.tif").size == 60
