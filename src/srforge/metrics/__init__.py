@@ -1,6 +1,12 @@
 """Losses and scores: one class for both, bound to the fields of an entry."""
 
 from srforge.metrics.adapters import PyIQAAdapter, TorchMetricAdapter, adapt
+from srforge.metrics.adversarial import (
+    GANDiscriminatorLoss,
+    GANGeneratorLoss,
+    RaGANDiscriminatorLoss,
+    RaGANGeneratorLoss,
+)
 from srforge.metrics.classification import (
     MCC,
     BinaryCrossEntropy,
@@ -24,19 +30,33 @@ from srforge.metrics.classification import (
 )
 from srforge.metrics.containers import LossCombiner, LossScheduler
 from srforge.metrics.criterion import Criterion
-from srforge.metrics.image import ERGAS, MSSSIM, SAM, SSIM
+from srforge.metrics.image import (
+    ERGAS,
+    LPIPS,
+    MGE,
+    MSSSIM,
+    SAM,
+    SSIM,
+    TBE,
+    TotalVariation,
+    VGGFeatureLoss,
+)
 from srforge.metrics.masks import sum_and_count
 from srforge.metrics.metric import Metric
 from srforge.metrics.metric_entry import MetricEntry
 from srforge.metrics.protocols import PHOTOGRAPHIC_PROTOCOLS, PROTOCOLS, ScoringProtocol, protocol
 from srforge.metrics.regression import L1, MSE, PSNR, Charbonnier
+from srforge.metrics.regularization import Regularizer
 from srforge.metrics.scores import MetricScores
+from srforge.metrics.wrappers import CorrectedLoss, UncertaintyLoss
 from srforge.ops.masking import erode_mask
 
 __all__ = [
     "ERGAS",
     "L1",
+    "LPIPS",
     "MCC",
+    "MGE",
     "MSE",
     "MSSSIM",
     "PHOTOGRAPHIC_PROTOCOLS",
@@ -44,11 +64,13 @@ __all__ = [
     "PSNR",
     "SAM",
     "SSIM",
+    "TBE",
     "BinaryCrossEntropy",
     "Charbonnier",
     "ConfusionCount",
     "ConfusionMetric",
     "ConfusionRatio",
+    "CorrectedLoss",
     "Counts",
     "Criterion",
     "CrossEntropy",
@@ -56,6 +78,8 @@ __all__ = [
     "F1Score",
     "FalseNegatives",
     "FalsePositives",
+    "GANDiscriminatorLoss",
+    "GANGeneratorLoss",
     "IoU",
     "JaccardLoss",
     "LossCombiner",
@@ -65,13 +89,19 @@ __all__ = [
     "MetricScores",
     "Precision",
     "PyIQAAdapter",
+    "RaGANDiscriminatorLoss",
+    "RaGANGeneratorLoss",
     "Recall",
+    "Regularizer",
     "ScoringProtocol",
     "TorchMetricAdapter",
+    "TotalVariation",
     "TrueNegatives",
     "TruePositives",
     "TverskyIndex",
     "TverskyLoss",
+    "UncertaintyLoss",
+    "VGGFeatureLoss",
     "adapt",
     "erode_mask",
     "protocol",

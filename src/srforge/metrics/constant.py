@@ -18,10 +18,10 @@ class Constant:
 
     def like(self, tensor: Tensor) -> Tensor:
         """The numbers in the type and on the device of `tensor`."""
-        if torch.compiler.is_compiling():
-            return self._values.to(tensor.device, tensor.dtype)
         key = (tensor.device, tensor.dtype)
         if key not in self._copies:
+            if torch.compiler.is_compiling():
+                return self._values.to(*key)
             with torch.inference_mode(False):  # A copy made while validating must train later.
-                self._copies[key] = self._values.to(tensor.device, tensor.dtype)
+                self._copies[key] = self._values.to(*key)
         return self._copies[key]

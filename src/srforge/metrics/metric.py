@@ -192,6 +192,10 @@ class Metric(Bindable, Criterion):
         """The result for settled tensors. `memo` is shared by the members of a combiner."""
         if self.traits.measure:
             return self.measure(**inputs)
+        return self.score_by_stages(inputs)
+
+    def score_by_stages(self, inputs: dict[str, Any]) -> Measurement:
+        """The result of `pointwise` or `calculate_score` for settled tensors."""
         return self._run_stages(prepare(inputs, self.labels, not self.traits.calculate_score))
 
     def _entry(self, inputs: dict[str, Any], memo: Memo) -> MetricEntry:

@@ -93,14 +93,13 @@ def _photographic(name: str, scale: int | None, levels: int) -> ScoringProtocol:
 
 def _probav(levels: int | None) -> ScoringProtocol:
 
-
     metrics = [
         CorrectedLoss(base, border=_PROBAV_BORDER, name=f"c{base.name}")
         for base in (PSNR(), SSIM())
     ]
     method = (
-        f"as in ESA's PROBA-V challenge: the best of all shifts up to {_PROBAV_BORDER} pixels, over "
-        f"clear pixels, with the mean brightness difference removed; {_scaling(levels)}"
+        f"as in ESA's PROBA-V challenge: the best of all shifts up to {_PROBAV_BORDER} pixels, "
+        f"over clear pixels, with the mean brightness difference removed; {_scaling(levels)}"
     )
     facts = {"crop_border": _PROBAV_BORDER, "levels": levels or None}
     return ScoringProtocol("probav", metrics, UnitRange(levels or 0), method, **facts)

@@ -90,9 +90,9 @@ class Adapter(Metric):
             raise
         except Exception as error:
             shapes = " and ".join(str(list(tensor.shape)) for tensor in tensors)
+            subject = f"inputs of shape {shapes}" if shapes else "its pooled states"
             raise LibraryError(
-                f"{self.name} ({self.library}) failed on {f'shape {shapes}' if shapes else 'an epoch'}"
-                f": {type(error).__name__}: {error}"
+                f"{self.name} ({self.library}) failed on {subject}: {type(error).__name__}: {error}"
             ).at(self) from error
 
     def by_image(self, call: Callable[..., Any], *tensors: Tensor) -> Iterator[Any]:

@@ -109,7 +109,7 @@ class ConfusionMetric(Metric):
     def score_settled(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         if self.traits.measure:
             return self.measure(**inputs, memo=memo)
-        return super().score_settled(inputs, memo)
+        return self.score_by_stages(inputs)
 
     def _cut(self) -> float:
         """The threshold on the scale of `x`, which spares hard metrics the sigmoid."""

@@ -12,7 +12,7 @@ from srforge.errors import BadValueError
 from srforge.metrics.checks import Check, check_range
 from srforge.metrics.classification.probabilities import check_probabilities, extremes
 from srforge.metrics.constant import Constant
-from srforge.metrics.masks import across_channels
+from srforge.metrics.masks import across_channels, fit_mask
 from srforge.metrics.metric import Metric
 from srforge.metrics.options import check_not_negative, check_positive
 from srforge.metrics.traits import MASK
@@ -107,16 +107,19 @@ class CrossEntropy(_CrossEntropy):
         self._weights = Constant(self.class_weights or ())
 
     def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        inputs = super().settle(inputs)
-        self._target(inputs["x"], inputs["y"])
-        mask = inputs.get(MASK)
-        return inputs if mask is None else inputs | {MASK: across_channels(mask)}
+        super().settle(inputs | {MASK: None})
+        x, mask = inputs["x"], inputs.get(MASK)
+        self._target(x, inputs["y"])
+        if mask is None:
+            return inputs
+        return inputs | {MASK: across_channels(fit_mask(mask, x.shape, self.name, x.ndim - 2))}
 
     def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
         y = self._target(x, y)
         weights = None if self.class_weights is None else self._weights.like(x)
         if y.shape == x.shape:
-            terms = y * (x.log_softmax(1) if self.from_logits else x.clamp_min(self.eps).log())
+            logs = x.log_softmax(1) if self.from_logits else x.clamp_min(self.eps).log()
+            terms = y.to(x.dtype) * logs
             if weights is not None:
                 terms = terms * weights.view(-1, *[1] * (x.ndim - 2))
             return -terms.sum(1, keepdim=True)

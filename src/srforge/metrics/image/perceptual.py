@@ -1,0 +1,179 @@
+"""Distances between the features that a pretrained network finds in two images."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from srforge.errors import BadValueError, one_of, require
+from srforge.files import to_float
+from srforge.metrics.checks import Check, check_range
+from srforge.metrics.constant import Constant
+from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
+from srforge.metrics.image.backbone import Backbone
+from srforge.metrics.memo import Memo
+from srforge.metrics.metric import Measurement, Metric
+from srforge.metrics.options import check_positive, check_size
+from srforge.metrics.roots import root
+from srforge.metrics.traits import MASK
+from srforge.ops.precision import promote
+
+# torchvision's name for each network, the layers that are compared, and the smallest image.
+_LPIPS_NETWORKS = {
+    "alex": ("alexnet", (1, 4, 7, 9, 11), 31),
+    "vgg": ("vgg16", (3, 8, 15, 22, 29), 16),
+    "squeeze": ("squeezenet1_1", (1, 4, 7, 9, 10, 11, 12), 17),
+}
+_VGG_BLOCKS = {"vgg19": (2, 2, 4, 4, 4), "vgg16": (2, 2, 3, 3, 3)}
+
+
+class _FeatureDistance(Metric):
+    """A sum of distances at several depths. Its map spreads each over the pixels that it covers."""
+
+    best_min = True
+    backbone: Backbone
+    smallest: int
+
+    def distance(self, depth: int, x: Tensor, y: Tensor) -> Tensor:
+        """`[B, 1, h, w]`: the distance of the features at one of the tapped layers."""
+        raise NotImplementedError
+
+    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        inputs = super().settle(inputs)
+        x = inputs["x"]
+        check_size(self.name, x, self.smallest)
+        if x.ndim != 4 or x.shape[1] not in (1, 3):
+            raise BadValueError(
+                f"{self.name} takes grey or RGB images, [B, 1 or 3, H, W], but x has shape "
+                f"{list(x.shape)}. Select three channels, or pass a dict of bands."
+            ).at(self, "io")
+        return inputs | {n: to_float(inputs[n]) for n in "xy" if not inputs[n].is_floating_point()}
+
+    def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
+        message = f"{self.name} takes images in [0, 1], but the target has values above 10."
+        return check_range(inputs["y"].detach().amax(), -math.inf, LARGEST_UNIT_VALUE, message)
+
+    def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
+        maps = [_spread(_spread(d, 2, x.shape[2]), 3, x.shape[3]) for d in self._distances(x, y)]
+        return sum(maps[1:], maps[0])
+
+    def score_settled(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
+        plain_mean = inputs[MASK] is None and (self.aggregate, self.reduction) == ("macro", "mean")
+        if plain_mean and self.traits.measure:
+            return self.measure(**inputs)
+        return self.score_by_stages(inputs)
+
+    def measure(self, x: Tensor, y: Tensor, y_mask: None) -> Measurement:
+        """The unmasked mean, which needs no map."""
+        x, y = promote(x, y)
+        checks = self.check_values({"y": y})
+        means = [distance.mean((1, 2, 3)) for distance in self._distances(x, y)]
+        return Measurement(sum(means[1:], means[0]), None, checks)
+
+    def _distances(self, x: Tensor, y: Tensor) -> list[Tensor]:
+        trains = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)
+        with _full_precision(x.is_cuda and not trains and not torch.compiler.is_compiling()):
+            pairs = zip(self.backbone(x), self.backbone(y), strict=True)
+            return [self.distance(depth, *pair) for depth, pair in enumerate(pairs)]
+
+
+class LPIPS(_FeatureDistance):
+    """Learned perceptual distance (Zhang et al. 2018, version 0.1) of RGB images in [0, 1].
+
+    `net` is `alex`, `vgg` or `squeeze`. `weights` is a file or a Hugging Face repository with
+    that network's ImageNet weights, such as `timm/vgg16.tv_in1k`; unset, they are torchvision's.
+    The linear layers come from the `lpips` package. Masked pixels are black in both images.
+    """
+
+    def __init__(self, net: str = "alex", weights: str | Path | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        one_of("LPIPS", "net", net, _LPIPS_NETWORKS)
+        network, taps, self.smallest = _LPIPS_NETWORKS[net]
+        file = Path(require("lpips", "LPIPS").__path__[0], "weights", "v0.1", f"{net}.pth")
+        linear = torch.load(file, map_location="cpu", weights_only=True)
+        self._linear = [Constant(linear[f"lin{k}.model.1.weight"]) for k in range(len(taps))]
+        self.net, self.backbone = net, Backbone("LPIPS", network, taps, weights)
+
+    def distance(self, depth: int, x: Tensor, y: Tensor) -> Tensor:
+        difference = torch.addcmul(x * _inverse_length(x), y, _inverse_length(y), value=-1)
+        return F.conv2d(difference.square(), self._linear[depth].like(x))
+
+
+class VGGFeatureLoss(_FeatureDistance):
+    """The perceptual loss (Johnson et al. 2016): the mean distance of VGG features.
+
+    `layers` is a name such as `conv5_4` (before the activation) or `relu2_2`, a list of names, or
+    a mapping from names to weights. Unset, it is the last convolution, as in ESRGAN. `criterion`
+    is `l1` or `l2`. Images and `weights` are as for `LPIPS`.
+    """
+
+    def __init__(
+        self,
+        net: str = "vgg19",
+        layers: str | Sequence[str] | Mapping[str, float] | None = None,
+        criterion: str = "l1",
+        weights: str | Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        one_of("VGGFeatureLoss", "net", net, _VGG_BLOCKS)
+        one_of("VGGFeatureLoss", "criterion", criterion, ("l1", "l2"))
+        names = list(_vgg_layers(_VGG_BLOCKS[net]))
+        layers = layers or names[-3]
+        if not isinstance(layers, Mapping):
+            layers = dict.fromkeys([layers] if isinstance(layers, str) else layers, 1.0)
+        for layer, factor in layers.items():
+            one_of("VGGFeatureLoss", "layers", layer, names)
+            check_positive("VGGFeatureLoss", f"layers.{layer}", factor)
+        taps = sorted(map(names.index, layers))
+        self.net, self.criterion = net, criterion
+        self._factors = [layers[names[tap]] for tap in taps]
+        self.smallest = 2 ** sum(name.startswith("pool") for name in names[: taps[-1] + 1])
+        self.backbone = Backbone("VGGFeatureLoss", net, taps, weights)
+
+    def distance(self, depth: int, x: Tensor, y: Tensor) -> Tensor:
+        errors = (x - y).abs() if self.criterion == "l1" else (x - y).square()
+        return errors.mean(1, keepdim=True) * self._factors[depth]
+
+
+def _vgg_layers(blocks: Sequence[int]) -> Iterator[str]:
+    for block, convolutions in enumerate(blocks, 1):
+        for index in range(1, convolutions + 1):
+            yield from (f"conv{block}_{index}", f"relu{block}_{index}")
+        yield f"pool{block}"
+
+
+def _inverse_length(features: Tensor) -> Tensor:
+    return 1 / (root(features.square().sum(1, keepdim=True)) + 1e-10)
+
+
+def _spread(values: Tensor, axis: int, size: int) -> Tensor:
+    """Enlarge one axis by area. Unlike other interpolation, this keeps the mean at any ratio."""
+    cells = values.shape[axis]
+    if cells == size:
+        return values
+    starts = torch.arange(size, device=values.device) * cells
+    first = starts // size
+    overhang = (starts + cells - (first + 1) * size).clamp_min(0).to(values.dtype) / cells
+    second = (first + 1).clamp_max(cells - 1)
+    neighbours = (values.index_select(axis, index) for index in (first, second))
+    return torch.lerp(next(neighbours), next(neighbours), overhang.view(-1, *[1] * (3 - axis)))
+
+
+@contextmanager
+def _full_precision(wanted: bool) -> Iterator[None]:
+    """Keep cuDNN from TF32, whose ten bits would show in a reported score."""
+    if not wanted:
+        yield
+        return
+    convolutions: Any = torch.backends.cudnn.conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
