@@ -50,8 +50,8 @@ class Dataset:
     _not_in_key: ClassVar[frozenset[str]] = frozenset({"transforms", "_cache"})
 
     def __init__(self, transforms: Transforms = None, cache_dir: str | Path | None = None) -> None:
-        listed = transforms if isinstance(transforms, Sequence) else (transforms,)
-        self.transforms = () if transforms is None else tuple(listed)
+        if transforms is not None:
+            self.transforms = (*transforms,) if isinstance(transforms, Sequence) else (transforms,)
         for position, transform in enumerate(self.transforms):
             if not callable(transform):
                 raise BadTypeError(

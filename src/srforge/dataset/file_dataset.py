@@ -112,7 +112,7 @@ class FileDataset(Dataset):
         for key, info in self._survey.typical.items():
             reader = self._readers[key[0]]
             image = reader.kind == "image"
-            how = {
+            how: dict[str, Any] = {
                 "kind": reader.kind,
                 "dtype": str(info.dtype).removeprefix("torch."),
                 "max_value": full_scale(info.dtype, reader.max_value) if image else None,

@@ -68,7 +68,7 @@ class ImageFolders(FileDataset):
             name: {(field,): (path,) for field, path in pairs[name].items()}
             for name in selected(pairs, include, exclude)
         }
-        super().__init__(samples, readers, aligned, transforms, cache_dir)  # type: ignore[arg-type]
+        super().__init__(samples, readers, aligned, transforms, cache_dir)
 
     @property
     def _makes_lr(self) -> bool:

@@ -55,7 +55,8 @@ class LazyDataset(FileDataset):
         folders = _sample_folders(Path(root).expanduser(), depth)
         samples = {}
         for name in selected(folders, include, exclude):
-            listing, files = cache(_images), {}
+            listing = cache(_images)
+            files: dict[Key, list[Path]] = {}
             for field, spec in mappings.items():
                 find = partial(_matches, folders[name], field, listing)
                 files |= self._find(field, spec, find, folders[name])

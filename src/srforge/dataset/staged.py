@@ -57,7 +57,7 @@ class Staged:
 def apply(transforms: Sequence[Transform], entry: Entry) -> Entry:
     """Run transforms in turn."""
     if transforms and entry.get("name") is None and is_batch(entry):
-        entry = Entry(entry, name="sample")  # A name tells a stack of frames from a batch.
+        entry = Entry({**entry, "name": "sample"})  # A name tells a frame stack from a batch.
     for transform in transforms:
         entry = as_entry(transform(entry), f"The transform {type(transform).__name__}")
     return entry

@@ -78,9 +78,9 @@ class Survey:
         }
         ratios = {shape: _ratios(dict(shape)) for shape in set(shapes.values())}
         votes = Counter(
-            found
+            fit
             for shape in shapes.values()
-            if (found := ratios[shape]) and _agrees(dict(found), prescribed)
+            if (fit := ratios[shape]) and _agrees(dict(fit), prescribed)
         )
         usual = votes.most_common(1)[0][0] if votes else None
         expected = dict(usual or ((dotted(key), ratio) for key, ratio in prescribed.items()))
