@@ -23,7 +23,7 @@ Supplies = Mapping[str, Callable[[], Any]]
 class Builder:
     """Builds plain values in which references are `Reference` objects. It reads no `${...}`.
 
-    A subclass may write `supplies` to fill in options, and `find` to limit the targets.
+    A subclass may write `supplies` and `adjust` to fill in options, and `find` to limit targets.
     """
 
     def __init__(self, tree: dict[Any, Any], source: Source, folders: Sequence[Path] = ()) -> None:
@@ -31,7 +31,7 @@ class Builder:
         self.built: dict[KeyPath, Any] = {}
         self._failed: dict[KeyPath, UserError] = {}
         self._active: list[KeyPath] = []
-        self._paths: dict[int, KeyPath] = {}
+        self._paths: dict[int, tuple[KeyPath, object]] = {}  # Holding an object keeps its id.
 
     def find(self, name: Any) -> Callable[..., Any]:
         """The class or function that a `_target` names."""
@@ -40,6 +40,22 @@ class Builder:
     def supplies(self, path: KeyPath, target: Callable[..., Any]) -> Supplies:
         """Makers of options, used where the target has them and the node leaves them out."""
         return {}
+
+    def adjust(self, path: KeyPath, params: dict[str, Any]) -> None:
+        """A last chance to change the options with which a node is built."""
+
+    def origin(self, *path: Any) -> KeyPath:
+        """Where the object for a path is written, once references are followed."""
+        value = at(self.tree, path)
+        return (
+            self.origin(*value.path) if isinstance(value, Reference) and not value.method else path
+        )
+
+    def again(self, path: KeyPath, supplies: Supplies) -> Any:
+        """Another object from the same node, with other options supplied."""
+        path = self.origin(*path)
+        with self.locating(*path):
+            return self._object(at(self.tree, path), path, supplies)
 
     def get(self, *path: Any) -> Any:
         """The one object for a path. It raises every mistake below that path at once."""
@@ -61,7 +77,7 @@ class Builder:
 
     def path_of(self, component: object) -> KeyPath | None:
         """The node that built an object, or the object that it is a part of."""
-        return self._paths.get(id(component))
+        return self._paths.get(id(component), (None,))[0]
 
     def locate(self, error: UserError, otherwise: KeyPath | None = None) -> UserError:
         """Add the place of the component that an error blames, or else the place `otherwise`."""
@@ -98,7 +114,7 @@ class Builder:
         problems.raise_any()
         return parts if isinstance(value, dict) else list(parts.values())
 
-    def _object(self, node: dict[Any, Any], path: KeyPath) -> Any:
+    def _object(self, node: dict[Any, Any], path: KeyPath, extra: Supplies | None = None) -> Any:
         problems = Problems(self.locate(error, path) for error in _stray_keys(node))
         blocks: dict[str, Any] = {}
         for key in ("params", "io", "adapt"):
@@ -107,7 +123,7 @@ class Builder:
         with problems.collecting(), self.locating(*path, "_target"):
             target = self.find(self.get(*path, "_target"))
             options = Options.of(target)
-            supplies = self.supplies(path, target)
+            supplies = {**self.supplies(path, target), **(extra or {})}
             # Options are checked as written, even if building one of them failed.
             written = node.get("params") if isinstance(node.get("params"), dict) else None
             params = dict(written or blocks.get("params") or {})
@@ -127,10 +143,11 @@ class Builder:
                 with problems.collecting():
                     params[name] = make()
         problems.raise_any()
+        self.adjust(path, params)
         built = _bind(_adapt(_call(target, options.owner, params), adapter), node, blocks["io"])
         for part in [built, *_parts(built)]:
             if not isinstance(part, int | float | str | None):
-                self._paths.setdefault(id(part), path)
+                self._paths.setdefault(id(part), (path, part))
         return built
 
     def _block(self, node: dict[Any, Any], path: KeyPath) -> dict[Any, Any]:

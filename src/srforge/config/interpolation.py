@@ -15,6 +15,7 @@ from srforge.errors import UserError
 _PLAIN = re.compile(r"(?<!\\)\$\{\s*(\.*)([^\s${}:'\"\\]+)\s*\}")
 _MAX_CHAIN = 3 * MAX_DEPTH
 _CHARACTERS_PER_VALUE = 50
+_VALUES_PER_PARSE = 20  # OmegaConf parses text again at each use, which is slow.
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Interpolation:
             self.copies[path] = target
             return result
         parts = [self._expand(self._target(match, path)) for match in _PLAIN.finditer(text)]
-        size = 1 + len(text) // _CHARACTERS_PER_VALUE + sum(size for _, size in parts)
+        size = _VALUES_PER_PARSE + len(text) // 5 + sum(size for _, size in parts)
         broken = [part for part, _ in parts if isinstance(part, Broken)]
         if broken or size > MAX_VALUES:
             return (broken[0] if broken else None), size

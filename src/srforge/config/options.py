@@ -36,7 +36,8 @@ class Options:
             elif not signature:
                 break  # A base without options is not where the keywords go.
             parameters |= {p.name: p for p in named if p.name not in parameters}
-            passes_on = any(p.kind is p.VAR_KEYWORD for p in signature)
+            # `**unknown` is how a base class collects keywords in order to refuse them.
+            passes_on = any(p.kind is p.VAR_KEYWORD and p.name != "unknown" for p in signature)
             if not passes_on:
                 break
         return cls(getattr(target, "__name__", str(target)), parameters, required, passes_on)

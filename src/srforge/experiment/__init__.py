@@ -1,0 +1,23 @@
+"""A config becomes a run: defaults, checks, the run folder, templates and the demo."""
+
+from srforge.experiment.assembly import Experiment
+from srforge.experiment.checks import Checked, check
+from srforge.experiment.demonstration import Demo, demo
+from srforge.experiment.model_file import LoadedModel, UntrustedModelError, load_model
+from srforge.experiment.run import Run, train
+from srforge.experiment.starters import TEMPLATES, init
+
+__all__ = [
+    "TEMPLATES",
+    "Checked",
+    "Demo",
+    "Experiment",
+    "LoadedModel",
+    "Run",
+    "UntrustedModelError",
+    "check",
+    "demo",
+    "init",
+    "load_model",
+    "train",
+]

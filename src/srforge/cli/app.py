@@ -1,0 +1,57 @@
+"""The list of commands, and what becomes of their errors."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from srforge.cli import start, train
+from srforge.cli.output import notices
+from srforge.errors import UserError
+
+COMMANDS = (start.demo, start.init, train.check, train.train)
+
+MISTAKE = 2
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    tokens = list(sys.argv[1:] if arguments is None else arguments)
+    debug = "--debug" in tokens
+    try:
+        with notices():
+            _app()([token for token in tokens if token != "--debug"])
+    except CycloptsError as error:
+        print(f"{error}\nAdd --help to see what is accepted.", file=sys.stderr)
+        return MISTAKE
+    except (UserError, OSError) as error:
+        if debug or isinstance(error, BrokenPipeError):
+            raise
+        print(error, file=sys.stderr)
+        if option := getattr(error, "remedy_option", None):
+            print(f"  {shlex.join(['srforge', *tokens, option])}", file=sys.stderr)
+        return MISTAKE if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        if debug:
+            raise
+        return INTERRUPTED
+    return 0
+
+
+def _app() -> App:
+    app = App(
+        name="srforge",
+        help="Train and judge super-resolution and other dense-prediction models.",
+        help_epilogue="Add --debug to any command to see the traceback of an error.",
+        help_format="plaintext",
+        default_parameter=Parameter(negative=()),
+        exit_on_error=False,
+        print_error=False,
+        suppress_keyboard_interrupt=False,
+        result_action="return_none",
+    )
+    for position, command in enumerate(COMMANDS):
+        app.command(command, sort_key=position)
+    return app

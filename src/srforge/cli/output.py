@@ -1,0 +1,45 @@
+"""What commands print: notices on standard error, results on standard output."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+
+def is_main_process() -> bool:
+    """False for all but the first of the processes that torchrun starts."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # A progress display swaps sys.stderr while it runs, so it is looked up each time.
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def notices() -> Iterator[None]:
+    """Print what the package logs inside the block."""
+    logger, handler = logging.getLogger("srforge"), _Notices()
+    level = logger.level
+    logger.setLevel(logging.INFO if is_main_process() else logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def table(rows: Sequence[Sequence[str]], labels: int = 1) -> str:
+    """Aligned columns: the first `labels` to the left and the rest to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < labels else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    )

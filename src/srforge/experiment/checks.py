@@ -1,0 +1,148 @@
+"""Every mistake in a config and its data, found before anything is trained or written."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from srforge.config.source import KeyPath, dotted
+from srforge.dataset import Dataset
+from srforge.errors import UserError
+from srforge.experiment.assembly import Experiment
+from srforge.experiment.data_checks import FieldFacts, read_all, refuse_unmasked
+from srforge.experiment.defaults import PARTS
+from srforge.experiment.trial import diagnose, metrics_of
+from srforge.files.weights import load_weights
+from srforge.models import GANModel
+from srforge.training import TrainingEpochRunner
+
+_FILES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What a sound config builds: each dataset's size and fields, and the model's size."""
+
+    samples: dict[str, int]
+    fields: dict[str, dict[str, FieldFacts]]
+    model: str
+    parameters: int
+    steps_per_epoch: int
+    epochs: int
+
+
+def check(config: str | Path, overrides: Iterable[str] = ()) -> Checked:
+    """Build everything, read every sample and try a batch. Raises all mistakes at once.
+
+    With more than one, the error is a `ManyProblemsError`, whose `problems` lists them.
+    """
+    experiment = Experiment(config, overrides)
+    build(experiment)
+    warm_start(experiment)
+    sound = check_data(experiment)
+    fields = {dotted(path[1:]): read_all(experiment, path) for path in sound}
+    try_batches(experiment, sound)
+    experiment.problems.raise_any()
+    return Checked(
+        {dotted(path[1:]): len(experiment.dataset(path)) for path in sound},
+        fields,
+        experiment.network.binding.owner,
+        sum(parameter.numel() for parameter in experiment.network.parameters()),
+        len(experiment.training_batches),
+        experiment.training.epochs,
+    )
+
+
+def build(experiment: Experiment) -> None:
+    """Build every part, and note what cannot be built or is given in vain."""
+    problems = experiment.problems
+    # The model comes first, so that its initial weights depend on the seed alone.
+    with problems.collecting():
+        experiment.model  # noqa: B018
+    with problems.collecting():
+        experiment.get("trainer")
+        _refuse_idle_parts(experiment)
+    for key in (*PARTS, "prediction_transforms"):
+        if key in experiment.given_keys and key in experiment.tree:
+            with problems.collecting():
+                experiment.get(key)
+    for path in experiment.dataset_paths():
+        with problems.collecting():
+            experiment.dataset(path)
+
+
+def warm_start(experiment: Experiment) -> None:
+    """Give the model the weights that `training.init_from` names."""
+    if (path := experiment.training.init_from) is not None:
+        with experiment.problems.collecting(), experiment.locating("training", "init_from"):
+            load_weights(experiment.network, Path(path).expanduser())
+
+
+def check_data(experiment: Experiment) -> list[KeyPath]:
+    """Note what the headers of the files reveal. Returns the datasets that could be built."""
+    built = []
+    for path in experiment.dataset_paths():
+        with experiment.problems.collecting(), experiment.locating(*path):
+            dataset = experiment.dataset(path)
+            built.append(path)
+            found = dataset.problems() if isinstance(dataset, Dataset) else []
+            experiment.problems.add(*(experiment.locate(e, path) for e in found[:_FILES_SHOWN]))
+            if more := found[_FILES_SHOWN:]:
+                message = f"{len(more)} more files have problems, which are not listed."
+                experiment.problems.add(experiment.source.error(path, message))
+            for metric in metrics_of(experiment, path):
+                with experiment.problems.collecting(), experiment.locating(*path):
+                    refuse_unmasked(metric, dataset, dotted(path))
+    return built
+
+
+def try_batches(experiment: Experiment, datasets: list[KeyPath]) -> None:
+    """Try a batch of each kind. If that fails or cannot be done, try each metric on its own."""
+    problems = experiment.problems
+    if ("dataset", "training") in datasets:
+        with problems.collecting(), experiment.locating("dataset", "training"):
+            _prepare(experiment)
+    failure: Exception | None = None
+    if not problems:
+        try:
+            with experiment.locating("loss" if "loss" in experiment.tree else "trainer"):
+                batches = experiment.training_batches, experiment.validation_batches
+                experiment.get("trainer").check(*batches)
+        except Exception as error:
+            failure = error
+    # The trainer does not see the test sets.
+    for path in datasets if failure or problems else datasets[2:]:
+        diagnose(experiment, path)
+    if failure and not problems:
+        raise failure
+
+
+def _prepare(experiment: Experiment) -> None:
+    try:
+        experiment.training_batches.prepare()
+    except UserError as error:
+        if error.component is None and re.search("patch.size|a patch", str(error)):
+            experiment.source.place(error, ("training", "patch_size"))
+        raise
+
+
+def _refuse_idle_parts(experiment: Experiment) -> None:
+    trainer, source = experiment.get("trainer"), experiment.source
+    for key in PARTS:
+        given = key in experiment.given_keys and experiment.tree.get(key) is not None
+        idle = given and experiment.origin(key) not in experiment.built
+        if idle and key not in experiment.mentioned():
+            message = (
+                f"Nothing uses {key}: the trainer or a runner has its own in params. Keep one."
+            )
+            experiment.problems.add(source.error((key,), message))
+    if set(trainer.model.parameters()) != set(experiment.model.parameters()):
+        message = "This is another object than the config's model. Write ${ref:model}, or omit it."
+        raise source.error(("trainer", "params", "model"), message)
+    plain_runner = type(trainer.training_epoch_runner) is TrainingEpochRunner
+    if isinstance(trainer.model, GANModel) and plain_runner:
+        raise source.error(
+            ("model", "_target"),
+            "A GANModel needs training_runner: {_target: GANTrainingRunner, params: ...}, or its "
+            "discriminator is never trained. `srforge init gan` writes an example.",
+        )

@@ -1,0 +1,58 @@
+"""The top-level keys of an experiment, and what stands in for those that are left out."""
+
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from srforge.config import ConfigResolver
+from srforge.config.loading import create, source_of
+from srforge.config.source import Problems
+from srforge.errors import did_you_mean
+from srforge.experiment.settings import System, Training
+
+DEFAULT_NODES: dict[str, Any] = {
+    "optimizer": {"_target": "srforge.training.default_optimizer"},
+    "lr_scheduler": {"_target": "srforge.training.WarmupCosine"},
+    "training_runner": {"_target": "srforge.training.TrainingEpochRunner"},
+    "validation_runner": {"_target": "srforge.training.ValidationEpochRunner"},
+    "trainer": {"_target": "srforge.training.PyTorchTrainer"},
+}
+# What the trainer is made of. Giving one of these that it does not use is a mistake.
+PARTS = (
+    *("model", "loss", "validation_metrics", "postprocessing"),
+    *("hooks", "stop_condition", "tracker"),
+    *DEFAULT_NODES,
+)
+KEYS = ("dataset", "training", "system", "prediction_transforms", *PARTS)
+
+
+def with_defaults(config: DictConfig) -> DictConfig:
+    """The config with a node for each part that it leaves out."""
+    tree: Any = OmegaConf.to_container(config, resolve=False)
+    if tree.get("validation_metrics") is None:
+        tree.pop("validation_metrics", None)
+        if "loss" in tree:
+            tree["validation_metrics"] = "${ref:loss}"
+    for key, node in DEFAULT_NODES.items():
+        constant_rate = key == "lr_scheduler" and key in tree
+        if tree.get(key) is None and not constant_rate:
+            tree[key] = node
+    return create(tree, source_of(config))
+
+
+def refuse_unknown_keys(resolver: ConfigResolver, problems: Problems) -> None:
+    """A top-level key that means nothing, and that nothing refers to, is likely a typo."""
+    used = {*KEYS, *resolver.mentioned()}
+    for key in map(str, resolver.tree):
+        if key not in used and not key.startswith("_"):
+            hint = did_you_mean(key, KEYS) or _home_of(key)
+            message = (
+                f"Nothing uses {key!r}.{hint} To keep a key of your own, refer to it with "
+                f"${{{key}}} or start its name with _."
+            )
+            problems.add(resolver.source.error((key,), message))
+
+
+def _home_of(key: str) -> str:
+    homes = [kind.__name__.lower() for kind in (Training, System) if key in kind.__annotations__]
+    return f" Did you mean {homes[0]}.{key}?" if homes else ""

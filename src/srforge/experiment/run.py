@@ -1,0 +1,80 @@
+"""Train what a config describes, in a run folder."""
+
+import json
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from srforge.config import ConfigResolver
+from srforge.config.loading import read
+from srforge.config.source import Problems
+from srforge.distributed import World, join
+from srforge.experiment import checks
+from srforge.experiment.assembly import Experiment
+from srforge.experiment.description import describe
+from srforge.experiment.saved_config import refuse_another_run, save_config
+from srforge.experiment.settings import System, read_settings
+from srforge.training.hooks.saver import SUMMARY
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's folder and its `summary.json`. `epochs_trained` is 0 if it had already finished."""
+
+    folder: Path
+    epochs_trained: int
+    summary: dict[str, Any]
+
+
+def train(config: str | Path, overrides: Iterable[str] = (), out: str | Path | None = None) -> Run:
+    """Check a config and train it in `out`, by default `runs/<name of the config>`.
+
+    The same call again resumes the run or, if it has finished, leaves it alone. A folder that holds
+    another run is refused. Under `torchrun` every process makes this call.
+    """
+    overrides = list(overrides)
+    with join(_device(config, overrides)) as world:
+        experiment = Experiment(config, overrides, out)
+        finished = _prepare(experiment, world)
+        with experiment.folder, experiment.locating():
+            # Another run may have taken the folder before it was locked.
+            world.on_main(lambda: refuse_another_run(experiment))
+            if finished:
+                log.info("The run in %s has already finished.", experiment.out)
+            else:
+                world.on_main(lambda: save_config(experiment))
+            batches = experiment.training_batches, experiment.validation_batches
+            trained = experiment.get("trainer").train(experiment.training.epochs, *batches)
+            summary = world.on_main(lambda: json.loads((experiment.out / SUMMARY).read_bytes()))
+    return Run(experiment.out, trained, summary)
+
+
+def _device(config: str | Path, overrides: list[str]) -> str:
+    """The device, which is needed before anything is built. Mistakes are reported afterwards."""
+    later = Problems()
+    resolver = ConfigResolver(read(config, overrides, later), later)
+    return read_settings(System, "system", resolver, later).device
+
+
+def _prepare(experiment: Experiment, world: World) -> bool:
+    """Build and check the experiment, writing nothing. True if its run has finished."""
+
+    def progress() -> tuple[int, bool]:
+        refuse_another_run(experiment)
+        state = experiment.folder.checkpoint()
+        return (state["epochs_done"], state["stopped"]) if state else (0, False)
+
+    checks.build(experiment)
+    done, stopped = (0, False) if experiment.problems else world.on_main(progress)
+    finished = stopped or done >= experiment.training.epochs
+    if not done:
+        checks.warm_start(experiment)
+    if not finished:
+        checks.try_batches(experiment, checks.check_data(experiment))
+    experiment.problems.raise_any()
+    experiment.description.update(describe(experiment))
+    return finished

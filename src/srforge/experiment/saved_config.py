@@ -1,0 +1,133 @@
+"""The `config.yaml` of a run folder, and whether a config continues that run."""
+
+import copy
+import hashlib
+import json
+from dataclasses import asdict
+from typing import Any
+
+from srforge.config import ConfigResolver, load
+from srforge.config.document import to_yaml
+from srforge.config.resolver import MODULES_KEY
+from srforge.config.source import KeyPath, Problems, dotted
+from srforge.config.targets import folder_holding
+from srforge.config.tree import children, walk
+from srforge.errors import BadFileError
+from srforge.experiment.assembly import Experiment
+from srforge.experiment.defaults import DEFAULT_NODES, KEYS
+from srforge.files.atomic import replacing
+
+CONFIG = "config.yaml"
+FINGERPRINT = "_fingerprint"
+
+MAY_CHANGE = (
+    ("training", "epochs"),
+    ("training", "num_workers"),
+    ("system", "device"),
+    ("system", "compile"),
+    ("tracker",),
+)
+_RUNNER_OPTIONS_THAT_MAY_CHANGE = ("device", "compile", "cuda_graph")
+_HEADING = (
+    "# The config of this run, with overrides and defaults applied. It reruns the experiment.\n"
+)
+
+
+def save_config(experiment: Experiment) -> None:
+    """Write config.yaml. Interpolations stay, so nothing from the environment is written down."""
+    tree = _completed(experiment, experiment.written)
+    tree[FINGERPRINT] = _fingerprint(_essence(_completed(experiment, experiment.values)))
+    if folder := modules_folder(experiment, experiment.values):
+        tree[MODULES_KEY] = folder
+    with replacing(experiment.out / CONFIG) as temporary:
+        temporary.write_bytes((_HEADING + to_yaml(tree)).encode())
+
+
+def modules_folder(experiment: Experiment, tree: Any) -> str | None:
+    """The folder of the user's own modules, if a target in `tree` comes from one."""
+    names = [name for path, name in walk(tree) if path[-1:] == ("_target",)]
+    folders = (folder_holding(str(name), experiment.folders) for name in names)
+    return next((folder.as_posix() for folder in folders if folder), None)
+
+
+def refuse_another_run(experiment: Experiment) -> None:
+    """Refuse a folder that holds a different run, or a config.yaml that no run wrote."""
+    out, path = experiment.out, experiment.out / CONFIG
+    started = any(out.glob("checkpoint_*.pth")) or any(out.glob("model_*.safetensors"))
+    saved = ConfigResolver(load(path), Problems()).values if path.is_file() else {}
+    if FINGERPRINT not in saved:
+        if started or path.exists():
+            raise BadFileError(
+                f"{out} holds {'model files' if started else f'a {CONFIG}'} that `srforge train` "
+                "did not write, and would overwrite. Choose another folder with --out."
+            )
+        return
+    if not started:
+        return  # That run never finished an epoch, so there is nothing of it to keep.
+    wanted = _essence(_completed(experiment, experiment.values))
+    if _fingerprint(wanted) == saved[FINGERPRINT]:
+        return
+    changes = _differences(_essence(saved), wanted, ())
+    listing = "\n".join(changes[:8]) or f"  an environment variable that it reads, or {path} itself"
+    raise BadFileError(
+        f"{out} holds a run with a different config. What has changed:\n{listing}\n"
+        f"Choose a new folder with --out, or delete that one. To continue the run, change only "
+        f"{', '.join(map(dotted, MAY_CHANGE))}."
+    )
+
+
+def _completed(experiment: Experiment, values: dict[Any, Any]) -> dict[Any, Any]:
+    """`values` with every setting spelt out, and without the default parts that went unused."""
+    tree = {
+        key: copy.deepcopy(value)
+        for key, value in values.items()
+        if key not in DEFAULT_NODES or key in experiment.given_keys or (key,) in experiment.built
+    }
+    settings = {"training": asdict(experiment.training), "system": asdict(experiment.system)}
+    if ("optimizer",) in experiment.built and values["optimizer"] == DEFAULT_NODES["optimizer"]:
+        settings["training"]["lr"] = experiment.learning_rate
+    for key, defaults in settings.items():
+        if isinstance(tree.get(key), dict | None):
+            given = tree.get(key) or {}
+            tree[key] = defaults | {name: v for name, v in given.items() if v is not None}
+    return tree
+
+
+def _essence(tree: dict[Any, Any]) -> dict[Any, Any]:
+    """What decides the result of a run: its parts, and the keys that they refer to."""
+    tree = copy.deepcopy(tree)
+    for *parents, key in MAY_CHANGE:
+        holder = tree.get(parents[0]) if parents else tree
+        if isinstance(holder, dict):
+            holder.pop(key, None)
+    for path, value in list(walk(tree)):
+        if len(path) > 1 and str(path[-2]).endswith("_runner") and isinstance(value, dict):
+            for option in _RUNNER_OPTIONS_THAT_MAY_CHANGE:
+                value.pop(option, None)
+    kept = [key for key in tree if key in KEYS]
+    for key in kept:  # The list grows as references are found.
+        text = json.dumps(tree[key], default=str, ensure_ascii=False)
+        kept += [other for other in tree if other not in kept and f"${{ref:{other}" in text]
+    return {key: tree[key] for key in kept}
+
+
+def _fingerprint(tree: dict[Any, Any]) -> str:
+    leaves = sorted(f"{path} {_shown(value)}" for path, value in walk(tree) if not children(value))
+    return "sha256:" + hashlib.sha256("\n".join(leaves).encode()).hexdigest()[:24]
+
+
+def _shown(value: Any) -> str:
+    whole = isinstance(value, float) and value.is_integer()
+    return json.dumps(int(value) if whole else value, default=str, ensure_ascii=False)
+
+
+def _differences(old: Any, new: Any, path: KeyPath) -> list[str]:
+    if children(old) and children(new):
+        before, after = dict(children(old)), dict(children(new))
+        return [
+            line
+            for key in before | after
+            for line in _differences(before.get(key, ...), after.get(key, ...), (*path, key))
+        ]
+    was, now = ("left out" if value is ... else _shown(value)[:80] for value in (old, new))
+    return [] if old == new else [f"  {dotted(path)}: was {was}, now {now}"]

@@ -1,0 +1,124 @@
+"""Take one sample through the model and each metric, so that one mistake hides no other."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from srforge.config.source import KeyPath, dotted
+from srforge.config.tree import at, children, is_object
+from srforge.data import Entry
+from srforge.dataset.base import stage
+from srforge.distributed import pick_device
+from srforge.errors import BadValueError, UserError
+from srforge.experiment.assembly import Experiment, listed
+from srforge.metrics import Criterion, Metric
+from srforge.training.criteria import refuse_undifferentiable
+from srforge.training.runners.adversarial import SCORE_FIELDS
+from srforge.transform import DataTransform
+
+_SAMPLES_TRIED = 20
+
+
+def metrics_of(experiment: Experiment, dataset: KeyPath) -> list[Metric]:
+    """The metrics that score a dataset; if their container failed to build, those that did not."""
+    trains = dataset == ("dataset", "training")
+    if ("trainer",) in experiment.built:
+        return experiment.criteria()[not trains].metrics()
+    key = "loss" if trains else "validation_metrics"
+    return list(_built_metrics(experiment, (key,))) if key in experiment.tree else []
+
+
+def _built_metrics(experiment: Experiment, path: KeyPath) -> Iterator[Metric]:
+    path = experiment.origin(*path)
+    if isinstance(built := experiment.built.get(path), Criterion):
+        yield from built.metrics()
+    else:
+        for key, _ in children(at(experiment.tree, path)):
+            if key in ("params", "losses", "schedule") or str(key).isdecimal():
+                yield from _built_metrics(experiment, (*path, key))
+
+
+def inputs_of(experiment: Experiment) -> list[str]:
+    """The fields that the model reads; none if it failed to build."""
+    with suppress(UserError):
+        return experiment.model.input_fields()
+    return []
+
+
+def diagnose(experiment: Experiment, path: KeyPath) -> None:
+    """Note everything that fails on one sample of a dataset."""
+    problems, metrics = experiment.problems, metrics_of(experiment, path)
+    if path == ("dataset", "training"):
+        for metric in metrics if ("trainer",) not in experiment.built else ():
+            with problems.collecting(), experiment.locating():
+                refuse_undifferentiable(metric)
+    if (sample := _sample(experiment, path)) is None:
+        return
+    entry = None
+    with problems.collecting(), torch.no_grad():
+        entry = _predict(experiment, sample, path)
+    names = _field_names(experiment, sample) if entry is None else entry
+    for metric in metrics if names is not None else ():
+        if not SCORE_FIELDS.isdisjoint(metric.binding.fields().values()):
+            continue
+        with problems.collecting(), experiment.locating(*path), torch.no_grad():
+            metric.binding.read(names or {}, metric)
+            if entry is not None:
+                _call(
+                    metric.to(pick_device(experiment.system.device)), entry, path
+                ).as_raw_flat_dict()
+
+
+def _sample(experiment: Experiment, path: KeyPath) -> Entry | None:
+    device, dataset = pick_device(experiment.system.device), experiment.dataset(path)
+    if path == ("dataset", "training"):
+        with suppress(UserError):  # A patch is much cheaper than a whole image.
+            return next(iter(experiment.training_batches))
+    for index in range(min(len(dataset), _SAMPLES_TRIED)):
+        with experiment.problems.collecting(), experiment.locating(*path):
+            return Entry.collate([stage(dataset, index).finished()]).to(device)
+    return None
+
+
+def _predict(experiment: Experiment, entry: Entry, path: KeyPath) -> Entry:
+    model = experiment.model.to(pick_device(experiment.system.device)).eval()
+    if ("trainer",) in experiment.built:
+        steps = experiment.postprocessors()[path != ("dataset", "training")]
+    else:
+        steps = listed(experiment.optional("postprocessing"))
+    for step in [model, *steps]:
+        with experiment.locating("model" if step is model else "postprocessing"):
+            entry = _call(step, entry, path)
+    return entry
+
+
+def _call(component: Any, entry: Entry, path: KeyPath) -> Any:
+    try:
+        return component(entry)
+    except UserError as error:
+        raise error.at(error.component or component, error.key) from error.__cause__
+    except Exception as error:
+        raise BadValueError(
+            f"This failed on a sample of {dotted(path)}, {entry!r}:\n"
+            f"{type(error).__name__}: {error}"
+        ).at(component) from error
+
+
+def _field_names(experiment: Experiment, sample: Entry) -> dict[str, None] | None:
+    """The fields that there would be if the model had run; None if that cannot be told."""
+    try:
+        steps = listed(experiment.optional("postprocessing"))
+    except UserError:
+        return None
+    if ("model",) in experiment.built:
+        outputs = experiment.model.output_fields() if inputs_of(experiment) else []
+    else:
+        node = at(experiment.tree, experiment.origin("model")) if "model" in experiment.tree else {}
+        io = node.get("io") if is_object(node) else None
+        outputs = listed(io.get("outputs")) if isinstance(io, dict) else []
+    if not outputs or not all(isinstance(step, DataTransform) for step in steps):
+        return None
+    after = [field for step in steps for call in step.binding.calls for field in call.outputs]
+    return dict.fromkeys(map(str, [*sample, *outputs, *after]))
