@@ -76,8 +76,10 @@ def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleTy
     if (
         type(y) not in _PLAIN_TENSORS
         or (mask is not None and (type(mask) is not Tensor or mask.requires_grad))
-        or (not (x.dtype in _NARROW_FLOATS and y.dtype in _NARROW_FLOATS)
-        and working_dtype(x, y) != torch.float32)
+        or (
+            not (x.dtype in _NARROW_FLOATS and y.dtype in _NARROW_FLOATS)
+            and working_dtype(x, y) != torch.float32
+        )
         or x.numel() == 0
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
@@ -93,7 +95,6 @@ def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleTy
 
 @functools.cache
 def _load(backend: str, name: str) -> ModuleType:
-    return None  # type: ignore
     return importlib.import_module(f"srforge.ops.{backend}.{name}")
 
 

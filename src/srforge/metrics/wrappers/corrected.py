@@ -1,0 +1,143 @@
+"""`CorrectedLoss`: a metric that forgives small shifts and a difference in brightness."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from srforge.data import Parameters, map_tensors, named_tensors
+from srforge.errors import BadTypeError, BadValueError
+from srforge.metrics.adapters import adapt
+from srforge.metrics.metric import Measurement, Metric
+from srforge.metrics.options import check_size, check_whole
+from srforge.metrics.traits import MASK, Inputs
+from srforge.ops import shift_search
+from srforge.ops.error_sums import SIGNED, MeanError
+from srforge.ops.masking import per_sample, valid_count
+from srforge.ops.precision import divide_or_zero
+from srforge.ops.primitive import run
+
+_FIELDS = ("x", "y", MASK)
+
+
+class CorrectedLoss(Metric):
+    """The best score of `base_metric` over all shifts of up to `border` pixels, for each image.
+
+    `x` loses `border` pixels on each side and is compared with every window of `y` of that size;
+    the mask moves with `y`. With `do_correction`, each window's masked mean of `y − x` is added to
+    `x` first. Around PSNR this is the cPSNR of ESA's PROBA-V challenge. Only the winning shift is
+    differentiated.
+
+    >>> from srforge.metrics import L1
+    >>> y = torch.arange(64.0).view(1, 1, 8, 8).square()
+    >>> CorrectedLoss(L1(), border=1)(x=y.roll(1, -1) + 5, y=y)["CorrectedLoss"].raw
+    tensor([0.])
+    """
+
+    aggregation_note = "The best shift is chosen image by image."
+
+    def __init__(
+        self, base_metric: Any, border: int = 3, do_correction: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        check_whole("CorrectedLoss", "border", border, minimum=0)
+        self.base_metric = base = _checked_base(adapt(base_metric))
+        self.border, self.do_correction = border, do_correction
+        fields = base.binding.fields()
+        whole = {fields[name]: required for name, required in base.inputs.whole.items()}
+        whole = {field: required for field, required in whole.items() if field in _FIELDS}
+        self.declare_inputs(Inputs(Parameters(_FIELDS, {MASK: None}), whole))
+
+    @property
+    def best_min(self) -> bool:
+        return self.base_metric.best_min
+
+    @property
+    def differentiable(self) -> bool:
+        return self.base_metric.differentiable
+
+    def calculate_score(self, x: Any, y: Any, y_mask: Any = None) -> Tensor:
+        return self.measure(x, y, y_mask).raw
+
+    def measure(self, x: Any, y: Any, y_mask: Any) -> Measurement:
+        if y_mask is not None and MASK not in self.base_metric.binding.fields().values():
+            raise BadValueError(
+                f"{self.name} was given a mask, but its base {self.base_metric.name} takes none. "
+                "Choose a base that has a y_mask input, or leave the mask unbound."
+            ).at(self, "io")
+        for _, image in named_tensors({"x": x}):
+            check_size(self.name, image, 2 * self.border + 1)
+        with torch.no_grad():
+            shift = shift_search.best_shift(*self._costs(x, y, y_mask))
+            # NaN if the target holds a real NaN, which the winning window might just avoid.
+            poison = _mean_difference(y, y, y_mask)
+        raw, support, checks = self._score_window(
+            x, y, y_mask, lambda image: shift_search.chosen_windows(image, self.border, shift)
+        )
+        return Measurement(
+            raw + poison.to(raw.dtype).view(-1, *[1] * (raw.ndim - 1)), support, checks
+        )
+
+    def _costs(self, x: Any, y: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
+        """For each sample and shift, a cost that is lowest for the best, and the valid weight."""
+        error = getattr(self.base_metric, "ranking_error", lambda: None)()
+        if error is not None and self.base_metric.binding.fields() == {f: f for f in _FIELDS}:
+            return shift_search.shift_costs(error, x, y, mask, self.border, self.do_correction)
+        costs, counts = [], []
+        for top, left in shift_search.shifts(self.border):
+
+            def cut(image: Tensor, top: int = top, left: int = left) -> Tensor:
+                return shift_search.window(image, self.border, top, left)
+
+            raw, support, _ = self._score_window(x, y, mask, cut)
+            costs.append(per_sample(raw).mean(1) * (1 if self.best_min else -1))
+            counts += [] if support is None else [support]
+        return torch.stack(costs, 1), torch.stack(counts, 1) if counts else None
+
+    def _score_window(
+        self, x: Any, y: Any, mask: Any, cut: Callable[[Tensor], Tensor]
+    ) -> Measurement:
+        x = map_tensors(lambda image: shift_search.crop(image, self.border), x)
+        y, mask = map_tensors(cut, (y, mask))
+        if self.do_correction:
+            offset = _mean_difference(x, y, mask)
+            x = map_tensors(lambda image: image - offset.view(-1, *[1] * (image.ndim - 1)), x)
+        base = self.base_metric
+        return base.score(base.binding.read({"x": x, "y": y, MASK: mask}, base), {})
+
+
+def _mean_difference(x: Any, y: Any, mask: Any) -> Tensor:
+    """Per sample, the masked mean of `x − y` over all channels, or over all bands."""
+    if isinstance(x, Tensor):
+        return run(MeanError(SIGNED), x, y, mask).value
+    sums, counts = [], []
+    for band, image in x.items():
+        band_mask = mask[band] if isinstance(mask, dict) else mask
+        counts.append(valid_count(image, band_mask))
+        sums.append(_mean_difference(image, y[band], band_mask))
+    means, weights = torch.stack(sums), torch.stack(counts)
+    return divide_or_zero((means * weights).sum(0), weights.sum(0)).to(means.dtype)
+
+
+def _checked_base(base: Any) -> Metric:
+    if not isinstance(base, Metric):
+        raise BadTypeError(
+            f"The base_metric of CorrectedLoss must be one metric, not a {type(base).__name__}. "
+            "Wrap each metric in a CorrectedLoss of its own."
+        ).at(None, "params.base_metric")
+    if base.aggregate != "macro":
+        raise BadValueError(
+            f"CorrectedLoss chooses a shift for each image, so its base {base.name} cannot have "
+            f"aggregate={base.aggregate!r}. Supported: 'macro'."
+        ).at(None, "params.base_metric")
+    binding = base.binding
+    for name, field in binding.fields().items():
+        needed = name not in binding.parameters.defaults or name in binding.calls[0].inputs
+        if needed and field not in _FIELDS:
+            raise BadValueError(
+                f"Inside CorrectedLoss, {base.name} can read only the fields x, y and y_mask, but "
+                f"its input {name!r} reads {field!r}. Map its inputs to those names with its own "
+                "io, and bind your fields on the CorrectedLoss."
+            ).at(None, "params.base_metric")
+    return base

@@ -1,0 +1,1 @@
+"""numba kernels. Each is imported and compiled on first use, and cached on disk."""
