@@ -1,0 +1,37 @@
+import itertools
+import threading
+
+import pytest
+import torch
+
+from srforge.dataset import ImageFolders, TrainingBatches
+from srforge.dataset.threads import read_ahead
+
+
+@pytest.fixture(autouse=True)
+def _three_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+
+def test_reading_ahead_is_ordered_concurrent_and_bounded():
+    together, started = threading.Barrier(3, timeout=30), []
+
+    def read(number):
+        started.append(number)
+        if 1 <= number <= 3:
+            together.wait()
+        return -number
+
+    results = read_ahead(read, itertools.count())
+    assert list(itertools.islice(results, 5)) == [0, -1, -2, -3, -4]
+    results.close()
+    assert len(started) <= 5 + 6
+
+
+def test_a_file_that_fails_to_decode_on_a_thread_is_named(png, tmp_path):
+    for name in "abcd":
+        png(f"{name}.png", (32, 32))
+    cut = tmp_path / "c.png"
+    cut.write_bytes(cut.read_bytes()[:200])
+    with pytest.raises(ValueError, match=r"c\.png"):
+        TrainingBatches(ImageFolders({"hr": tmp_path}), 1).prepare()
