@@ -12,6 +12,7 @@ from srforge.models.highresnet import HighResNet
 from srforge.models.model import Model, as_model
 from srforge.models.pretrained import Pretrained
 from srforge.models.rrdbnet import RRDBNet
+from srforge.models.sequential import SequentialModel
 
 __all__ = [
     "EDSR",
@@ -25,6 +26,7 @@ __all__ = [
     "Model",
     "Pretrained",
     "RRDBNet",
+    "SequentialModel",
     "UNetDiscriminatorSN",
     "VGGStyleDiscriminator",
     "as_model",

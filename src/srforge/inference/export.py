@@ -1,0 +1,159 @@
+"""ONNX files whose batch and image sizes are free."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from srforge.data import Entry
+from srforge.dataset.staged import leaves
+from srforge.errors import BadFileError, BadValueError, UserError, require
+from srforge.files.atomic import replacing
+from srforge.inference.predictor import Predictor, Step, evaluating, is_pointwise, through
+from srforge.inference.tiling import Pictures, nested
+from srforge.models import DSen2
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 1e-3
+"""The largest difference from PyTorch that is accepted, relative to values above 1."""
+
+
+def export_onnx(model: Predictor | nn.Module, path: str | Path, frames: int = 8) -> float:
+    """Save a model as ONNX, and return its largest difference from PyTorch in onnxruntime.
+
+    A predictor's transforms and postprocessing are part of the graph, which takes scaled floats.
+    Inputs and outputs are named `field` or `field.band`. The file is kept only if it agrees with
+    PyTorch on other batch and image sizes than the one it was traced with.
+
+    Args:
+        model: A model, or a predictor that holds one. It is moved to the CPU for the export.
+        path: The file to write.
+        frames: The length of frame stacks. Shorter ones are padded, with `alphas` of 0.
+    """
+    for library in "onnx", "onnxscript", "onnxruntime":
+        require(library, "Exporting to ONNX")
+    path = Path(path)
+    if path.suffix.lower() != ".onnx":
+        raise BadFileError(f"Cannot export to {path}: its name must end in .onnx.")
+    predictor = model if isinstance(model, Predictor) else Predictor(model, device="cpu")
+    try:
+        with evaluating(predictor.model.cpu()), torch.no_grad():
+            graph = _Graph(predictor, frames)
+            program = _traced(graph)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as temporary:
+                program.save(temporary, external_data=False)
+                return max(
+                    _difference(graph, temporary, *size) for size in [(1, 67, 45), (3, 32, 80)]
+                )
+    except OSError as error:
+        raise BadFileError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        predictor.model.to(predictor.device)
+
+
+class _Graph(nn.Module):
+    """The predictor as a function from tensors to tensors."""
+
+    def __init__(self, predictor: Predictor, frames: int) -> None:
+        super().__init__()
+        self.model, self.predictor, self.frames = predictor.model, predictor, frames
+        self.training = False
+        self.outside: Sequence[Step] = []
+        self.steps = [*predictor.transforms, self.model, *predictor.postprocessing]
+        if not is_pointwise(predictor.transforms):
+            self.outside, self.steps = predictor.transforms, self.steps[len(predictor.transforms) :]
+            names = ", ".join(type(step).__name__ for step in self.outside)
+            log.warning("The ONNX graph starts after %s, which its inputs must have had.", names)
+        self.inputs = list(self.example(2, 48, 64))
+
+    def example(self, batch: int, height: int, width: int) -> Pictures:
+        """Random inputs, with the given size in their coarsest band."""
+        generator, pictures = torch.Generator().manual_seed(0), {}
+        groups = self.model.groups if isinstance(self.model, DSen2) else {1: []}
+        coarse = {band: ratio for ratio, bands in groups.items() for band in bands}
+        for field, how in self.predictor.file_fields().items():
+            lead = [batch, how.get("channels") or 3, *([self.frames] if how.get("frames") else [])]
+            for key in [(field, band) for band in how.get("bands") or ()] or [(field,)]:
+                fine = max(groups) // coarse.get(key[-1], 1)
+                values = torch.rand(*lead, height * fine, width * fine, generator=generator)
+                kind = how.get("kind", "image")
+                pictures[key] = {"mask": values > 0.2, "labels": values.round().long()}.get(
+                    kind, values
+                )
+            if how.get("frames"):
+                pictures["alphas",] = torch.ones(batch, self.frames)
+        if not self.outside:
+            return pictures
+        entry = through(self.outside, Entry(nested(pictures), name=[""] * batch))
+        wanted = [field for field in self.model.binding.fields().values() if field in entry]
+        return dict(leaves({field: entry[field] for field in wanted}))
+
+    def results(self, tensors: Sequence[Tensor]) -> Pictures:
+        fields = nested(dict(zip(self.inputs, tensors, strict=True)))
+        entry = through(self.steps, Entry(fields, name=[""]))
+        wanted = [self.predictor.output, *self.model.output_fields()]
+        kept = wanted[:1] if self.predictor.postprocessing else wanted
+        return dict(leaves({field: entry[field] for field in kept}))
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.results(tensors).values())
+
+
+def _traced(graph: _Graph) -> "torch.onnx.ONNXProgram":
+    example = tuple(graph.example(2, 48, 64).values())
+    outputs = graph.results(example)
+    free = torch.export.Dim.DYNAMIC
+    axes = [(0, t.ndim - 2, t.ndim - 1) if t.ndim > 2 else (0,) for t in example]
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            program = torch.onnx.export(
+                graph,
+                example,
+                input_names=[".".join(key) for key in graph.inputs],
+                output_names=[".".join(key) for key in outputs],
+                dynamic_shapes=(tuple(dict.fromkeys(each, free) for each in axes),),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+        raise _unexportable(graph, f"PyTorch cannot trace it with free sizes ({cause})") from error
+    assert program is not None
+    return program
+
+
+def _difference(graph: _Graph, path: Path, batch: int, height: int, width: int) -> float:
+    import onnxruntime
+
+    example = graph.example(batch, height, width)
+    expected = graph(*example.values())
+    try:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        feed = {".".join(key): tensor.numpy() for key, tensor in example.items()}
+        actual = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})
+    except Exception as error:  # onnxruntime's errors share no base class.
+        raise _unexportable(graph, f"onnxruntime cannot run it ({str(error)[:300]})") from error
+    worst = 0.0
+    for ours, theirs in zip(expected, map(torch.from_numpy, actual), strict=True):
+        if ours.shape != theirs.shape:
+            raise _unexportable(graph, "the size of its result was fixed by tracing")
+        gap = (ours.double() - theirs.double()).abs() / ours.double().abs().clamp(min=1)
+        # A threshold may fall either way on a stray pixel.
+        strays = gap.numel() // 1000 if graph.predictor.postprocessing else 0
+        largest = gap.flatten().topk(strays + 1).values[-1].item()
+        if not largest <= TOLERANCE:
+            raise _unexportable(graph, f"onnxruntime's result differs by {largest:.2g}")
+        worst = max(worst, largest)
+    return worst
+
+
+def _unexportable(graph: _Graph, reason: str) -> UserError:
+    return BadValueError(
+        f"{graph.model.binding.owner} was not exported, because {reason}. Its forward must not "
+        "branch on sizes or values, or turn them into Python numbers."
+    )

@@ -1,0 +1,231 @@
+"""A model with the steps around it, run in tiles."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from srforge.data import Entry, map_tensors, named_tensors
+from srforge.dataset.staged import leaves
+from srforge.distributed import pick_device
+from srforge.errors import BadValueError
+from srforge.inference.tiling import Pictures, Tiling, Window, nested, stitched
+from srforge.models import (
+    EDSR,
+    FSRCNN,
+    ChangeUNet,
+    Compact,
+    DSen2,
+    GANModel,
+    HighResNet,
+    RRDBNet,
+    as_model,
+)
+from srforge.transform.geometry import Grid, crop, flip_rotate, map_pictures, spatial_sizes
+
+Step = Callable[[Entry], Entry]
+Reader = Callable[[Window], Entry]
+
+MAX_EXACT_REACH = 128
+"""Models that see further, or do not say, get blended tiles with `BLENDED_MARGIN` pixels."""
+BLENDED_MARGIN = 32
+
+# Other networks may call `view`, which fails on this layout.
+_CHANNELS_LAST = (ChangeUNet, Compact, EDSR, FSRCNN, RRDBNet)
+
+
+class Predictor:
+    """Runs a model on images of any size. Call it on a batched Entry or on a batch of images.
+
+    >>> from srforge.models import Compact
+    >>> Predictor(Compact(2), tile=16, device="cpu")(torch.rand(1, 3, 40, 30)).shape
+    torch.Size([1, 3, 80, 60])
+
+    Args:
+        model: Any model or module. It is moved to `device`.
+        scaling: How the files of each field were read in training: a dataset's `scaling()`.
+        transforms: The steps before the model.
+        postprocessing: The steps after it.
+        inputs: The fields that the first step reads. By default, the model's inputs.
+        output: The field to return. By default, the model's first output.
+        target: The field of `scaling` that the output stands for, which says if it is classes.
+        tile: The side of a tile without its overlap, in pixels of the finest input. None chooses
+            one that suits the model, and 0 runs whole images.
+        self_ensemble: Average the results of all eight flips and turns.
+        device: Where to run.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        scaling: Mapping[str, Mapping[str, Any]] | None = None,
+        *,
+        transforms: Sequence[Step] = (),
+        postprocessing: Sequence[Step] = (),
+        inputs: Sequence[str] | None = None,
+        output: str | None = None,
+        target: str | None = None,
+        tile: int | None = None,
+        self_ensemble: bool = False,
+        device: str | torch.device = "auto",
+    ) -> None:
+        if tile is not None and (not isinstance(tile, int) or tile < 0):
+            raise BadValueError(f"The tile size must be a number of pixels, or 0, not {tile!r}.")
+        self.device = pick_device(device)
+        self.model = as_model(model.generator if isinstance(model, GANModel) else model)
+        self.model.to(self.device)
+        self.scaling = dict(scaling or {})
+        self.transforms, self.postprocessing = list(transforms), list(postprocessing)
+        self.inputs = list(inputs or self.model.input_fields())
+        self.output, self.target = output or self.model.output_fields()[0], target
+        self.tile, self.self_ensemble = tile, self_ensemble
+
+    def __call__(self, batch: Entry | Tensor) -> Any:
+        """The output, a tensor or a dict of bands, on the device that the input was on."""
+        if not isinstance(batch, Entry):
+            batch = Entry({self.inputs[0]: batch})
+        grid, read = self._in_memory(batch, self.inputs)
+        device = next(named_tensors(batch))[1].device
+        frames = max((t.shape[2] for _, t in named_tensors(batch) if t.ndim == 5), default=1)
+        return nested(_assembled(self.pieces(grid, read, frames), grid, device))[self.output]
+
+    def file_fields(self) -> dict[str, dict[str, Any]]:
+        """How to read each input from files: as in training, or else as the model implies."""
+        implied = _implied_reading(self.model) if not self.transforms else {}
+        # The weights of frames come from counting them.
+        fields = [field for field in self.inputs if field != "alphas"]
+        return {field: {**implied, **self.scaling.get(field, {})} for field in fields}
+
+    def pieces(
+        self, grid: Grid, read: Reader, frames: int = 1
+    ) -> Iterator[tuple[Window, Pictures]]:
+        """The output piece by piece, for inputs that `read` delivers window by window.
+
+        Steps that look beyond single pixels need the whole image, and give a single piece.
+        """
+        whole = Window(0, 0, grid.height, grid.width)
+        if is_pointwise(self.transforms) and is_pointwise(self.postprocessing):
+            for window, results in self._tiles(grid, lambda w: self._prepared(read(w)), frames):
+                inputs = self._prepared(read(window)) if self.postprocessing else Entry()
+                yield window, self._finished(inputs, results)
+            return
+        inputs = self._prepared(read(whole))
+        grid, read = self._in_memory(inputs, self.model.input_fields())
+        results = _assembled(self._tiles(grid, read, frames), grid, self.device)
+        yield whole, self._finished(inputs, results)
+
+    def tiling(self, grid: Grid, frames: int = 1) -> Tiling:
+        """The tiles for inputs on this grid."""
+        reach = self.model.reach
+        exact = reach is not None and reach <= MAX_EXACT_REACH
+        margin = reach if reach is not None and exact else BLENDED_MARGIN
+        tile = self.tile
+        if tile is None:
+            # Twenty margins keep the extra work near a fifth. Small tiles stay in a CPU's cache.
+            fit = min(3, math.ceil(20 * margin / 256)) if self.device.type == "cpu" else 3
+            tile = max(128, 256 * (max(1, fit) if exact else 1) // math.isqrt(frames))
+        step = self.model.size_multiple // math.gcd(self.model.size_multiple, grid.finest)
+
+        def cells(pixels: int) -> int:
+            return math.ceil(pixels / (grid.finest * step)) * step
+
+        # Interpolating the coarsest band reads two of its pixels.
+        tile, margin = (
+            cells(tile) or max(grid.height, grid.width),
+            cells(max(margin, 2 * grid.finest)),
+        )
+        return Tiling(tile, margin, 0 if exact else min(margin, tile) // 2)
+
+    def _in_memory(self, batch: Entry, fields: Sequence[str]) -> tuple[Grid, Reader]:
+        batch = Entry(batch, name=batch.get("name") or [""] * batch.batch_size)
+        optional = [field for field in self.model.binding.fields().values() if field in batch]
+        grid = Grid.of(spatial_sizes(batch, [*fields, *optional]), "the input")
+        return grid, lambda window: crop(batch, grid, *window)
+
+    def _tiles(self, grid: Grid, read: Reader, frames: int) -> Iterator[tuple[Window, Pictures]]:
+        tiling = self.tiling(grid, frames)
+        return stitched(lambda w: self._results(read(w)), grid.height, grid.width, tiling)
+
+    @torch.no_grad()
+    def _prepared(self, batch: Entry) -> Entry:
+        return through(self.transforms, batch.to(self.device))
+
+    @torch.no_grad()
+    def _finished(self, inputs: Entry, results: Pictures) -> Pictures:
+        entry = through(self.postprocessing, Entry(inputs | nested(results)))
+        return dict(leaves({self.output: entry[self.output]}))
+
+    @torch.no_grad()
+    def _results(self, batch: Entry) -> Pictures:
+        """The model's pictures for one tile."""
+        with evaluating(self.model):
+            total = self._turned(batch, 0)
+            if not self.self_ensemble:
+                return total
+            for code in range(1, 8):
+                total = {key: total[key] + each for key, each in self._turned(batch, code).items()}
+        return {key: picture / 8 for key, picture in total.items()}
+
+    def _turned(self, batch: Entry, code: int) -> Pictures:
+        pictures = spatial_sizes(batch)
+        turned = map_pictures(lambda _, picture: flip_rotate(picture, code), batch, pictures)
+        entry = self.model(map_tensors(self._laid_out, turned))
+        results = leaves({field: entry[field] for field in self.model.output_fields()})
+        # Undoing a transposition swaps the roles of the two flips.
+        back = {5: 6, 6: 5}.get(code, code)
+        return {k: flip_rotate(v, back) for k, v in results if getattr(v, "ndim", 0) >= 3}
+
+    def _laid_out(self, tensor: Tensor) -> Tensor:
+        if tensor.ndim == 4 and isinstance(self.model, _CHANNELS_LAST):
+            return tensor.contiguous(memory_format=torch.channels_last)
+        # A copy, since a model that works in place would spoil the overlap of the next tile.
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _implied_reading(model: nn.Module) -> dict[str, Any]:
+    """What a model alone says of its inputs, in the words of a dataset's `scaling()`."""
+    if isinstance(model, DSen2):
+        return {"bands": [band for bands in model.groups.values() for band in bands], "channels": 1}
+    return {"channels": getattr(model, "channels", None), "frames": isinstance(model, HighResNet)}
+
+
+def is_pointwise(steps: Iterable[Step]) -> bool:
+    """Whether each pixel's result depends on that pixel alone."""
+    return all(getattr(step, "reach", None) == 0 for step in steps)
+
+
+def through(steps: Iterable[Step], entry: Entry) -> Entry:
+    """The entry after each step in turn."""
+    for step in steps:
+        entry = step(entry)
+    return entry
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put a model in eval mode for a block."""
+    training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(training)
+
+
+def _assembled(
+    pieces: Iterable[tuple[Window, Pictures]], grid: Grid, device: torch.device
+) -> Pictures:
+    whole: Pictures = {}
+    for window, pictures in pieces:
+        if (window.height, window.width) == (grid.height, grid.width):
+            return {key: picture.to(device) for key, picture in pictures.items()}
+        for key, piece in pictures.items():
+            *lead, rows, columns = piece.shape
+            if key not in whole:
+                size = grid.height * rows // window.height, grid.width * columns // window.width
+                whole[key] = piece.new_empty(*lead, *size, device=device)
+            whole[key][..., *window.slices(rows, columns)] = piece
+    return whole

@@ -1,0 +1,171 @@
+"""A result on its way to a file that is like its input: depth, alpha, no-data and coordinates."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from srforge import files
+from srforge.errors import BadValueError
+from srforge.inference import geotiff
+from srforge.inference.scene import Layer
+from srforge.inference.tiling import Window
+from srforge.ops.resize import resize
+from srforge.transform.geometry import Grid
+
+JPEG_QUALITY = 95
+
+
+class ResultFile:
+    """Takes the pieces of one picture. The file appears when `stack` closes without an error.
+
+    Args:
+        name: Gives the path, from the suffix that would keep the pixels exactly.
+        origins: The frames of each input that the picture comes from. The first sets the format.
+        target: How the training target was read.
+        threshold: Above this, a result of one channel is class 1.
+    """
+
+    def __init__(
+        self,
+        name: Callable[[str], Path],
+        origins: list[list[Layer]],
+        grid: Grid,
+        target: Mapping[str, Any],
+        threshold: float,
+        stack: ExitStack,
+    ) -> None:
+        self._name, self._origins, self._grid, self._stack = name, origins, grid, stack
+        self._like = like = origins[0][0]
+        self._target, self._threshold = target, threshold
+        self._classes = target.get("kind") in ("labels", "mask")
+        self._dtype, self._max_value = like.info.dtype, like.max_value
+        if like.as_trained and target.get("kind") == "image":
+            self._dtype, self._max_value = getattr(torch, target["dtype"]), target["max_value"]
+        self._nodata = like.info.nodata
+        if self._nodata is not None and self._dtype != like.info.dtype:
+            self._nodata = torch.nan if self._dtype.is_floating_point else 0
+        self._alpha = like.info.alpha and like.channels != like.info.channels and not self._classes
+        self._write: Callable[[Tensor, slice, slice], None] | None = None
+        self.path = Path()
+
+    def add(self, window: Window, piece: Tensor) -> None:
+        """Store the `[C, H, W]` result for a window."""
+        if piece.ndim != 3:
+            raise BadValueError(f"Cannot save a result of shape {list(piece.shape)} as an image.")
+        piece = piece.cpu()
+        pixels = self._labels(piece) if self._classes else self._values(piece)
+        pixels = self._with_nodata(pixels, window)
+        if self._alpha and len(pixels) in (1, 3):
+            pixels = torch.cat([pixels, self._opacity(window, piece.shape[-1] // window.width)])
+        if self._write is None:
+            self._write = self._open(pixels, window)
+        self._write(pixels, *window.slices(pixels.shape[1], pixels.shape[2]))
+
+    def _values(self, piece: Tensor) -> Tensor:
+        pixels = files.to_stored(piece.float(), self._dtype, self._max_value)
+        was_grey = self._like.info.channels - self._like.info.alpha == 1 < self._like.channels
+        return files.to_grey(pixels) if was_grey and len(pixels) == 3 else pixels
+
+    def _labels(self, piece: Tensor) -> Tensor:
+        """The most likely class, under the value that the training labels had for it."""
+        if piece.is_floating_point() and piece.isnan().any():
+            raise BadValueError(f"The model gave NaN for {self._like.info.path}.")
+        stored = {new: int(old) for old, new in (self._target.get("label_map") or {}).items()}
+        if self._target["kind"] == "mask":
+            stored = {1: 255}
+        used = {stored.get(label, label) for label in range(max(2, len(piece)))}
+        if not piece.is_floating_point() and len(piece) == 1:
+            labels = piece.long()
+        elif len(piece) == 1 or (self._target.get("channels") or 1) > 1:
+            labels = (piece > self._threshold).long()
+        else:
+            labels = piece.argmax(0, keepdim=True)
+        small = min(used) >= 0 and max(used) <= 255 and len(used) < 256
+        if self._nodata is not None:
+            self._nodata = max(set(range(256 if small else 2**16)) - used)
+        return files.to_labels(labels, stored).to(torch.uint8 if small else torch.int32)
+
+    def _with_nodata(self, pixels: Tensor, window: Window) -> Tensor:
+        """No-data where the input had it, and nowhere else."""
+        if self._nodata is None and not pixels.is_floating_point():
+            return pixels
+        values = pixels.contiguous().numpy()
+        if self._nodata is not None and not pixels.is_floating_point():
+            top = self._nodata == torch.iinfo(pixels.dtype).max
+            values[values == self._nodata] = self._nodata + (-1 if top else 1)
+        for frames in self._origins:
+            known = [files.valid_pixels(f.stored(window), f.info.nodata) for f in frames]
+            if any(valid is None for valid in known):
+                continue
+            valid = functools.reduce(torch.logical_or, known)  # type: ignore[arg-type]
+            assert valid is not None
+            if len(valid) != len(pixels) or self._classes:
+                valid = valid.any(0, keepdim=True).expand(len(pixels), -1, -1)
+            if not valid.all():
+                fine = functional.interpolate(
+                    valid[None].byte(), pixels.shape[1:], mode="nearest-exact"
+                )
+                values[fine[0].numpy() == 0] = torch.nan if self._nodata is None else self._nodata
+        return torch.from_numpy(values)
+
+    def _opacity(self, window: Window, ratio: int) -> Tensor:
+        """The input's alpha, enlarged with the two cells around the window that bicubic reads."""
+        top, left = max(0, window.top - 2), max(0, window.left - 2)
+        height = min(self._grid.height, window.top + window.height + 2) - top
+        width = min(self._grid.width, window.left + window.width + 2) - left
+        alpha = files.to_float(self._like.stored(Window(top, left, height, width))[-1:])
+        alpha = resize(alpha, size=(height * ratio, width * ratio)).clamp(0, 1)
+        inner = window._replace(top=window.top - top, left=window.left - left)
+        at = inner.slices(window.height * ratio, window.width * ratio)
+        return files.to_stored(alpha[:, *at], self._dtype)
+
+    def _open(self, first: Tensor, window: Window) -> Callable[[Tensor, slice, slice], None]:
+        like, channels = self._like.info, len(first)
+        same_bands = channels == like.channels and not self._classes
+        suffix = files.lossless_suffix(like.path.suffix, first.dtype, channels)
+        photograph = like.photograph and (same_bands or channels in (1, 3))
+        alpha = like.alpha and (same_bands or self._alpha) and channels in (2, 4)
+        needs_tiff = (
+            self._like.geo or self._nodata is not None or (channels in (2, 4) and not alpha)
+        )
+        if needs_tiff and files.SUFFIXES[suffix.lower()] != "TIFF" and suffix.lower() != ".npy":
+            suffix = ".tif"
+        self.path = self._name(suffix)
+        info = replace(
+            like,
+            path=self.path,
+            height=self._grid.height * first.shape[1] // window.height,
+            width=self._grid.width * first.shape[2] // window.width,
+            channels=channels,
+            dtype=first.dtype,
+            nodata=self._nodata,
+            alpha=alpha,
+            photograph=photograph,
+        )
+        if not self._like.geo:
+            return self._stack.enter_context(_collecting(info))
+        if files.SUFFIXES.get(self.path.suffix.lower()) != "TIFF":
+            raise BadValueError(
+                f"{self.path} could not keep the coordinates of {like.path}. Name a .tif file."
+            )
+        return self._stack.enter_context(geotiff.writing(info, self._like.geo, same_bands))
+
+
+@contextmanager
+def _collecting(info: files.ImageInfo) -> Iterator[Callable[[Tensor, slice, slice], None]]:
+    """Gather the stored pixels, for formats that are encoded at once."""
+    whole = torch.empty(info.height, info.width, info.channels, dtype=info.dtype).permute(2, 0, 1)
+
+    def write(pixels: Tensor, rows: slice, columns: slice) -> None:
+        whole[:, rows, columns] = pixels
+
+    yield write
+    quality = JPEG_QUALITY if files.SUFFIXES.get(info.path.suffix.lower()) == "JPEG" else None
+    files.write_image(info.path, whole, nodata=info.nodata, alpha=info.alpha, quality=quality)

@@ -1,0 +1,99 @@
+"""The files of one sample, opened so that any window of them can be read."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from srforge import files
+from srforge.data import Entry
+from srforge.errors import BadFileError
+from srforge.inference.geotiff import open_georeferenced, read_window
+from srforge.inference.samples import Files
+from srforge.inference.tiling import Window, nested
+from srforge.transform.geometry import Grid
+
+
+class Layer:
+    """One file. A georeferenced image stays on disk; any other is decoded whole, as stored."""
+
+    def __init__(self, path: Path, how: Mapping[str, Any], stack: ExitStack) -> None:
+        self.how, self.kind = how, how.get("kind", "image")
+        self.info = files.probe(path, self.kind, max_pixels=sys.maxsize)
+        self.geo = open_georeferenced(path, stack)
+        windowed = self.geo and self.kind == "image" and self.geo.colorinterp[0].name != "palette"
+        self._pixels = None if windowed else files.read_image(path, self.kind).pixels
+        self.channels = files.matched_channels(self.info, how.get("channels") or self.info.channels)
+        # A range such as 10000 belongs to the type it was given for: 8-bit files still span 255.
+        self.as_trained = how.get("dtype") in (None, str(self.info.dtype).removeprefix("torch."))
+        self.max_value = how.get("max_value") if self.as_trained else None
+        self.ratio = 1
+
+    def stored(self, window: Window) -> Tensor:
+        """The file's own values `[C, H, W]`."""
+        rows, columns = window.slices(window.height * self.ratio, window.width * self.ratio)
+        if self._pixels is None:
+            return read_window(self.geo, rows, columns)
+        return self._pixels[:, rows, columns]
+
+    def read(self, window: Window) -> Tensor:
+        """The values as a dataset gives them, with 0 in place of no-data."""
+        pixels = self.stored(window)
+        if self.kind == "mask":
+            return pixels
+        if (valid := files.valid_pixels(pixels, self.info.nodata)) is not None:
+            zero = np.zeros((), pixels.numpy().dtype)
+            pixels = torch.from_numpy(np.where(valid.numpy(), pixels.numpy(), zero))
+        if self.kind == "labels":
+            return files.to_labels(pixels, self.how.get("label_map"))
+        image = files.to_float(pixels, self.max_value)
+        return files.match_channels(image, self.channels, self.info)
+
+
+class Scene:
+    """The inputs of one prediction, on the grid that they share."""
+
+    def __init__(
+        self, name: str, paths: Files, fields: Mapping[str, Mapping[str, Any]], stack: ExitStack
+    ) -> None:
+        self.name = name
+        self.layers = {
+            key: [Layer(path, fields[key[0]], stack) for path in frames]
+            for key, frames in paths.items()
+        }
+        self._stacks = [key for key in paths if fields[key[0]].get("frames")]
+        self.frames = max(map(len, paths.values()))
+        for key, (first, *others) in self.layers.items():
+            for other in others:
+                if key not in self._stacks or other.info.shape != first.info.shape:
+                    raise BadFileError(
+                        f"{first.info.path} and {other.info.path} both match the input "
+                        f"{'.'.join(key)}, but are not frames of one stack. Move one away."
+                    )
+        every = [layer for frames in self.layers.values() for layer in frames]
+        shared = Grid.of({str(layer.info.path): layer.info.shape[1:] for layer in every}, name)
+        for layer in every:
+            layer.ratio = shared.ratios[str(layer.info.path)]
+        self.grid = shared
+
+    def read(self, window: Window) -> Entry:
+        """A batch of one."""
+        pictures = {}
+        for key, layers in self.layers.items():
+            frames = [layer.read(window) for layer in layers]
+            pictures[key] = (torch.stack(frames, 1) if key in self._stacks else frames[0])[None]
+        alphas = {"alphas": torch.ones(1, self.frames)} if self._stacks else {}
+        return Entry(alphas | nested(pictures), name=[self.name])
+
+    def origins(self, band: tuple[str, ...]) -> list[list[Layer]]:
+        """The images that a result comes from: those of its own band, or else the finest."""
+        images = {key: frames for key, frames in self.layers.items() if frames[0].kind == "image"}
+        images = images or self.layers
+        own = [frames for key, frames in images.items() if band and key[1:] == band]
+        finest = max(frames[0].ratio for frames in images.values())
+        return own or [frames for frames in images.values() if frames[0].ratio == finest]

@@ -1,0 +1,166 @@
+"""Several models and transforms, wired into one."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from torch import nn
+
+from srforge.data import Bindable, Binding, Entry, Parameters
+from srforge.errors import BadTypeError, BadValueError, MissingFieldError, UserError, did_you_mean
+from srforge.models.flow import FlowLine, parse_line
+from srforge.models.model import Model, as_model
+
+
+@dataclass(frozen=True)
+class _Step:
+    line: str
+    call: Callable[[Entry], Entry]
+    reads: list[str]
+    writes: tuple[str, ...]
+    overwrites: bool
+
+
+class SequentialModel(Model):
+    """Runs named models and transforms in the order of its `flow` lines.
+
+    A line is `inputs -> module -> outputs`. Inputs are fields, given to the module's parameters in
+    order or by name: `(image=lr) -> up -> base`. A transform without outputs works in place, and
+    one that takes the whole entry needs neither: `-> stack ->`. A module may appear in many lines.
+
+    Given an Entry it adds every field of the flow. Given tensors, for the fields that the flow
+    reads first, it returns the last outputs. An `io` block renames just those inputs and outputs.
+
+    Args:
+        modules: The models, plain modules and transforms, by name.
+        flow: A list of lines, or one text with a line for each step.
+    """
+
+    def __init__(self, modules: Mapping[str, Any], flow: str | Sequence[str]) -> None:
+        super().__init__()
+        if not isinstance(modules, Mapping) or not all(map(callable, modules.values())):
+            raise BadTypeError(
+                "The modules of a SequentialModel must map names to models and transforms."
+            ).at(None, "params.modules")
+        self.parts, self._renamed = nn.ModuleDict(), False
+        members = {name: self._adopt(name, module) for name, module in modules.items()}
+        self._steps: list[_Step] = []
+        self._needs: list[str] = []
+        used = set()
+        for key, text in _lines(flow):
+            try:
+                line = parse_line(text)
+                self._append(_step(text, line, members))
+            except UserError as error:
+                raise type(error)(f"In the flow line {text!r}: {error}").at(None, key) from None
+            used.add(line.module)
+        if unused := [name for name in members if name not in used]:
+            raise BadValueError(
+                f"No flow line runs the module {unused[0]!r}. Add a line, or remove the module."
+            ).at(None, f"params.modules.{unused[0]}")
+        self._results = next((step.writes for step in reversed(self._steps) if step.writes), ())
+        self.binding = self._bound({})
+        trained = [p for p in self.parts.values() if isinstance(p, Model) and p.trainable_params()]
+        self.learning_rate = min((p.learning_rate for p in trained), default=self.learning_rate)
+        self.size_multiple = math.lcm(*(part.size_multiple for part in trained))
+
+    def _adopt(self, name: str, module: Any) -> Any:
+        if not isinstance(module, nn.Module):
+            return module
+        if not isinstance(name, str) or not name.isidentifier() or hasattr(self.parts, name):
+            raise BadValueError(f"A network cannot be named {name!r}. Choose another word.").at(
+                None, "params.modules"
+            )
+        self.parts[name] = module if isinstance(module, Bindable) else as_model(module)
+        return self.parts[name]
+
+    def _append(self, step: _Step) -> None:
+        written = {field for earlier in self._steps for field in earlier.writes}
+        # After a step that takes the whole entry, any field may have appeared.
+        if all(earlier.writes for earlier in self._steps):
+            self._needs += [f for f in step.reads if f not in written and f not in self._needs]
+        for field in () if step.overwrites else step.writes:
+            if field in written or field in self._needs:
+                was = "writes" if field in written else "reads, before this line makes it"
+                raise BadValueError(
+                    f"A model may not overwrite {field!r}, which the flow already {was}. "
+                    "Rename the output, or reorder the lines."
+                )
+        self._steps.append(step)
+
+    def _bound(self, io: Mapping[str, Any]) -> Binding:
+        io = {"outputs": self._results or None, **io} if isinstance(io, Mapping) else io
+        return Binding("SequentialModel", "model", Parameters(tuple(self._needs)), io)
+
+    def set_io(self, io: Mapping[str, Any]) -> Self:
+        self.binding, self._renamed = self._bound(io), bool(io)
+        return self
+
+    def output_fields(self) -> list[str]:
+        if self._renamed:
+            return super().output_fields()
+        return list(dict.fromkeys(f for step in reversed(self._steps) for f in step.writes))
+
+    def run(self, entry: Entry) -> Entry:
+        return super().run(entry) if self._renamed else self._through(entry)
+
+    def forward(self, *args: Any, **fields: Any) -> Any:
+        entry = self._through(Entry(dict(zip(self._needs, args, strict=False), **fields)))
+        results = tuple(entry[field] for field in self._results)
+        return results[0] if len(results) == 1 else results
+
+    def _through(self, entry: Entry) -> Entry:
+        for step in self._steps:
+            if missing := [field for field in step.reads if field not in entry]:
+                raise MissingFieldError(
+                    f"The flow line {step.line!r} reads the field {missing[0]!r}, but the entry "
+                    f"holds {', '.join(entry) or 'nothing'}.{did_you_mean(missing[0], entry)}"
+                ).at(self, "params.flow")
+            entry = step.call(entry)
+        return entry
+
+
+def _lines(flow: str | Sequence[str]) -> list[tuple[str, str]]:
+    """Each line, with its key in the config."""
+    lines: list[tuple[str, str]] = []
+    if isinstance(flow, str):
+        lines = [("params.flow", line.strip()) for line in flow.splitlines() if line.strip()]
+    elif isinstance(flow, Sequence):
+        lines = [(f"params.flow.{index}", line) for index, line in enumerate(flow)]
+    if not lines or not all(isinstance(line, str) for _, line in lines):
+        raise BadTypeError(
+            f"The flow of a SequentialModel must be lines like 'lr -> net -> sr', not {flow!r}."
+        ).at(None, "params.flow")
+    return lines
+
+
+def _step(text: str, line: FlowLine, members: Mapping[str, Any]) -> _Step:
+    if line.module not in members:
+        raise BadValueError(
+            f"There is no module {line.module!r}, only {', '.join(map(str, members))}."
+            f"{did_you_mean(line.module, members)}"
+        )
+    module = members[line.module]
+    if not isinstance(module, Bindable):
+        if line.named:
+            raise BadValueError(f"{line.module} takes the whole entry, not inputs by name.")
+        return _Step(text, module, list(line.positional), line.outputs, overwrites=True)
+    own = module.binding
+    names = own.parameters.names
+    inputs = dict(zip(names, line.positional, strict=False))
+    if len(line.positional) > len(names) or inputs.keys() & line.named.keys():
+        raise BadValueError(f"{line.module} takes one field for each of: {', '.join(names)}.")
+    if own.role == "model" and not line.outputs:
+        raise BadValueError(f"Name a field for the result of {line.module} after the last arrow.")
+    io = {"inputs": inputs | line.named, "outputs": line.outputs or None}
+    binding = Binding(own.owner, own.role, own.parameters, io)
+    call = binding.calls[0]
+    fields = binding.fields().items()
+    reads = [f for name, f in fields if name in call.inputs or name not in own.parameters.defaults]
+    if own.role == "model":
+        return _Step(text, partial(binding.apply, module), reads, call.outputs, overwrites=False)
+    rebound: Any = copy.copy(module).set_io(io)
+    return _Step(text, rebound, reads, call.outputs, overwrites=True)
