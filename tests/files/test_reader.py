@@ -178,6 +178,20 @@ def test_overviews_are_not_bands(tmp_path, count):
     assert np.array_equal(read(tmp_path / "a.tif"), bands)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_absent_tiles_of_a_sparse_file_are_no_data(tmp_path):
+    rasterio = pytest.importorskip("rasterio")
+    options = {"dtype": "float32", "nodata": -3.4e38, "sparse_ok": True}
+    rasterio.open(tmp_path / "a.tif", "w", "GTiff", 8, 8, 2, **options).close()
+    assert not read_image(tmp_path / "a.tif").valid().any()
+
+
+def test_a_jpeg_tiff_in_ycbcr_comes_back_as_rgb(tmp_path):
+    orange = np.full((16, 16, 3), (255, 128, 0), np.uint8)
+    tifffile.imwrite(tmp_path / "a.tif", orange, compression="jpeg")
+    assert read(tmp_path / "a.tif")[:, 8, 8] == pytest.approx([255, 128, 0], abs=2)
+
+
 def test_white_is_zero_is_shown_inverted_but_labelled_as_stored(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.array([[0, 10]], np.uint8), photometric="miniswhite")
     assert read(tmp_path / "a.tif").tolist() == [[[255, 245]]]

@@ -27,7 +27,7 @@ def scene(height, width, name="scene"):
 
 
 def assert_aligned(sample):
-    cells = sample.bands["b"][0]
+    cells = sample.bands["b"][0].contiguous()
     for name, picture in named_tensors(sample):
         if name != "alphas":
             ratio = picture.shape[-1] // cells.shape[-1]

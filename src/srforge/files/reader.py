@@ -47,7 +47,7 @@ def read_image(path: str | Path, kind: Kind = "image", *, max_pixels: int | None
         if kind == "labels":
             pixels = _one_channel(stored, header)
         elif kind == "mask":
-            pixels = _mask(stored, header, info.nodata)
+            pixels = _mask(stored, header)
         else:
             pixels = _colours(stored, header)
     tensor = torch.from_numpy(pixels).permute(2, 0, 1)
@@ -71,6 +71,8 @@ def _opened(path: Path, kind: Kind, max_pixels: int | None) -> Iterator[tuple[He
             yield header, _describe(path, header, kind)
     except BadFileError as error:
         raise BadFileError(f"Cannot read {path}: {error}") from None
+    except MemoryError as error:
+        raise BadFileError(f"Cannot read {path}: it does not fit in memory.") from error
     except Exception as error:  # Each decoder has its own errors for damaged data.
         raise BadFileError(
             f"Cannot read {path}: it is cut off or damaged ({error}). Replace or remove it."
@@ -115,10 +117,7 @@ def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
     height, width, channels, alpha = header.height, header.width, header.channels, header.alpha
     if header.orientation in (5, 6, 7, 8):
         height, width = width, height
-    dtype, nodata = _dtype(header), header.nodata
-    if nodata is not None and dtype.kind != "f":
-        limits = np.iinfo(dtype)
-        nodata = int(nodata) if nodata.is_integer() and limits.min <= nodata <= limits.max else None
+    dtype = _dtype(header)
     if kind != "image":
         channels, alpha = 1 if header.photograph else channels, False
     elif header.palette is not None:
@@ -126,7 +125,7 @@ def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
         alpha = channels == 4
     element = torch.bool if kind == "mask" else getattr(torch, dtype.name)
     photograph = header.photograph and kind == "image"
-    return ImageInfo(path, height, width, channels, element, nodata, alpha, photograph)
+    return ImageInfo(path, height, width, channels, element, header.nodata, alpha, photograph)
 
 
 def _decode(header: Header) -> np.ndarray:
@@ -153,7 +152,7 @@ def _colours(stored: np.ndarray, header: Header) -> np.ndarray:
     return ~pixels if header.white_is_zero and pixels.dtype.kind == "u" else pixels
 
 
-def _mask(stored: np.ndarray, header: Header, nodata: float | None) -> np.ndarray:
+def _mask(stored: np.ndarray, header: Header) -> np.ndarray:
     if header.palette is not None:
         shown = header.palette[:, :3].any(1) & header.palette[:, 3:].all(1)
         mask = shown.take(stored)
@@ -161,8 +160,8 @@ def _mask(stored: np.ndarray, header: Header, nodata: float | None) -> np.ndarra
         mask = stored != 0
     if stored.dtype.kind == "f":
         mask &= ~np.isnan(stored)
-    if nodata is not None:
-        mask &= stored != nodata
+    if header.nodata is not None:
+        mask &= stored != header.nodata
     if not header.alpha:
         return _one_channel(mask, header)
     colour, opaque = _one_channel(mask, header), mask[..., -1:]

@@ -31,7 +31,7 @@ def read_header(file: BinaryIO) -> Header:
     palette = None
     if image.mode == "P":
         assert image.palette is not None
-        palette = np.frombuffer(image.palette.palette, np.uint8)
+        palette = np.frombuffer(bytes(image.palette.palette), np.uint8)
         palette = palette.reshape(-1, len(image.palette.rawmode or "RGB"))[:, 2::-1]
     return Header(
         height,

@@ -49,7 +49,7 @@ def _chunks_before_pixels(file: BinaryIO) -> dict[bytes, bytes]:
     """The chunks that bear on the pixels. The file is left at the first chunk of pixel data."""
     size = file.seek(0, 2)
     require_end(file, b"IEND", 0)
-    chunks = {}
+    chunks: dict[bytes, bytes] = {}
     position = len(SIGNATURE)
     while True:
         file.seek(position)

@@ -16,7 +16,7 @@ _JPEG = (6, 7)
 def read_header(file: BinaryIO) -> Header:
     import tifffile
 
-    # tifffile complains of float32's usual no-data value. The tag is read below instead.
+    # tifffile rejects float32's usual no-data value, so `_nodata` reads the tag instead.
     with muted("tifffile", "GDAL_NODATA"):
         tiff = tifffile.TiffFile(file)
         pages = _pages(tiff, file)
@@ -38,8 +38,8 @@ def read_header(file: BinaryIO) -> Header:
 
     colours = 3 if page.photometric in (_RGB, _YCBCR) else 1
     alpha = shape[2] == colours + 1 and tuple(page.extrasamples) in ((1,), (2,))
-    # `page.nodata` is 0 when the tag is absent.
-    nodata = page.tags.valueof(GDAL_NODATA)
+    nodata = _nodata(page)
+    page.nodata = nodata or 0  # What tifffile fills the absent tiles of a sparse file with.
     return Header(
         *shape,
         page.dtype,
@@ -50,7 +50,7 @@ def read_header(file: BinaryIO) -> Header:
         bits=page.bitspersample if page.bitspersample in (1, 2, 4) else None,
         white_is_zero=page.photometric == _WHITE_IS_ZERO and 262 in page.tags,
         orientation=int(page.tags.valueof(EXIF_ORIENTATION, 1)),
-        nodata=float(nodata.replace(",", ".")) if nodata else None,
+        nodata=nodata,
     )
 
 
@@ -81,6 +81,17 @@ def _check(page: Any, pages: list[Any], size: int) -> None:
         raise BadFileError(f"its colour space is {space}. Convert it to RGB.")
     if page.imagedepth > 1 or page.dtype is None or page.dtype.kind not in "buif":
         raise BadFileError("it is not a flat image of real numbers. Save each part as a band.")
+
+
+def _nodata(page: Any) -> float | None:
+    """The no-data value, if the pixels' type can hold it. `page.nodata` is 0 when there is none."""
+    if not (text := page.tags.valueof(GDAL_NODATA)):
+        return None
+    value = float(text.replace(",", "."))
+    if page.dtype.kind == "f":
+        return value
+    limits = np.iinfo(np.uint8 if page.dtype.kind == "b" else page.dtype)
+    return int(value) if value.is_integer() and limits.min <= value <= limits.max else None
 
 
 def _palette(page: Any) -> np.ndarray:

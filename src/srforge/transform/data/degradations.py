@@ -130,7 +130,7 @@ class JpegCompression(_Degradation):
                 f"{images.mean():.4g}. Scale it first with Divide."
             ).at(self, "io.inputs")
         qualities = (self._low + draws * (self._high - self._low + 1)).long().tolist()
-        pixels = to_stored(images, torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
+        pixels = to_stored(images, torch.uint8).cpu().numpy().transpose(0, 2, 3, 1).copy()
         decoded = [
             np.atleast_3d(imagecodecs.jpeg8_decode(imagecodecs.jpeg8_encode(each, level=quality)))
             for each, quality in zip(pixels, qualities, strict=True)
