@@ -244,6 +244,7 @@ def test_a_fractional_scale_and_numpy_arrays_work():
         (scene(1, 4, 5), None, "'hr' has shape .* in scene. but .* in scene.*patch_size"),
         (scene(1, 4, 4) | {"hr": torch.ones(1, 24, 24)}, 6, "'hr' has shape"),
         (scene(1, 4, 4) | {"hr": torch.ones(3, 24, 31)}, 6, "scene1.*do not line up"),
+        (scene(1, 4, 4) | {"hr": [torch.ones(24, 24)]}, 6, "'hr' of scene1 is a list of images"),
         ((torch.ones(2), torch.ones(2)), None, "gave a tuple"),
     ],
 )

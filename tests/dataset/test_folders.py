@@ -84,6 +84,8 @@ def test_no_data_and_nan_give_masks(png, tmp_path):
     data = ImageFolders(under(tmp_path, "hr", "depth", "whole", "hr_mask"), masks=["hr_mask"])
     (batch,) = EvaluationBatches(data, 2)
     assert (data + data).masked_fields() == ["hr", "depth"] and "whole_mask" not in batch
+    whole = ImageFolders(under(tmp_path, "whole"), always_mask=["whole"])
+    assert whole[0].whole_mask.tolist() == [[[True, True], [True, True]]]
     assert batch.hr_mask.flatten(1).tolist() == [[1, 0, 0, 1], [1, 1, 0, 1]]
     assert batch.depth_mask.flatten(1).tolist() == [[1, 1, 1, 1], [0, 1, 1, 1]]
     assert batch.depth[1].flatten().tolist() == [0, -0.25, 1, 1] and batch.hr[0, 0, 0, 1] == 0
@@ -102,7 +104,8 @@ def test_an_lr_of_the_wrong_size_is_named_before_training(png, tmp_path, scale, 
         with pytest.raises(UserError, match="should be 20×20"):
             next(iter(batches))
     assert data[1].hr.shape == (1, 40, 40)
-    assert data.take(0).problems() == [] and data.take(1).problems() == [problem]
+    assert data.take(0).problems() == [] and str(*data.take(1).problems()) == str(problem)
+    assert data.problems()[0] is not problem
     assert ImageFolders(under(tmp_path, "hr", "lr"), aligned=False)[0].lr.shape[1:] == size
 
 

@@ -1,10 +1,11 @@
 import itertools
 import threading
+import time
 
 import pytest
 import torch
 
-from srforge.dataset import ImageFolders, TrainingBatches
+from srforge.dataset import Dataset, EvaluationBatches, ImageFolders, TrainingBatches
 from srforge.dataset.threads import read_ahead
 
 
@@ -35,3 +36,17 @@ def test_a_file_that_fails_to_decode_on_a_thread_is_named(png, tmp_path):
     cut.write_bytes(cut.read_bytes()[:200])
     with pytest.raises(ValueError, match=r"c\.png"):
         TrainingBatches(ImageFolders({"hr": tmp_path}), 1).prepare()
+
+
+def test_a_cached_load_that_promises_nothing_never_overlaps_itself(tmp_path):
+    class SharedHandle(Dataset):
+        def __len__(self):
+            return 8
+
+        def load(self, index):
+            self.position = index
+            time.sleep(0.005)
+            return {"x": torch.tensor(self.position)}
+
+    (batch,) = EvaluationBatches(SharedHandle(cache_dir=tmp_path), 8)
+    assert batch.x.tolist() == list(range(8))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from srforge.data import Entry
+from srforge.dataset.staged import dotted, leaves
 from srforge.errors import BadValueError
 from srforge.transform.geometry import Grid, crop, spatial_sizes
 
@@ -14,6 +15,15 @@ _LARGEST_DENOMINATOR = 10
 def image_sizes(sample: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
     """The height and width of each image of a sample, which is never taken for a batch."""
     return spatial_sizes({**sample, "name": ""})
+
+
+def listed_images(sample: Mapping[str, Any]) -> list[str]:
+    """The fields that hold images in a list, where cutting and turning would pass them by."""
+    return [
+        dotted(key)
+        for key, value in leaves(sample)
+        if isinstance(value, list | tuple) and any(getattr(item, "ndim", 0) > 1 for item in value)
+    ]
 
 
 def grid_of(sizes: Mapping[str, tuple[int, int]], owner: object = "the sample") -> Grid:

@@ -31,8 +31,8 @@ class Dataset:
     """A subclass writes `__len__` and `load`; indexing applies the transforms to what it loads.
 
     Set `random = False` on a subclass whose `load` gives the same entry every time and can run on
-    threads: training then loads each sample once. `cache_dir` makes the same promise, and keeps
-    on disk what comes before the first random transform.
+    threads: training then loads each sample once. `cache_dir` keeps on disk what comes before the
+    first random transform, so it too needs a `load` that repeats.
 
     >>> class Squares(Dataset):
     ...     def __len__(self):
@@ -94,7 +94,7 @@ class Dataset:
             staged = self._compute(index, fixed)
         else:
             key = fingerprint(self._recipe, self._identity(index), watch_paths=True)
-            staged = self._cache.get(key, lambda: self._compute(index, fixed))
+            staged = self._cache.get(key, lambda: self._compute(index, fixed), not self.random)
         return replace(staged, pending=staged.pending + self.transforms[len(fixed) :])
 
     def _start(self, index: int) -> Staged:

@@ -1,6 +1,7 @@
 """The batches that the trainer reads."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -161,6 +162,8 @@ class _OneByOne:
                 collate_fn=_unchanged,
                 num_workers=num_workers,
                 persistent_workers=True,
+                # Forked workers share a mapped store, where others would copy it.
+                multiprocessing_context="fork" if sys.platform == "linux" else None,
                 generator=torch.Generator(),
             )
 

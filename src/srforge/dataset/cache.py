@@ -2,7 +2,9 @@
 
 import json
 import re
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +33,19 @@ class DiskCache:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser()
+        self._turn = threading.Lock()
 
-    def get(self, key: str, compute: Callable[[], Staged]) -> Staged:
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return DiskCache, (self.folder,)
+
+    def get(self, key: str, compute: Callable[[], Staged], thread_safe: bool) -> Staged:
         """The sample kept under `key`. One that is missing or damaged is computed and kept."""
         path = self.folder / f"sample-{key}.srcache"
         try:
             return _read(path)
         except (OSError, SafetensorError, ValueError, KeyError):
-            staged = compute()
+            with nullcontext() if thread_safe else self._turn:
+                staged = compute()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             _write(path, staged)

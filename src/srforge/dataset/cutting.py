@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from srforge.data import Entry
-from srforge.dataset.alignment import grid_of, image_sizes
+from srforge.dataset.alignment import grid_of, image_sizes, listed_images
 from srforge.dataset.draws import seeded, shape_keeping
 from srforge.dataset.staged import Staged, Transform, apply, leaves, nested
 from srforge.errors import BadValueError, UserError
@@ -63,6 +63,11 @@ class Cutter:
 
     def __call__(self, staged: Staged, draw: np.void) -> Entry:
         name = staged.entry.get("name") or f"sample {draw['index']}"
+        if (self.patch_size or self.augment) and (listed := listed_images(staged.entry)):
+            raise BadValueError(
+                f"The field {listed[0]!r} of {name} is a list of images, which cannot be kept in "
+                "line with the others. Stack them as [C, T, H, W], or put them in a dict."
+            )
         # Cropping first spares converting the whole image.
         while staged.pending and type(staged.pending[0]) is RandomCrop:
             first, rest = staged.pending[:1], staged.pending[1:]

@@ -1,6 +1,7 @@
 """What the datasets that read image files share."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -94,7 +95,8 @@ class FileDataset(Dataset):
         return Survey(self._files, self._readers, ratios)
 
     def _problems_at(self, index: int) -> Sequence[UserError]:
-        return [problem.at(self) for problem in self._survey.problems.get(index, ())]
+        # Copies, since callers add their own context to an error.
+        return [copy(problem).at(self) for problem in self._survey.problems.get(index, ())]
 
     def sources(self, index: int) -> list[Path]:
         return [path for paths in self._files[index].values() for path in paths]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from srforge.data import Entry
-from srforge.dataset.alignment import grid_of
+from srforge.dataset.alignment import grid_of, listed_images
 from srforge.dataset.cutting import patch_cells, upload
 from srforge.dataset.draws import corners, shape_keeping
 from srforge.dataset.staged import Key, Staged, dotted, leaves, nested
@@ -38,7 +38,7 @@ def common_layout(store: Store, patch_size: int | None) -> Layout | int:
     for index, sample in enumerate(store.samples):
         values = dict(leaves(sample.entry))
         sizes = {dotted(k): (v.height, v.width) for k, v in values.items() if isinstance(v, Slot)}
-        if sample.pending or not sizes:
+        if sample.pending or not sizes or listed_images(sample.entry):
             return index
         if (shape := tuple(sizes.items())) not in known:
             if (found := _grid_and_patch(sample, index, sizes, patch_size)) is None:

@@ -29,6 +29,7 @@ class ImageFolders(FileDataset):
         labels: Fields read as int64 classes, with `label_map` applied.
         max_value: The stored integer that stands for 1, or one for each field.
         channels: 3 repeats grey and drops alpha. By default only a mixed folder is converted.
+        always_mask: Fields that get a `<field>_mask` even if no file has no-data.
         include, exclude: Patterns such as `train_*` that choose samples by name.
         allow_missing: Leave out the names that some folder lacks, instead of refusing them.
         aligned: False accepts fields of unrelated sizes, for transforms to resize or crop.
@@ -44,6 +45,7 @@ class ImageFolders(FileDataset):
         label_map: Mapping[int, int] | None = None,
         max_value: float | Mapping[str, float] | None = None,
         channels: int | Mapping[str, int] | None = None,
+        always_mask: Sequence[str] = (),
         include: Patterns = None,
         exclude: Patterns = None,
         allow_missing: bool = False,
@@ -53,7 +55,7 @@ class ImageFolders(FileDataset):
     ) -> None:
         _check_options(folders, scale)
         self.scale = scale
-        readers = field_readers(folders, masks, labels, label_map, max_value, channels)
+        readers = field_readers(folders, masks, labels, label_map, max_value, channels, always_mask)
         listed = {}
         for field, folder in folders.items():
             try:

@@ -1,7 +1,7 @@
 """How the files of one field become a tensor."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -35,6 +35,7 @@ class FieldReader:
     max_value: float | None = None
     label_map: Mapping[int, int] | None = None
     channels: int | None = None
+    always_mask: bool = False
 
     def read(self, path: Path, channels: int) -> Read:
         """One file as `[channels, H, W]`, with 0 in place of no-data."""
@@ -77,13 +78,11 @@ def field_readers(
     label_map: Mapping[int, int] | None,
     max_value: float | Mapping[str, float] | None,
     channels: int | Mapping[str, int] | None,
+    always_mask: Sequence[str] | str,
 ) -> dict[str, FieldReader]:
     """A reader for each field, from the options that all folder datasets share."""
-    masks, labels = (
-        [names] if isinstance(names, str) else names or () for names in (masks, labels)
-    )
-    for option, names in (("masks", masks), ("labels", labels)):
-        _check_fields(option, names, fields)
+    masks, labels = _named("masks", masks, fields), _named("labels", labels, fields)
+    always_mask = _named("always_mask", always_mask, [f for f in fields if f not in masks])
     if both := set(masks) & set(labels):
         raise BadValueError(f"The field {both.pop()!r} cannot be in both masks and labels.").at(
             None, "params.labels"
@@ -101,21 +100,26 @@ def field_readers(
     readers = {field: FieldReader("mask") for field in masks}
     readers |= {field: FieldReader("labels", label_map=label_map) for field in labels}
     readers |= {f: FieldReader("image", peaks.get(f), channels=counts.get(f)) for f in images}
+    for field in always_mask:
+        readers[field] = replace(readers[field], always_mask=True)
     return readers
 
 
-def _check_fields(option: str, names: Collection[str], fields: Collection[str]) -> None:
+def _named(option: str, given: Collection[str] | None, fields: Collection[str]) -> list[str]:
+    """The fields that an option lists, which must be among `fields`."""
+    names = [given] if isinstance(given, str) else list(given or ())
     for name in names:
         if name not in fields:
             raise BadValueError(
                 f"{option} names the field {name!r}, but it can apply only to "
                 f"{', '.join(fields)}.{did_you_mean(name, fields)}"
             ).at(None, f"params.{option}")
+    return names
 
 
 def _per_field(option: str, value: float | Mapping | None, fields: list[str]) -> dict:
     given = value if isinstance(value, Mapping) else dict.fromkeys(fields, value)
-    _check_fields(option, given, fields)
+    _named(option, given, fields)
     for number in given.values():
         if number is not None and not (isinstance(number, int | float) and 0 < number < np.inf):
             raise BadValueError(

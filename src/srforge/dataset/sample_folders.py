@@ -40,6 +40,7 @@ class LazyDataset(FileDataset):
         label_map: Mapping[int, int] | None = None,
         max_value: float | Mapping[str, float] | None = None,
         channels: int | Mapping[str, int] | None = None,
+        always_mask: Sequence[str] = (),
         include: Patterns = None,
         exclude: Patterns = None,
         aligned: bool = True,
@@ -51,7 +52,9 @@ class LazyDataset(FileDataset):
                 "mappings must map fields to file patterns, as {lrs: 'LR*.png', hr: HR.png} "
                 f"does, not {mappings!r}."
             ).at(None, "params.mappings")
-        readers = field_readers(mappings, masks, labels, label_map, max_value, channels)
+        readers = field_readers(
+            mappings, masks, labels, label_map, max_value, channels, always_mask
+        )
         folders = _sample_folders(Path(root).expanduser(), depth)
         samples = {}
         for name in selected(folders, include, exclude):

@@ -37,7 +37,7 @@ class Survey:
             infos = [(i, info) for i, found in headers.items() for info in found[key]]
             reader = readers[key[0]]
             self._settle_channels(key, infos, reader)
-            if reader.kind != "mask" and key[0] not in self.masked and _has_gaps(infos, reader):
+            if key[0] not in self.masked and _needs_mask(infos, reader):
                 self.masked.append(key[0])
         if ratios is not None:
             self._check_sizes(headers, ratios)
@@ -101,8 +101,10 @@ class Survey:
                 ]
 
 
-def _has_gaps(infos: list[tuple[int, ImageInfo]], reader: FieldReader) -> bool:
-    if any(info.nodata is not None for _, info in infos):
+def _needs_mask(infos: list[tuple[int, ImageInfo]], reader: FieldReader) -> bool:
+    if reader.kind == "mask":
+        return False
+    if reader.always_mask or any(info.nodata is not None for _, info in infos):
         return True
     return any(_has_nan(info, reader) for _, info in infos if info.dtype.is_floating_point)
 

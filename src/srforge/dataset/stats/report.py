@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from srforge.dataset.base import Samples
-from srforge.dataset.stats.samples import as_array, choose, walk
+from srforge.dataset.stats.samples import as_array, choose, nonzero, walk
 from srforge.errors import BadValueError
 
 logger = logging.getLogger(__name__)
@@ -120,8 +120,7 @@ def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 def mask_coverage(dataset: Samples, mask_field: str) -> list[float]:
     """For each entry, the share of the mask's elements that are not zero."""
     masks = (sample.array(mask_field, "mask_field") for sample in walk(dataset))
-    # NumPy counts booleans many times faster than floats.
-    return [int(np.count_nonzero(mask != 0)) / max(mask.size, 1) for mask in masks]
+    return [int(np.count_nonzero(nonzero(mask))) / max(mask.size, 1) for mask in masks]
 
 
 def indices_with_coverage(dataset: Samples, mask_field: str, minimum: float = 0.5) -> list[int]:

@@ -67,7 +67,7 @@ class Sample:
                 f"The mask {mask_field!r} of {self} has shape {list(given)}, which does not fit "
                 f"the field's {list(shape)}. It needs the same size, with one channel or as many."
             ).at(None, "params.mask_field")
-        return np.broadcast_to(mask != 0, shape)
+        return np.broadcast_to(nonzero(mask), shape)
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -76,6 +76,11 @@ def as_array(value: Any) -> np.ndarray:
         half = value.dtype in (torch.bfloat16, torch.float16)
         return (value.float() if half else value).numpy(force=True)
     return np.asarray(value)
+
+
+def nonzero(mask: np.ndarray) -> np.ndarray:
+    """A mask as booleans, which NumPy counts many times faster than other types."""
+    return mask if mask.dtype == bool else mask != 0
 
 
 def choose(dataset: Samples, max_samples: int | None, seed: int) -> Sequence[int]:
