@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
-from srforge.errors import BadValueError, one_of
+from srforge.errors import BadTypeError, BadValueError, one_of
 from srforge.models import Model
 from srforge.training.best import Verdict
 from srforge.training.context import RunnerContext
@@ -85,6 +85,11 @@ class Schedules(Hook):
         self._per_step: list[Any] = []
         self._per_epoch: list[Any] = []
         for scheduler in self.all:
+            if not (hasattr(scheduler, "step") and hasattr(scheduler, "state_dict")):
+                raise BadTypeError(
+                    f"{scheduler!r} is not a learning-rate scheduler. Use WarmupCosine, or one "
+                    "from torch.optim.lr_scheduler."
+                ).at(None, "params.lr_scheduler")
             if not isinstance(scheduler, ReduceLROnPlateau):
                 usual = "step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch"
                 per_step = isinstance(scheduler, WarmupCosine) or (interval or usual) == "step"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from srforge.distributed import World
-from srforge.errors import BadFileError, BadValueError
+from srforge.errors import BadFileError, BadTypeError, BadValueError
 from srforge.metrics import Criterion
 from srforge.models import GANModel, as_model
 from srforge.tracking import Record
@@ -61,6 +61,7 @@ class PyTorchTrainer:
         ema: float | None = None,
         lr_scheduler_interval: str | None = None,
     ) -> None:
+        _check_parts(training_epoch_runner, validation_epoch_runner, stop_condition)
         self.model = as_model(model)
         self.training_epoch_runner = training = training_epoch_runner
         self.validation_epoch_runner = validation = validation_epoch_runner
@@ -223,3 +224,21 @@ class PyTorchTrainer:
             self._streams.load_state_dict(streams[world.rank])
         else:
             self._separate_ranks(world)
+
+
+def _check_parts(training: object, validation: object, stop_condition: object) -> None:
+    if not isinstance(training, TrainingEpochRunner):
+        raise BadTypeError(
+            "training_epoch_runner must be a TrainingEpochRunner or a GANTrainingRunner, not a "
+            f"{type(training).__name__}."
+        ).at(None, "params.training_epoch_runner")
+    if not isinstance(validation, EpochRunner) or validation.training:
+        raise BadTypeError(
+            "validation_epoch_runner must be a ValidationEpochRunner, not a "
+            f"{type(validation).__name__}."
+        ).at(None, "params.validation_epoch_runner")
+    if not isinstance(stop_condition, StopCondition | None):
+        raise BadTypeError(
+            f"{stop_condition!r} is not a stop condition. Use ValidationLossDidNotImprove, or a "
+            "subclass of StopCondition."
+        ).at(None, "params.stop_condition")

@@ -1,0 +1,192 @@
+"""Two real gloo processes on loopback run every case once; the tests read what they found."""
+
+import json
+import math
+import os
+import socket
+import sys
+
+import pytest
+import torch
+
+from srforge import metrics
+from srforge.data import Entry
+from srforge.distributed import join
+from srforge.errors import UserError
+from srforge.metrics import L1, LossCombiner, Metric
+from srforge.tracking import read_history
+from srforge.training import PyTorchModelSaver, ValidationEpochRunner
+from tests.training.toys import (
+    Crash,
+    Scale,
+    assert_same_run,
+    batch,
+    exit_code,
+    scale_trainer,
+    start,
+    train_everything,
+)
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+
+
+class Median(Metric):
+    best_min = True
+    reductions = "cat"
+
+    def calculate_score(self, x, y):
+        return (x - y).abs().flatten(1).mean(1)
+
+    def finalize(self, raw):
+        return raw.median()
+
+
+def validate(samples, criterion, rank=0, size=1):
+    scores = ValidationEpochRunner("cpu").run_epoch(Scale(), samples[rank::size], 0, criterion)
+    return {name: value.item() for name, value in scores.as_raw_flat_dict().items()}
+
+
+def every_kind_of_metric(count, rank=0, size=1):
+    from torchmetrics.regression import MeanSquaredError
+
+    generator, samples = torch.Generator().manual_seed(0), []
+    for side in range(3, 3 + count):
+        a, b, c = torch.rand(3, 1, 1, side, side, generator=generator)
+        bands = {"a": {"red": a, "nir": b}, "b": {"red": c, "nir": a}}
+        samples.append(Entry(input=a, y=b, y_mask=c > 0.3, **bands))
+    banded = {"inputs": {"x": "a", "y": "b"}}
+    members = [
+        L1(),
+        metrics.PSNR(aggregate="micro"),
+        metrics.F1Score(),
+        metrics.TruePositives(),
+        Median(),
+        L1(name="bands").set_io(banded),
+        L1(name="pooled bands", aggregate="micro").set_io(banded),
+        metrics.adapt(MeanSquaredError(), name="adapted"),
+        metrics.adapt(MeanSquaredError(squared=False), name="pooled adapted", aggregate="micro"),
+    ]
+    return validate(samples, LossCombiner(members), rank, size)
+
+
+class WithSpareWeight(Scale):
+    def __init__(self):
+        super().__init__()
+        self.spare = torch.nn.Parameter(torch.ones(()))
+
+
+def trained(training, **options):
+    trainer = scale_trainer(**options)
+    trainer.train(1, training, [batch(1)])
+    return [trainer.model.w.item(), trainer.history[0]["training"]["L1"]]
+
+
+def refusal(function):
+    with pytest.raises(UserError) as caught:
+        function()
+    return str(caught.value)
+
+
+def run_cases(rank, port, folder):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    masked = batch(7, y_mask=torch.zeros(1, 1, 1, 1))
+    uneven = [[batch(1), batch(1)], [batch(1)]][rank]
+    padded = torch.utils.data.DistributedSampler(range(3), 2, rank)
+    padding = torch.utils.data.DataLoader(range(3), sampler=padded)
+    unwritable = [PyTorchModelSaver(folder / "file" / "run")]
+    accumulating = {"runner": {"gradient_accumulation_steps": 2}, "kind": WithSpareWeight}
+    with join("cpu"):
+        found = {
+            "three samples": validate([batch(10), batch(1), batch(1)], L1(), rank, 2)["L1"],
+            "one sample": validate([batch(10)], L1(), rank, 2)["L1"],
+            "one masked": validate([batch(10), masked], L1(), rank, 2)["L1"],
+            "kinds": {count: every_kind_of_metric(count, rank, 2) for count in (1, 5)},
+            "averaged": trained([batch(1 + 2 * rank)]),
+            "accumulated": trained([batch(1), batch(1 + 4 * rank)] * 2, **accumulating),
+            "masked": trained([[batch(2), masked][rank]]),
+            "skipped": trained([batch(1), batch([1, math.inf][rank]), batch(1)]),
+            "uneven": refusal(lambda: trained(uneven)),
+            "padded": refusal(
+                lambda: scale_trainer().validation_epoch_runner.run_epoch(Scale(), padding, 0, L1())
+            ),
+            "unwritable": refusal(lambda: trained([batch(1)], hooks=unwritable)),
+        }
+        for name, options in RUNS.items():
+            trainer = train_everything(folder / name / "whole", 4, rank=rank, **options)
+            found[name] = [tensor.tolist() for tensor in trainer.model.state_dict().values()]
+            found[f"{name} draw"] = torch.rand(()).item()
+            with pytest.raises(KeyboardInterrupt):
+                train_everything(folder / name / "broken", 4, [Crash(2)], rank=rank, **options)
+            train_everything(folder / name / "broken", 4, rank=rank, **options)
+    (folder / f"{rank}.json").write_text(json.dumps(found))
+
+
+RUNS = {"plain": {}, "adversarial": {"adversarial": True, "precision": "bf16"}}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "file").touch()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    processes = [start(run_cases, rank, port, folder) for rank in range(2)]
+    try:
+        assert [exit_code(process, timeout=240) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("three samples", 4),
+        ("one sample", 10),
+        ("one masked", 10),
+        ("averaged", [0.8, 2]),
+        ("accumulated", [0.6, 1.8]),
+        ("masked", [0.9, 2]),
+        ("skipped", [0.8, 0.95]),
+    ],
+)
+def test_both_processes_find_the_value_worked_out_by_hand(ranks, case, expected):
+    assert ranks[0][case] == ranks[1][case] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_two_processes_validate_as_one_does(ranks, count):
+    alone = every_kind_of_metric(count)
+    assert {"Median", "bands.nir", "F1Score.tp", "pooled adapted"} <= alone.keys()
+    for found in ranks:
+        assert found["kinds"][str(count)] == pytest.approx(alone, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [("uneven", "wait for ever"), ("padded", "repeats"), ("unwritable", "cannot be written")],
+)
+def test_both_processes_refuse_instead_of_hanging(ranks, case, message):
+    assert all(message in found[case] for found in ranks)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_processes_share_weights_but_not_draws_and_resume_exactly(ranks, folder, name):
+    assert ranks[0][name] == ranks[1][name]
+    assert ranks[0][f"{name} draw"] != ranks[1][f"{name} draw"]
+    assert_same_run(folder / name / "broken", folder / name / "whole")
+    assert [record["epoch"] for record in read_history(folder / name / "broken")] == [0, 1, 2, 3]
+
+
+def test_one_process_can_go_on_from_the_checkpoint_of_two(folder, tmp_path):
+    checkpoint = (folder / "plain" / "whole" / "checkpoint_last.pth").read_bytes()
+    (tmp_path / "checkpoint_last.pth").write_bytes(checkpoint)
+    train_everything(tmp_path, 5)
+    assert read_history(tmp_path)[:4] == read_history(folder / "plain" / "whole")

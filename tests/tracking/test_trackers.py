@@ -1,0 +1,110 @@
+"""Each tracker, through its real client."""
+
+import json
+import math
+
+import pytest
+
+from srforge.tracking import (
+    LocalTracker,
+    NullTracker,
+    TensorBoardTracker,
+    Tracker,
+    WandbTracker,
+    read_history,
+)
+from srforge.training import BatchImageLogger, Hook, LossLogger, PyTorchModelSaver
+from tests.training.toys import batch, scale_trainer, totals
+
+
+class CrashBeforeSaving(Hook):
+    def on_trainer_epoch_finished(self, ctx):
+        if ctx.epoch == 1:
+            raise KeyboardInterrupt
+
+
+def train(folder, tracker, hooks=(), values=(3, 1, 2)):
+    hooks = [LossLogger(tracker), PyTorchModelSaver(folder), BatchImageLogger(["x"]), *hooks]
+    return scale_trainer(hooks=hooks).train(len(values), [batch(1)], totals(*values))
+
+
+def train_in_two_sittings(folder, make):
+    with pytest.raises(KeyboardInterrupt):
+        train(folder, make(), [CrashBeforeSaving()], values=(3, 99, 99))
+    train(folder, make())
+
+
+def test_the_local_history_has_each_epoch_once(tmp_path):
+    train_in_two_sittings(tmp_path, LocalTracker)
+    history = read_history(tmp_path)
+    assert all(record.pop("seconds") > 0 for record in history)
+    assert history == [
+        {
+            "epoch": e,
+            "lr": 0.1,
+            "training": {"L1": pytest.approx(1 - e / 10)},
+            "validation": {"L1": v},
+        }
+        for e, v in enumerate([3, 1, 2])
+    ]
+
+
+def test_nan_is_written_as_null(tmp_path):
+    train(tmp_path, None, values=[math.nan])
+    assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
+    assert read_history(tmp_path)[0]["validation"] == {"L1": None}
+    assert json.loads((tmp_path / "summary.json").read_text())["best_epoch"] is None
+
+
+def test_a_tracker_added_on_resuming_gets_the_whole_history(tmp_path):
+    train(tmp_path, NullTracker(), values=(3, 1))
+    train(tmp_path, LocalTracker(tmp_path / "elsewhere"))
+    assert [record["epoch"] for record in read_history(tmp_path / "elsewhere")] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("method", ["start", "log_epoch", "log_image", "set_summary", "finish"])
+def test_a_failing_tracker_ends_neither_the_run_nor_the_others(tmp_path, caplog, method):
+    def fail(*_):
+        raise ConnectionError("no route")
+
+    broken = type("Broken", (Tracker,), {method: fail})()
+    assert train(tmp_path, [broken, LocalTracker()]) == 3
+    assert len(read_history(tmp_path)) == 3
+    assert caplog.text.count(f"Broken failed in {method} (ConnectionError: no route)") == 1
+
+
+def test_tensorboard_shows_each_epoch_once(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train_in_two_sittings(tmp_path, TensorBoardTracker)
+    events = reader.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(e.step, e.value) for e in events.Scalars("validation/L1")] == [(0, 3), (1, 1), (2, 2)]
+    for key in ("best_epoch", "best_losses.raw.L1", "best_per_metric.L1.epoch"):
+        assert events.Scalars(f"summary/{key}")[-1].value == 1
+    assert events.Images("sample_0")[-1].step == 2
+
+
+def test_wandb_continues_one_run_with_the_summary_keys(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for place in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{place}_DIR", str(tmp_path / place))
+    wandb = pytest.importorskip("wandb")
+    seen = []
+
+    class Peek(Hook):
+        def on_training_ended(self, ctx):
+            seen.append((wandb.run.id, dict(wandb.run.summary)))
+
+    try:
+        for values in ((3,), (3, 1, 2)):
+            train(tmp_path, WandbTracker("test", mode="offline"), [Peek()], values)
+    finally:
+        wandb.teardown()
+
+    assert "failed in" not in caplog.text
+    (first_id, _), (second_id, summary) = seen
+    assert first_id == second_id
+    expected = {"epoch": 2, "validation/L1": 2, "best_epoch": 1, "best_losses.raw.L1": 1}
+    expected |= {"best_per_metric.L1.value": 1, "best_per_metric.L1.epoch": 1}
+    assert {key: summary[key] for key in expected} == expected
+    assert list(tmp_path.glob("wandb/offline-run-*/files/media/images/**/*.png"))

@@ -1,0 +1,205 @@
+"""One step: accumulation, precision, clipping, and losses that are not finite."""
+
+import copy
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+from srforge.data import Entry
+from srforge.errors import BadValueError
+from srforge.metrics import L1, MSE, PSNR, LossCombiner, MetricEntry
+from srforge.models import as_model
+from srforge.training import GradientClip, Hook, TrainingEpochRunner
+from tests.training.toys import SCORED, Scale, batch, network, picture_batches, scale_trainer
+
+
+def test_accumulated_batches_count_as_the_joined_batch(device):
+    trainer = scale_trainer(device=device, runner={"gradient_accumulation_steps": 2})
+    trainer.train(1, [batch(1, 1), batch(4)], [batch(1)])
+    assert trainer.model.w.item() == pytest.approx(0.8)
+    assert trainer.history[0]["training"] == {"L1": 2}
+
+
+def test_a_last_incomplete_group_of_batches_makes_a_full_step():
+    trainer = scale_trainer(runner={"gradient_accumulation_steps": 2})
+    trainer.train(1, [batch(1), batch(1), batch(4)], [batch(1)])
+    assert trainer.model.w.item() == pytest.approx(1 - 0.1 - 0.4)
+
+
+@given(st.lists(st.integers(1, 3), min_size=2, max_size=4), st.integers(0, 99))
+def test_accumulation_is_exact_for_masked_macro_and_micro_terms(sizes, seed):
+    torch.manual_seed(seed)
+    shape = sum(sizes), 1, 4, 4
+    mask = torch.rand(shape) < torch.rand(shape[0], 1, 1, 1)
+    joined = Entry(input=torch.rand(shape), y=torch.rand(shape), y_mask=mask)
+    parts = [Entry({k: v.split(sizes)[i] for k, v in joined.items()}) for i in range(len(sizes))]
+    loss = LossCombiner([L1(), MSE(aggregate="micro"), PSNR(aggregate="micro", weight=0.1)])
+    model = as_model(nn.Conv2d(1, 1, 1)).set_io({"outputs": "x"})
+    reference = copy.deepcopy(model)
+    loss(reference(joined)).total_weighted().mean().backward()
+
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    runner = TrainingEpochRunner(optimizer, "cpu", gradient_accumulation_steps=len(sizes))
+    runner.run_epoch(model, parts, 0, loss)
+
+    for actual, before in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_close(actual, before - before.grad)
+
+
+def test_training_equals_a_plain_loop():
+    batches, model = picture_batches(6), network(dropout=0)
+    plain = copy.deepcopy(model.wrapped)
+    optimizer = torch.optim.AdamW(plain.parameters(), 0.01, eps=1e-3, foreach=False)
+    for each in batches:
+        optimizer.zero_grad()
+        nn.functional.l1_loss(plain(each.lr), each.hr).backward()
+        optimizer.step()
+
+    runner = TrainingEpochRunner(torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3), "cpu")
+    runner.run_epoch(model, batches, 0, L1().set_io(SCORED))
+
+    assert runner.optimizer.param_groups[0]["fused"]
+    assert_close(model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_batch_that_is_not_finite_is_skipped_and_named(device, caplog, poison, place):
+    bad = batch(1, name=["cloud.png"])
+    bad.y.fill_(poison)
+    batches = [batch(1), batch(1)]
+    batches.insert(place, bad)
+    trainer = scale_trainer(device=device)
+    trainer.train(1, batches, [batch(1)])
+    assert trainer.model.w.item() == pytest.approx(0.8)
+    assert trainer.history[0]["training"]["L1"] == pytest.approx(0.95)
+    assert f"L1 is {poison} in batch {place} of epoch 0 (cloud.png)" in caplog.text
+    assert not torch.is_anomaly_enabled()
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, lambda p: torch.optim.SGD(p, 0.1, 0.9)])
+@pytest.mark.parametrize("place", [0, 2, 6])
+def test_a_skipped_step_leaves_no_trace_in_statistics_or_optimizer(device, make, place):
+    batches, model = picture_batches(8), network(dropout=0)
+    clean = copy.deepcopy(model)
+    bad = Entry(batches[0], lr=torch.full_like(batches[0].lr, math.nan))
+    for each, loader in ((model, [*batches[:place], bad, *batches[place:]]), (clean, batches)):
+        runner = TrainingEpochRunner(make(each.parameters()), device)
+        runner.run_epoch(each, loader, 0, MSE().set_io(SCORED))
+        each.wrapped[1].num_batches_tracked.zero_()
+        each.wrapped[0].bias.data.zero_()  # Before a batch norm its gradient is rounding noise.
+    assert_close(model.state_dict(), clean.state_dict(), atol=2e-3, rtol=0)
+    if device.type == "cpu":
+        assert_close(model.state_dict(), clean.state_dict(), atol=0, rtol=0)
+
+
+def test_weights_stay_finite_under_an_optimizer_that_cannot_skip_on_the_device(device):
+    model = Scale()
+    runner = TrainingEpochRunner(torch.optim.RMSprop(model.parameters()), device)
+    runner.run_epoch(model, [batch(1), batch(math.nan), batch(1)], 0, L1())
+    assert 0.5 < model.w.item() < 1
+
+
+def test_an_infinite_slope_of_a_finite_loss_is_skipped(caplog):
+    class Root(Hook):
+        def on_post_forward(self, ctx):
+            ctx.scores["root"] = MetricEntry(ctx.entry.x.sqrt().flatten(), True, 1.0)
+
+    trainer = scale_trainer(hooks=[Root()])
+    trainer.train(1, [batch(0), batch(1)], [batch(1)])
+    assert trainer.model.w.item() == pytest.approx(1 - 0.1 * 1.5)
+    assert "gradient is not finite in batch 0" in caplog.text
+
+
+def test_an_epoch_without_a_finite_step_stops_the_run(device):
+    trainer = scale_trainer(device=device)
+    with pytest.raises(BadValueError, match="L1 is nan in batch 0 of epoch 0"):
+        trainer.train(3, [batch(math.nan)] * 2, [batch(1)])
+    assert trainer.model.w.item() == 1
+
+
+def test_a_watched_nan_is_logged_and_skips_nothing():
+    watched = L1(weight=0, name="watched").set_io({"inputs": {"y": "broken"}})
+    trainer = scale_trainer(LossCombiner([L1(), watched]))
+    trainer.train(1, [batch(1, broken=torch.full((1, 1, 1, 1), math.nan))], [batch(1)])
+    assert trainer.model.w.item() == pytest.approx(0.9)
+    assert math.isnan(trainer.history[0]["training"]["watched"])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_clipping_sees_the_unscaled_gradient_of_the_whole_step(device, precision):
+    runner = {"precision": precision, "gradient_accumulation_steps": 2}
+    trainer = scale_trainer(device=device, runner=runner, hooks=[GradientClip(2.0)])
+    trainer.train(1, [batch(9), batch(1), batch(1), batch(2)], [batch(1)])
+    assert trainer.model.w.item() == pytest.approx(1 - 0.1 * 2 - 0.1 * 1.5)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.half)])
+def test_mixed_precision_lowers_the_model_but_not_the_scores(device, precision, dtype):
+    seen, losses = set(), {}
+    for each in ("fp32", precision):
+        torch.manual_seed(0)
+        model = network(dropout=0)
+        model.wrapped[0].register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+        runner = TrainingEpochRunner(torch.optim.SGD(model.parameters(), 0.1), device, each)
+        for epoch in range(4):
+            scores = runner.run_epoch(model, picture_batches(10), epoch, L1().set_io(SCORED))
+        losses[each] = scores["L1"].final_value()
+    assert seen == {torch.float32, dtype}
+    assert_close(losses[precision], losses["fp32"], rtol=0.05, atol=0)
+
+
+def test_loss_scaling_follows_grad_scaler(device, caplog):
+    model = as_model(nn.Linear(1, 1, bias=False)).set_io({"outputs": "x"}).to(device)
+    plain, batches = copy.deepcopy(model.wrapped), [batch(20).to(device)] * 9
+    optimizer, scaler = torch.optim.SGD(plain.parameters(), 1e-3), torch.GradScaler(device.type)
+    for each in batches:
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.half):
+            output = plain(each.input)
+        scaler.scale(output.float().abs().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    runner = TrainingEpochRunner(torch.optim.SGD(model.parameters(), 1e-3), device, "fp16")
+    runner.run_epoch(model, batches, 0, L1())
+
+    assert runner.updates[0].scale.item() == scaler.get_scale() == 2048
+    assert_close(model.wrapped.weight, plain.weight)
+    assert "skipped" not in caplog.text
+
+
+def test_the_postprocessor_stands_between_model_and_criterion():
+    def double(entry):
+        return Entry(entry, x=2 * entry.x)
+
+    trainer = scale_trainer(runner={"postprocessor": [double, double]})
+    trainer.train(1, [batch(1)], [batch(1)])
+    assert trainer.model.w.item() == pytest.approx(0.6)
+
+
+def test_a_parameter_unfrozen_between_epochs_is_trained():
+    model = as_model(nn.Linear(1, 1)).set_io({"outputs": "x"})
+    nn.init.constant_(model.wrapped.bias, 5).requires_grad_(False)
+    runner = TrainingEpochRunner(torch.optim.SGD(model.parameters(), 0.1), "cpu")
+    runner.run_epoch(model, [batch(1)], 0, L1())
+    model.wrapped.bias.requires_grad_()
+    runner.run_epoch(model, [batch(1)] * 2, 1, L1())
+    assert model.wrapped.bias.item() == pytest.approx(4.8)
+
+
+def test_compiling_applies_to_training_alone(monkeypatch):
+    calls = []
+
+    def compile(function):
+        return lambda *args, **kwargs: calls.append(1) or function(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "compile", compile)
+    trainer = scale_trainer(runner={"compile": True})
+    trainer.train(2, [batch(1)] * 3, [batch(1)] * 5)
+    assert len(calls) == 6
