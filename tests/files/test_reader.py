@@ -167,6 +167,27 @@ def test_thirteen_bands_in_any_layout(tmp_path, options):
     assert not probe(tmp_path / "a.tif").photograph
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i2", "u4", "f2", "f4", "f8"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"planarconfig": "contig", "rowsperstrip": 7, "predictor": True, "byteorder": ">"},
+        {"planarconfig": "contig", "tile": (16, 16), "photometric": "rgb"},
+        {"planarconfig": "separate", "tile": (16, 16), "predictor": True},
+        {"planarconfig": "separate", "rowsperstrip": 7, "bigtiff": True},
+    ],
+    ids=str,
+)
+def test_lzw_in_any_type_and_layout(tmp_path, dtype, options, capfd):
+    bands = noise(4, 21, 19).astype(dtype)
+    stored = bands.transpose(1, 2, 0) if options["planarconfig"] == "contig" else bands
+    tags = [(42113, "s", 0, "7", True), (274, "H", 1, 3, True)]
+    options = {"photometric": "minisblack", "compression": "lzw"} | options
+    tifffile.imwrite(tmp_path / "a.tif", stored, extratags=tags, **options)
+    assert np.array_equal(read(tmp_path / "a.tif"), bands[:, ::-1, ::-1])
+    assert not capfd.readouterr().err
+
+
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.filterwarnings("ignore")
 def test_overviews_are_not_bands(tmp_path, count):
@@ -190,6 +211,15 @@ def test_a_jpeg_tiff_in_ycbcr_comes_back_as_rgb(tmp_path):
     orange = np.full((16, 16, 3), (255, 128, 0), np.uint8)
     tifffile.imwrite(tmp_path / "a.tif", orange, compression="jpeg")
     assert read(tmp_path / "a.tif")[:, 8, 8] == pytest.approx([255, 128, 0], abs=2)
+
+
+@pytest.mark.parametrize("compression", ["lzw", "deflate"])
+def test_a_tiff_with_a_ruined_strip_is_refused(tmp_path, compression):
+    path = tmp_path / "a.tif"
+    tifffile.imwrite(path, noise(64, 64), compression=compression, rowsperstrip=16)
+    path.write_bytes(path.read_bytes()[:-600] + b"\xff" * 600)
+    with pytest.raises(BadFileError, match=r"a\.tif.*damaged"):
+        read_image(path)
 
 
 def test_white_is_zero_is_shown_inverted_but_labelled_as_stored(tmp_path):

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from srforge import transform as t
 from srforge.data import Entry
+from srforge.dataset.stats import channel_mean_std
 from srforge.errors import UserError
 
 
@@ -76,3 +77,10 @@ def test_an_ignored_label_becomes_a_mask():
     named = t.IgnoreValue(-1).set_io({"inputs": {"labels": "y"}, "outputs": ["z", "valid"]})
     assert named(entry).valid.all()
     assert t.IgnoreValue(math.nan)(torch.tensor([math.nan, 1]))[1].tolist() == [False, True]
+
+
+def test_a_datasets_own_statistics_standardize_it():
+    images = torch.rand(4, 2, 5, 5) * torch.tensor([10.0, 3]).view(2, 1, 1) + 7
+    stats = channel_mean_std([Entry("a", image=each) for each in images], "image")
+    result = t.Standardize(stats)(images)
+    assert_close(torch.std_mean(result, (0, 2, 3), correction=0), (torch.ones(2), torch.zeros(2)))

@@ -4,6 +4,7 @@ import struct
 from typing import BinaryIO
 
 import numpy as np
+import torch
 
 from srforge.files.formats.header import Header, require_end
 
@@ -27,7 +28,9 @@ def read_header(file: BinaryIO) -> Header:
         import imagecodecs
 
         file.seek(0)
-        return imagecodecs.jpeg2k_decode(file.read(), planar=False)
+        return imagecodecs.jpeg2k_decode(
+            file.read(), planar=False, numthreads=torch.get_num_threads()
+        )
 
     return Header(
         bottom - top,

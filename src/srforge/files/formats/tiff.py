@@ -10,7 +10,7 @@ from srforge.files.formats.header import EXIF_ORIENTATION, Header, muted
 
 GDAL_NODATA = 42113
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
-_JPEG = (6, 7)
+_LZW, _JPEG = 5, (6, 7)
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -33,7 +33,7 @@ def read_header(file: BinaryIO) -> Header:
             return np.moveaxis(
                 np.stack([p.asarray() for p in pages]), 0, 0 if rows_are_pages else 2
             )
-        pixels = page.asarray(squeeze=False)  # [planes, depth, H, W, interleaved samples]
+        pixels = _decode_page(page, file)
         return pixels[0, 0] if len(pixels) == 1 else pixels[:, 0, :, :, 0].transpose(1, 2, 0)
 
     colours = 3 if page.photometric in (_RGB, _YCBCR) else 1
@@ -52,6 +52,20 @@ def read_header(file: BinaryIO) -> Header:
         orientation=int(page.tags.valueof(EXIF_ORIENTATION, 1)),
         nodata=nodata,
     )
+
+
+def _decode_page(page: Any, file: BinaryIO) -> np.ndarray:
+    """The first page as `[planes, 1, H, W, interleaved samples]`."""
+    if not any(page.databytecounts):  # tifffile would take the header for a lone absent strip.
+        return np.full(page.shaped, page.nodata, page.dtype)
+    plain = page.bitspersample == 8 * page.dtype.itemsize and all(page.databytecounts)
+    # libtiff unpacks LZW with half the work, which tifffile makes up only on several threads.
+    if plain and page.compression == _LZW and page.maxworkers <= 2:
+        import imagecodecs
+
+        file.seek(0)
+        return imagecodecs.tiff_decode(file.read(), 0).reshape(page.shaped)
+    return page.asarray(squeeze=False)
 
 
 def _pages(tiff: Any, file: BinaryIO) -> list[Any]:
