@@ -75,8 +75,9 @@ class Adapter(Metric):
         return self
 
     def score_settled(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
-        converted = dict(zip(inputs, self.convert(*inputs.values()), strict=True))
-        return Measurement(self.calculate_score(**converted))
+        # Library code calls `view`, which fails on other memory layouts.
+        tensors = (tensor.contiguous() for tensor in self.convert(*inputs.values()))
+        return Measurement(self.calculate_score(**dict(zip(inputs, tensors, strict=True))))
 
     def convert(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The inputs in the types that the library should get."""

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from srforge.data import Parameters
-from srforge.errors import BadTypeError, BadValueError, one_of
+from srforge.errors import BadTypeError, BadValueError, UserError, one_of
 from srforge.metrics.adapters import adapt
 from srforge.metrics.checks import Check
 from srforge.metrics.metric import Metric
@@ -54,7 +54,10 @@ class UncertaintyLoss(Metric):
             raise BadTypeError(
                 f"{self.name} needs a tensor for log_var, not a {type(inputs[LOG_VAR]).__name__}."
             ).at(self, "io")
-        return inputs | self.base_metric.settle(_without_log_var(inputs))
+        try:
+            return inputs | self.base_metric.settle(_without_log_var(inputs))
+        except UserError as error:  # The fields are bound on the wrapper, so that is at fault.
+            raise type(error)(f"{self.name}: {error}").at(self, "io") from None
 
     def gather_bands(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return inputs | self.base_metric.gather_bands(_without_log_var(inputs))
