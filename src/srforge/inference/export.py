@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from srforge.data import Entry
-from srforge.dataset.staged import leaves
+from srforge.dataset.staged import leaves, nested
 from srforge.errors import BadFileError, BadValueError, UserError, require
 from srforge.files.atomic import replacing
 from srforge.inference.predictor import Predictor, Step, evaluating, is_pointwise, through
-from srforge.inference.tiling import Pictures, nested
+from srforge.inference.tiling import Pictures
 from srforge.models import DSen2
 
 log = logging.getLogger(__name__)
@@ -89,13 +89,13 @@ class _Graph(nn.Module):
                 pictures["alphas",] = torch.ones(batch, self.frames)
         if not self.outside:
             return pictures
-        entry = through(self.outside, Entry(nested(pictures), name=[""] * batch))
+        entry = through(self.outside, Entry({"name": [""] * batch} | nested(pictures.items())))
         wanted = [field for field in self.model.binding.fields().values() if field in entry]
         return dict(leaves({field: entry[field] for field in wanted}))
 
     def results(self, tensors: Sequence[Tensor]) -> Pictures:
-        fields = nested(dict(zip(self.inputs, tensors, strict=True)))
-        entry = through(self.steps, Entry(fields, name=[""]))
+        fields = nested(zip(self.inputs, tensors, strict=True))
+        entry = through(self.steps, Entry({"name": [""]} | fields))
         wanted = [self.predictor.output, *self.model.output_fields()]
         kept = wanted[:1] if self.predictor.postprocessing else wanted
         return dict(leaves({field: entry[field] for field in kept}))

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from srforge.data import Entry, map_tensors, named_tensors
-from srforge.dataset.staged import leaves
+from srforge.dataset.staged import leaves, nested
 from srforge.distributed import pick_device
 from srforge.errors import BadValueError
-from srforge.inference.tiling import Pictures, Tiling, Window, nested, stitched
+from srforge.inference.tiling import Pictures, Tiling, Window, stitched
 from srforge.models import (
     EDSR,
     FSRCNN,
@@ -90,7 +90,8 @@ class Predictor:
         grid, read = self._in_memory(batch, self.inputs)
         device = next(named_tensors(batch))[1].device
         frames = max((t.shape[2] for _, t in named_tensors(batch) if t.ndim == 5), default=1)
-        return nested(_assembled(self.pieces(grid, read, frames), grid, device))[self.output]
+        whole = _assembled(self.pieces(grid, read, frames), grid, device)
+        return nested(whole.items())[self.output]
 
     def file_fields(self) -> dict[str, dict[str, Any]]:
         """How to read each input from files: as in training, or else as the model implies."""
@@ -140,7 +141,7 @@ class Predictor:
         return Tiling(tile, margin, 0 if exact else min(margin, tile) // 2)
 
     def _in_memory(self, batch: Entry, fields: Sequence[str]) -> tuple[Grid, Reader]:
-        batch = Entry(batch, name=batch.get("name") or [""] * batch.batch_size)
+        batch = Entry({"name": [""] * batch.batch_size} | batch)
         optional = [field for field in self.model.binding.fields().values() if field in batch]
         grid = Grid.of(spatial_sizes(batch, [*fields, *optional]), "the input")
         return grid, lambda window: crop(batch, grid, *window)
@@ -155,7 +156,7 @@ class Predictor:
 
     @torch.no_grad()
     def _finished(self, inputs: Entry, results: Pictures) -> Pictures:
-        entry = through(self.postprocessing, Entry(inputs | nested(results)))
+        entry = through(self.postprocessing, Entry(inputs | nested(results.items())))
         return dict(leaves({self.output: entry[self.output]}))
 
     @torch.no_grad()

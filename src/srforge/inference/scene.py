@@ -12,10 +12,11 @@ from torch import Tensor
 
 from srforge import files
 from srforge.data import Entry
+from srforge.dataset.staged import nested
 from srforge.errors import BadFileError
 from srforge.inference.geotiff import open_georeferenced, read_window
 from srforge.inference.samples import Files
-from srforge.inference.tiling import Window, nested
+from srforge.inference.tiling import Window
 from srforge.transform.geometry import Grid
 
 
@@ -88,7 +89,7 @@ class Scene:
             frames = [layer.read(window) for layer in layers]
             pictures[key] = (torch.stack(frames, 1) if key in self._stacks else frames[0])[None]
         alphas = {"alphas": torch.ones(1, self.frames)} if self._stacks else {}
-        return Entry(alphas | nested(pictures), name=[self.name])
+        return Entry({"name": [self.name]} | alphas | nested(pictures.items()))
 
     def origins(self, band: tuple[str, ...]) -> list[list[Layer]]:
         """The images that a result comes from: those of its own band, or else the finest."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,17 +45,6 @@ class _Span(NamedTuple):
 
 Pictures = dict[tuple[str, ...], Tensor]
 """Tensors under `(field,)` or `(field, band)`."""
-
-
-def nested(pictures: Pictures) -> dict[str, Any]:
-    """The same tensors as fields, with a dict for each field of bands."""
-    fields: dict[str, Any] = {}
-    for (field, *band), picture in pictures.items():
-        if band:
-            fields.setdefault(field, {})[band[0]] = picture
-        else:
-            fields[field] = picture
-    return fields
 
 
 def stitched(

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from srforge import models, transform
+from srforge.data import Entry, named_tensors
+from srforge.errors import UserError
+from srforge.inference import Predictor, export_onnx
+from tests.models.networks import SMALL, bands, small_dsen2, stirred
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+def run(path, entry):
+    session = onnxruntime.InferenceSession(path)
+    results = session.run(None, {name: tensor.numpy() for name, tensor in named_tensors(entry)})
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, map(torch.from_numpy, results), strict=True))
+
+
+def test_the_graph_holds_the_steps_and_takes_any_size(tmp_path):
+    model = stirred(SMALL["Compact"](3)).set_io({"inputs": {"image": "lr"}, "outputs": "sr"})
+    halve = transform.Multiply(0.5).set_io({"inputs": {"image": "lr"}})
+    assert export_onnx(Predictor(model, transforms=[halve]), tmp_path / "m.onnx") < 1e-5
+    lr = torch.rand(5, 3, 1, 7)
+    assert_close(run(tmp_path / "m.onnx", {"lr": lr}), {"sr": model.cpu()(lr / 2)})
+    assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("build", "fields"),
+    [
+        (
+            lambda: models.HighResNet(2, features=2, blocks=0),
+            lambda: {"lrs": torch.rand(1, 1, 3, 5, 9), "alphas": torch.tensor([[0.0, 1, 1]])},
+        ),
+        (small_dsen2, lambda: {"lrs": bands(3, 5)}),
+        (
+            lambda: models.ChangeUNet(features=1),
+            lambda: {"before": torch.rand(1, 3, 7, 33), "after": torch.rand(1, 3, 7, 33)},
+        ),
+    ],
+)
+def test_stacks_bands_and_pairs_export(tmp_path, build, fields):
+    model, entry = stirred(build()).eval(), Entry(fields())
+    export_onnx(model, tmp_path / "m.onnx", frames=3)
+    expected = dict(named_tensors({"output": model(entry).output}))
+    assert_close(run(tmp_path / "m.onnx", entry), expected)
+
+
+class FixedSize(nn.Module):
+    def forward(self, image):
+        return image / int(image.shape[-1])
+
+
+def test_a_model_tied_to_one_size_leaves_no_file(tmp_path):
+    with pytest.raises(UserError, match="FixedSize was not exported"):
+        export_onnx(FixedSize(), tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())

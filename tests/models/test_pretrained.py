@@ -1,0 +1,93 @@
+import warnings
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.testing import assert_close
+
+from srforge.errors import UserError
+from srforge.files.weights import load_weights, save_model
+from srforge.inference import Predictor
+from srforge.models import Pretrained, SequentialModel
+
+spandrel = pytest.importorskip("spandrel")
+
+
+def network(name):
+    from spandrel.architectures import ESRGAN, Compact, SwinIR
+
+    if name == "Compact":
+        return Compact.Compact(num_feat=8, num_conv=2, upscale=3)
+    if name == "ESRGAN":  # Real-ESRGAN's ×2 model, which needs even sizes.
+        return ESRGAN.ESRGAN(in_nc=12, num_filters=8, num_blocks=1, scale=4, shuffle_factor=2)
+    return SwinIR.SwinIR(
+        img_size=16,
+        window_size=8,
+        embed_dim=12,
+        depths=[2],
+        num_heads=[2],
+        upscale=2,
+        upsampler="pixelshuffledirect",
+    )
+
+
+@pytest.fixture(params=["Compact", "ESRGAN", "SwinIR"])
+def checkpoint(request, tmp_path):
+    path = tmp_path / "weights.pth"
+    torch.save({"params_ema": network(request.param).state_dict()}, path)
+    return path
+
+
+@pytest.mark.parametrize("size", [(1, 1), (13, 21)])
+def test_it_agrees_with_spandrel_and_can_be_trained(checkpoint, size, device):
+    theirs = spandrel.ModelLoader(device).load_from_file(checkpoint)
+    model, image = Pretrained(checkpoint).to(device).eval(), torch.rand(1, 3, *size, device=device)
+    result = model(image)
+    assert result.shape[2:] == (size[0] * model.scale, size[1] * model.scale)
+    assert_close(result.clamp(0, 1), theirs(image), atol=1e-3, rtol=0)
+    model.train()(image).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.trainable_params())
+
+
+def test_a_model_file_needs_no_checkpoint(checkpoint, tmp_path):
+    model, image = Pretrained(checkpoint).eval(), torch.rand(1, 3, 9, 9)
+    pipeline = SequentialModel({"net": model}, ["lr -> net -> sr"])
+    checkpoint.unlink()
+    for owner, prefix in (pipeline, "parts.net."), (model, ""):
+        save_model(tmp_path / "model.safetensors", owner.state_dict(), {})
+        again = Pretrained(tmp_path / "model.safetensors", prefix).eval()
+        assert_close(again(image), model(image))
+    load_weights(again, tmp_path / "model.safetensors")
+
+
+def test_tiles_agree_with_the_whole(checkpoint):
+    model, image = Pretrained(checkpoint).eval(), torch.rand(1, 3, 17, 131)
+    assert_close(Predictor(model, tile=27, device="cpu")(image), model(image), atol=1e-3, rtol=0)
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_a_pickle_is_not_executed(tmp_path):
+    torch.save({"params": Touch(tmp_path / "ran")}, tmp_path / "weights.pth")
+    with pytest.raises(UserError, match=r"weights\.pth .* could run code"):
+        Pretrained(tmp_path / "weights.pth")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_other_files_are_refused_by_name(tmp_path):
+    save_file({"weight": torch.ones(1)}, tmp_path / "unknown.safetensors")
+    torch.save([1], tmp_path / "list.pth")
+    torch.save({1: 2}, tmp_path / "numbers.pth")
+    for name in "empty.pth", "empty.safetensors":
+        (tmp_path / name).touch()
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.trace(network("Compact"), torch.rand(1, 3, 4, 4)).save(tmp_path / "script.pt")
+        for path in [*tmp_path.iterdir(), tmp_path / "absent.pth"]:
+            with pytest.raises(UserError, match=path.name):
+                Pretrained(path)
