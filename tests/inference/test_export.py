@@ -7,7 +7,7 @@ from srforge import models, transform
 from srforge.data import Entry, named_tensors
 from srforge.errors import UserError
 from srforge.inference import Predictor, export_onnx
-from tests.models.networks import SMALL, bands, small_dsen2, stirred
+from tests.models.networks import SMALL, stirred
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -35,7 +35,10 @@ def test_the_graph_holds_the_steps_and_takes_any_size(tmp_path):
             lambda: models.HighResNet(2, features=2, blocks=0),
             lambda: {"lrs": torch.rand(1, 1, 3, 5, 9), "alphas": torch.tensor([[0.0, 1, 1]])},
         ),
-        (small_dsen2, lambda: {"lrs": bands(3, 5)}),
+        (
+            lambda: models.DSen2(["B02"], ["B05"], features=2, blocks=1),
+            lambda: {"lrs": {"B02": torch.rand(1, 1, 6, 10), "B05": torch.rand(1, 1, 3, 5)}},
+        ),
         (
             lambda: models.ChangeUNet(features=1),
             lambda: {"before": torch.rand(1, 3, 7, 33), "after": torch.rand(1, 3, 7, 33)},
@@ -51,7 +54,7 @@ def test_stacks_bands_and_pairs_export(tmp_path, build, fields):
 
 class FixedSize(nn.Module):
     def forward(self, image):
-        return image / int(image.shape[-1])
+        return image / 2 if image.shape[-1] > 50 else image
 
 
 def test_a_model_tied_to_one_size_leaves_no_file(tmp_path):

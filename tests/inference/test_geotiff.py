@@ -51,6 +51,16 @@ def test_coordinates_bands_and_no_data_are_kept(tmp_path, dtype, nodata):
     np.testing.assert_allclose(values.astype(float), expected[:, :, 70:].double(), atol=1)
 
 
+@pytest.mark.parametrize("trained_on_zeros", [False, True])
+def test_no_data_leaves_no_dark_fringe(tmp_path, trained_on_zeros):
+    pixels = np.triu(np.full((1, 40, 40), 5000, "uint16"))
+    scaling = {"image": {"kind": "image", "nodata": trained_on_zeros}}
+    predictor = Predictor(models.Bicubic(2), scaling, tile=16)
+    (path,) = predict(predictor, scene(tmp_path / "a.tif", pixels, nodata=0), tmp_path / "b.tif")
+    values = np.unique(files.read_image(path).pixels).tolist()
+    assert (values == [0, 5000]) != trained_on_zeros
+
+
 def test_control_points_move_with_the_pixels(tmp_path):
     points = [rasterio.control.GroundControlPoint(r, c, c, -r) for r, c in [(0, 0), (8, 0), (3, 5)]]
     source = scene(tmp_path / "a.tif", np.ones((1, 8, 8), "uint8"), gcps=points)
@@ -81,7 +91,7 @@ def test_only_windows_are_read_and_a_failure_leaves_the_old_file(tmp_path, monke
     monkeypatch.setattr("srforge.inference.scene.read_window", read_window)
     with pytest.raises(KeyboardInterrupt):
         predict(bicubic(), source, tmp_path / "b.tif")
-    assert max(sizes) <= 20 * 20
+    assert max(sizes) <= 32 * 32
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.tif", "b.tif"]
     assert (tmp_path / "b.tif").read_text() == "earlier"
 

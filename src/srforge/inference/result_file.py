@@ -102,10 +102,10 @@ class ResultFile:
             values[values == self._nodata] = self._nodata + (-1 if top else 1)
         for frames in self._origins:
             known = [files.valid_pixels(f.stored(window), f.info.nodata) for f in frames]
-            if any(valid is None for valid in known):
+            masks = [valid for valid in known if valid is not None]
+            if len(masks) < len(frames):
                 continue
-            valid = functools.reduce(torch.logical_or, known)  # type: ignore[arg-type]
-            assert valid is not None
+            valid = functools.reduce(torch.logical_or, masks)
             if len(valid) != len(pixels) or self._classes:
                 valid = valid.any(0, keepdim=True).expand(len(pixels), -1, -1)
             if not valid.all():
@@ -117,12 +117,8 @@ class ResultFile:
 
     def _opacity(self, window: Window, ratio: int) -> Tensor:
         """The input's alpha, enlarged with the two cells around the window that bicubic reads."""
-        top, left = max(0, window.top - 2), max(0, window.left - 2)
-        height = min(self._grid.height, window.top + window.height + 2) - top
-        width = min(self._grid.width, window.left + window.width + 2) - left
-        alpha = files.to_float(self._like.stored(Window(top, left, height, width))[-1:])
-        alpha = resize(alpha, size=(height * ratio, width * ratio)).clamp(0, 1)
-        inner = window._replace(top=window.top - top, left=window.left - left)
+        pixels, inner = self._like.around(window, 2)
+        alpha = resize(files.to_float(pixels[-1:]), ratio / self._like.ratio).clamp(0, 1)
         at = inner.slices(window.height * ratio, window.width * ratio)
         return files.to_stored(alpha[:, *at], self._dtype)
 

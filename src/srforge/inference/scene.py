@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from srforge import files
 from srforge.data import Entry
@@ -18,6 +18,8 @@ from srforge.inference.geotiff import open_georeferenced, read_window
 from srforge.inference.samples import Files
 from srforge.inference.tiling import Window
 from srforge.transform.geometry import Grid
+
+FILL_PIXELS = 6
 
 
 class Layer:
@@ -42,18 +44,38 @@ class Layer:
             return read_window(self.geo, rows, columns)
         return self._pixels[:, rows, columns]
 
+    def around(self, window: Window, cells: int) -> tuple[Tensor, Window]:
+        """The stored values of a window with a border, and where the window lies in them."""
+        top, left = max(0, window.top - cells), max(0, window.left - cells)
+        bottom = min(self.info.height // self.ratio, window.top + window.height + cells)
+        right = min(self.info.width // self.ratio, window.left + window.width + cells)
+        pixels = self.stored(Window(top, left, bottom - top, right - left))
+        return pixels, window._replace(top=window.top - top, left=window.left - left)
+
     def read(self, window: Window) -> Tensor:
-        """The values as a dataset gives them, with 0 in place of no-data."""
-        pixels = self.stored(window)
+        """The values as a dataset gives them."""
         if self.kind == "mask":
-            return pixels
-        if (valid := files.valid_pixels(pixels, self.info.nodata)) is not None:
-            zero = np.zeros((), pixels.numpy().dtype)
-            pixels = torch.from_numpy(np.where(valid.numpy(), pixels.numpy(), zero))
+            return self.stored(window)
+        pixels, inner = self.around(window, FILL_PIXELS)
+        valid = files.valid_pixels(pixels, self.info.nodata)
+        values = pixels.long() if self.kind == "labels" else files.to_float(pixels, self.max_value)
+        if valid is not None and not valid.all():
+            values = values.masked_fill(~valid, 0)
+            # A model that was trained or validated on zeros there must get them again.
+            if self.kind == "image" and not self.how.get("nodata", "kind" in self.how):
+                values = _continued(values, valid)
+        values = values[:, *inner.slices(window.height * self.ratio, window.width * self.ratio)]
         if self.kind == "labels":
-            return files.to_labels(pixels, self.how.get("label_map"))
-        image = files.to_float(pixels, self.max_value)
-        return files.match_channels(image, self.channels, self.info)
+            return files.to_labels(values, self.how.get("label_map"))
+        return files.match_channels(values, self.channels, self.info)
+
+
+def _continued(image: Tensor, valid: Tensor) -> Tensor:
+    """Grow the valid area by the means of neighbours, so that its edge is not drawn towards 0."""
+    for _ in range(FILL_PIXELS if valid.any() else 0):
+        share, total = (functional.avg_pool2d(t, 3, 1, 1) for t in (valid.float(), image))
+        image, valid = torch.where(valid | (share == 0), image, total / share), share > 0
+    return image
 
 
 class Scene:
@@ -77,10 +99,9 @@ class Scene:
                         f"{'.'.join(key)}, but are not frames of one stack. Move one away."
                     )
         every = [layer for frames in self.layers.values() for layer in frames]
-        shared = Grid.of({str(layer.info.path): layer.info.shape[1:] for layer in every}, name)
+        self.grid = Grid.of({str(layer.info.path): layer.info.shape[1:] for layer in every}, name)
         for layer in every:
-            layer.ratio = shared.ratios[str(layer.info.path)]
-        self.grid = shared
+            layer.ratio = self.grid.ratios[str(layer.info.path)]
 
     def read(self, window: Window) -> Entry:
         """A batch of one."""
