@@ -81,7 +81,7 @@ def test_a_misspelt_point_is_refused():
 def test_off_a_terminal_progress_is_plain_lines_of_true_values(capsys):
     loss, judge = L1(weight=7, name="[bold]L1"), PSNR(weight=3)
     trainer = scale_trainer(loss, judge, lr=0, hooks=[ProgressBar(interval=0)])
-    trainer.train(2, [batch(1), batch(2)], totals(0.1, 1))
+    trainer.train(2, [batch(1), batch(2)], [*totals(0.1)])
     output = capsys.readouterr()
     lines = re.sub(r"[\d.]+ samples/s", "RATE", re.sub(r"\d+:\d\d left", "LEFT", output.err))
     assert output.out == ""

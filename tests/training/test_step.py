@@ -183,14 +183,19 @@ def test_the_postprocessor_stands_between_model_and_criterion():
     assert trainer.model.w.item() == pytest.approx(0.6)
 
 
-def test_a_parameter_unfrozen_between_epochs_is_trained():
+def test_a_parameter_moves_only_while_it_is_not_frozen(device):
+    class Thaw(Hook):
+        def on_pre_step(self, ctx):
+            ctx.model.wrapped.bias.requires_grad_(ctx.epoch == 0 and ctx.batch_index > 0)
+
     model = as_model(nn.Linear(1, 1)).set_io({"outputs": "x"})
     nn.init.constant_(model.wrapped.bias, 5).requires_grad_(False)
-    runner = TrainingEpochRunner(torch.optim.SGD(model.parameters(), 0.1), "cpu")
-    runner.run_epoch(model, [batch(1)], 0, L1())
-    model.wrapped.bias.requires_grad_()
-    runner.run_epoch(model, [batch(1)] * 2, 1, L1())
-    assert model.wrapped.bias.item() == pytest.approx(4.8)
+    runner = TrainingEpochRunner(
+        torch.optim.SGD(model.parameters(), 0.1, 0.5), device, hooks=Thaw()
+    )
+    for epoch in range(2):
+        runner.run_epoch(model, [batch(1)] * 3, epoch, L1())
+    assert model.wrapped.bias.item() == pytest.approx(5 - 0.1 - 0.15)
 
 
 def test_compiling_applies_to_training_alone(monkeypatch):

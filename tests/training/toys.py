@@ -119,6 +119,9 @@ class Jitter(Hook):
         factor = random.random() + np.random.rand() + torch.rand(()).item() + 1 / self.steps
         ctx.scores["jitter"] = MetricEntry(factor * ctx.entry.sr.square().mean(), True, 0.01)
 
+    def on_training_began(self, ctx):
+        random.random()
+
     def on_trainer_epoch_finished(self, ctx):
         self.steps += 100
 

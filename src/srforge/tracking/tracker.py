@@ -43,7 +43,7 @@ def flatten(values: Mapping[str, Any], separator: str) -> dict[str, Any]:
     >>> flatten({"best_losses": {"raw": {"PSNR": 31.0}}, "best_epoch": None}, ".")
     {'best_losses.raw.PSNR': 31.0}
     """
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}{separator}{k}": v for k, v in flatten(value, separator).items()}

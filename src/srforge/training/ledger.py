@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,14 +63,14 @@ class Ledger:
             entry.enforce_checks()
         return self.scores
 
-    def close(self, world: World, finalizers: dict) -> MetricScores:
+    def close(self, world: World, finalizers: dict[str, Any]) -> MetricScores:
         """Join the scores of all processes. An epoch in which nothing was finite is an error."""
         scores = self.settle()
         failed = len(self._faults)
         if failed > MOST_WARNINGS:
             log.warning("Epoch %d skipped %d of %d steps.", self.epoch, failed, self._steps)
         hopeless = self._faults[0] if failed and failed == self._steps else None
-        outcomes = world.gather((scores.state(), hopeless))
+        outcomes = world.gather((scores.state() if world.size > 1 else {}, hopeless))
         if faults := [fault for _, fault in outcomes if fault]:
             raise BadValueError(
                 f"{faults[0]}, and no other step of that epoch was finite. Look for NaN in the "

@@ -110,6 +110,12 @@ class Replay:
         copies = [each.detached(cpu=False) for each in scores]
         return Outcome(Entry(batches[-1] | entry), copies, skipped.clone())
 
+    def release(self) -> None:
+        """Free the graph now: the garbage collector might do it while the next is recorded."""
+        self._graph = None
+        for update in self._updates:
+            update.clear()
+
     def _settings(self) -> list[Any]:
         settings = [{k: v for k, v in g.items() if k not in ("params", "lr")} for g in self._groups]
         return map_tensors(id, settings)
@@ -134,6 +140,7 @@ class Replay:
         try:
             with (
                 self._rates_as_inputs(),
+                self._on_own_stream(),
                 torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
                 _waiting_forbidden(),
             ):

@@ -39,7 +39,7 @@ class ValidationLossDidNotImprove(StopCondition):
                 f"{patience} and {min_delta}."
             ).at(None, "params")
         self.patience, self.min_delta = patience, min_delta
-        self.restart()
+        self.best, self.failures = math.inf, 0
 
     def __call__(self, epoch: int, total: float) -> bool:
         if math.isfinite(total) and self.best - total > self.min_delta:

@@ -103,7 +103,9 @@ class PyTorchTrainer:
             given = (runner.optimizer, first, epochs, self.history, world, cleanup, folder)
             ctx = TrainerContext(self, self.model, *given, self._bests.summary)
             try:
-                self._hooks("on_training_began", ctx)
+                # An unbroken run would not make these hooks' random draws a second time.
+                with self._streams.rewound() if first else nullcontext():
+                    self._hooks("on_training_began", ctx)
                 if saver:
                     storable(self._hooks.state_dict(), "hooks")
                 while self.epoch < epochs and not self.stopped:

@@ -47,18 +47,18 @@ class Update:
     @property
     def is_fused(self) -> bool:
         """Whether the optimizer's kernel can itself skip a step."""
-        return all(group.get("fused") for group in self.optimizer.param_groups)
+        known = isinstance(self.optimizer, Adam | SGD)
+        return known and all(group.get("fused") for group in self.optimizer.param_groups)
 
     def prepare(self) -> None:
-        """Catch up with where the parameters are, and which of them are frozen."""
-        groups = self.optimizer.param_groups
-        trained = [p for group in groups for p in group["params"] if p.requires_grad]
-        if list(map(id, trained)) != list(map(id, self.parameters)):
-            self.parameters, self._ddp, self.has_stepped = trained, None, False
-        unchosen = all(g.get("fused") is None and g.get("foreach") is None for g in groups)
-        if unchosen and type(self.optimizer) in FUSABLE.get(self.device.type, ()):
-            for group in groups:
-                group["fused"] = True
+        """Fuse the optimizer if the user left that open, and catch up with the parameters."""
+        settings = [self.optimizer.defaults, *self.optimizer.param_groups]
+        unchosen = all(s.get("fused") is None and s.get("foreach") is None for s in settings)
+        dampened = any(s.get("dampening") for s in settings)
+        if unchosen and not dampened and type(self.optimizer) in FUSABLE.get(self.device.type, ()):
+            for each in settings:
+                each["fused"] = True
+        self.clear()
         for parameter, state in self.optimizer.state.items():
             for key, value in state.items():
                 state[key] = self._beside(parameter, key, value)
@@ -72,8 +72,15 @@ class Update:
         return value.to(parameter.device)
 
     def clear(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
+        """Drop the gradients, and notice parameters that have been frozen or thawed."""
+        trained = []
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+                if parameter.requires_grad:
+                    trained.append(parameter)
+        if list(map(id, trained)) != list(map(id, self.parameters)):
+            self.parameters, self._ddp, self.has_stepped = trained, None, False
 
     def accumulate(self, compute: Callable[[], Tensor], world: World, last: bool) -> None:
         """Add the gradient of the loss that `compute` returns. The last one is shared by all."""
@@ -96,7 +103,9 @@ class Update:
 
     def step(self, overflowed: Tensor) -> None:
         optimizer: Any = self.optimizer
-        # Fused SGD would leave its momentum uninitialised if it skipped its own first step.
+        if type(optimizer) is SGD and self.is_fused:
+            self._start_momentum()
+        # A first step sets up the optimizer's state, which one skipped on the device would not.
         if overflowed.is_cpu or not self.has_stepped:
             if not overflowed.item():
                 optimizer.step()
@@ -116,6 +125,15 @@ class Update:
             torch._amp_update_scale_(
                 self.scale, self._good_steps, overflowed, GROWTH, BACKOFF, GROWTH_INTERVAL
             )
+
+    def _start_momentum(self) -> None:
+        # Fused SGD cannot start some parameters later than others. Zeros come to the same.
+        for group in self.optimizer.param_groups:
+            for parameter in (
+                group["params"] if group["momentum"] and not group["dampening"] else ()
+            ):
+                if parameter.grad is not None and not self.optimizer.state[parameter]:
+                    self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -81,7 +81,7 @@ class TrainingEpochRunner(EpochRunner):
         if self.device.type == "cuda" and not unknown_code([model]):
             for module in model.modules():
                 if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
-                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                    module.to(memory_format=torch.channels_last)
         for update in self.updates:
             update.prepare()
         return model
@@ -102,7 +102,7 @@ class TrainingEpochRunner(EpochRunner):
         step = self._fastest_step(ctx, criterion)
         numbered = enumerate(loader)
         while group := list(islice(numbered, self.gradient_accumulation_steps)):
-            batches, ctx.optimizer = [], self.optimizer
+            batches, self._first_batch, ctx.optimizer = [], group[0][0], self.optimizer
             for ctx.batch_index, batch in group:
                 ctx.entry = self._on_device(batch)
                 self._hooks("on_pre_step", ctx)
@@ -142,8 +142,7 @@ class TrainingEpochRunner(EpochRunner):
         def release() -> None:
             self.replayed_steps += replay.replays
             self._unrecordable = terms if replay.failed else None
-            for update in self.updates:
-                update.clear()
+            replay.release()
 
         return replay
 
@@ -160,8 +159,7 @@ class TrainingEpochRunner(EpochRunner):
             (type(o), o._optimizer_step_pre_hooks, o._optimizer_step_post_hooks)
             for o in self.optimizers
         ]
-        metrics = [metric for each in self.criteria(criterion) for metric, _ in current_terms(each)]
-        parts = [ctx.model, metrics, self.postprocessor, optimizers]
+        parts = [ctx.model, self.criteria(criterion), self.postprocessor, optimizers]
         if name := type(hooks[0]).__name__ if hooks else unknown_code(parts):
             return (
                 f"{name} may run Python that a graph would freeze. If it does the same tensor "
@@ -208,12 +206,12 @@ class TrainingEpochRunner(EpochRunner):
         batches: list[Entry],
     ) -> tuple[list[Entry], list[MetricScores], Tensor]:
         """One step of one optimizer. Returns each batch's entry and scores, and the skip flag."""
-        ctx.optimizer, first = update.optimizer, ctx.batch_index - len(batches) + 1
+        ctx.optimizer = update.optimizer
         previews = self._preview(ctx, forward, criterion, batches)
         sizes = [batch.batch_size for batch in batches]
 
         def loss(place: int) -> Tensor:
-            ctx.batch_index, ctx.entry = first + place, batches[place]
+            ctx.batch_index, ctx.entry = self._first_batch + place, batches[place]
             forward(ctx, criterion)
             others = previews[:place] + previews[place + 1 :]
             return _part_of_joined_loss(ctx.scores, sizes[place] / sum(sizes), others)
@@ -241,12 +239,14 @@ class TrainingEpochRunner(EpochRunner):
         hooks, self._hooks = self._hooks, Hooks()
         buffers = [(buffer, buffer.clone()) for buffer in ctx.model.buffers()]
         previews = []
-        for ctx.entry in batches:
-            forward(ctx, criterion)
-            previews.append(MetricScores({n: e for n, e in ctx.scores if n in self._pooled}))
+        try:
+            for ctx.entry in batches:
+                forward(ctx, criterion)
+                previews.append(MetricScores({n: e for n, e in ctx.scores if n in self._pooled}))
+        finally:
+            self._hooks = hooks
         for buffer, before in buffers:
             buffer.copy_(before)
-        self._hooks = hooks
         return previews
 
 
