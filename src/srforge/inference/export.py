@@ -64,7 +64,7 @@ class _Graph(nn.Module):
         self.model, self.predictor, self.frames = predictor.model, predictor, frames
         self.training = False
         self.outside: Sequence[Step] = []
-        self.steps = [*predictor.transforms, self.model, *predictor.postprocessing]
+        self.steps: list[Step] = [*predictor.transforms, self.model, *predictor.postprocessing]
         if not is_pointwise(predictor.transforms):
             self.outside, self.steps = predictor.transforms, self.steps[len(predictor.transforms) :]
             names = ", ".join(type(step).__name__ for step in self.outside)
@@ -73,12 +73,14 @@ class _Graph(nn.Module):
 
     def example(self, batch: int, height: int, width: int) -> Pictures:
         """Random inputs, with the given size in their coarsest band."""
-        generator, pictures = torch.Generator().manual_seed(0), {}
+        generator = torch.Generator().manual_seed(0)
+        pictures: Pictures = {}
         groups = self.model.groups if isinstance(self.model, DSen2) else {1: []}
         coarse = {band: ratio for ratio, bands in groups.items() for band in bands}
         for field, how in self.predictor.file_fields().items():
             lead = [batch, how.get("channels") or 3, *([self.frames] if how.get("frames") else [])]
-            for key in [(field, band) for band in how.get("bands") or ()] or [(field,)]:
+            keys: list[tuple[str, ...]] = [(field, band) for band in how.get("bands") or ()]
+            for key in keys or [(field,)]:
                 fine = max(groups) // coarse.get(key[-1], 1)
                 values = torch.rand(*lead, height * fine, width * fine, generator=generator)
                 kind = how.get("kind", "image")

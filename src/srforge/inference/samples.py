@@ -2,7 +2,7 @@
 
 import glob
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from srforge.dataset import LazyDataset, LazyMultiSpectralDataset
 from srforge.errors import BadFileError, BadValueError
 from srforge.files import is_image, list_images, pair_by_name
 
-Files = dict[tuple[str, ...], list[Path]]
+Files = Mapping[tuple[str, ...], Sequence[Path]]
 """The frames of each `(field,)` or `(field, band)`."""
 
 Source = str | Path | Mapping[str, str | Path]

@@ -18,8 +18,9 @@ def check_counts(model: object, least: int = 1, **options: int) -> None:
 def check_images(model: object, images: object, channels: int | None, axes: str = "BCHW") -> None:
     """Refuse anything but a batch of floating-point images with the model's channel count."""
     if not isinstance(images, Tensor) or images.ndim != len(axes) or not images.is_floating_point():
-        is_tensor = isinstance(images, Tensor)
-        found = f"{images.dtype} {list(images.shape)}" if is_tensor else type(images).__name__
+        found = type(images).__name__
+        if isinstance(images, Tensor):
+            found = f"{images.dtype} {list(images.shape)}"
         raise BadTypeError(
             f"{type(model).__name__} takes a floating-point batch [{', '.join(axes)}], not {found}."
         ).at(model, "io.inputs")

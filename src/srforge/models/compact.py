@@ -46,7 +46,7 @@ class Compact(Model):
             self.body.extend([_near_identity(features), nn.ReLU(inplace=True)])
         self.detail = zeroed(conv(features, channels * scale**2))
         self.log_var = zeroed(conv(features, channels * scale**2)) if log_var else None
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
         self.register_buffer("phases", _bicubic_phases(scale), persistent=False)
 
     def forward(self, image: Tensor) -> Tensor | tuple[Tensor, Tensor]:

@@ -160,7 +160,7 @@ def _step(text: str, line: FlowLine, members: Mapping[str, Any]) -> _Step:
     call = binding.calls[0]
     fields = binding.fields().items()
     reads = [f for name, f in fields if name in call.inputs or name not in own.parameters.defaults]
-    if own.role == "model":
+    if isinstance(module, Model):
         return _Step(text, partial(binding.apply, module), reads, call.outputs, overwrites=False)
     rebound: Any = copy.copy(module).set_io(io)
     return _Step(text, rebound, reads, call.outputs, overwrites=True)
