@@ -431,10 +431,12 @@ def test_a_step_replays_as_a_cuda_graph(case, variants):
             same(replayed, step(metric, static), 1e-3)
 
 
-_HARD = (m.ConfusionCount, m.Precision, m.Recall, m.TverskyLoss, m.JaccardLoss)
+# Tracing is slow, so a case stands for those that run the same code.
+_TRACED = """L1 MGE TotalVariation SAM ERGAS PSNR-luma MSSSIM LPIPS Regularizer DiceLoss-logits MCC-soft
+BinaryCrossEntropy CrossEntropy RaGANGeneratorLoss UncertaintyLoss CorrectedLoss-L1"""
 
 
-@over([case for case in ON_DEVICE if not issubclass(case.kind, _HARD)])
+@over([case for case in ON_DEVICE if str(case) in _TRACED.split()])
 def test_a_metric_compiles_as_one_graph(case, metric):
     inputs = case.inputs(metric) | ({"y_mask": case.mask().float()} if case in MASKED else {})
     inputs |= {name: inputs[name].requires_grad_() for name in trained(metric, inputs)}

@@ -6,11 +6,13 @@ from typing import Any
 from srforge.errors import BadValueError, one_of
 from srforge.metrics.classification import MCC, F1Score, IoU, Precision, Recall
 from srforge.metrics.containers import LossCombiner
+from srforge.metrics.criterion import fields_of_call
 from srforge.metrics.image import ERGAS, SAM, SSIM
 from srforge.metrics.metric import Metric
 from srforge.metrics.options import check_whole
 from srforge.metrics.preparation import AsSaved, UnitRange, YesOrNo
 from srforge.metrics.regression import PSNR
+from srforge.metrics.scores import MetricScores
 from srforge.metrics.wrappers.corrected import CorrectedLoss
 
 _LUMA = {"rgb": None, "sr-y": "matlab", "sr-y-float": "bt601"}
@@ -35,6 +37,22 @@ class ScoringProtocol(LossCombiner):
             metric.weight, metric.preparation = float(index == 0), preparation
         super().__init__(metrics)
         self.name, self._method, self._facts = name, method, facts
+
+    def forward(self, *args: Any, **keywords: Any) -> MetricScores:
+        fields = fields_of_call("A protocol", args, keywords)
+        if fields is None or self.name not in _LUMA:
+            return super().forward(*args, **keywords)
+        reads = next(self.terms())[0].binding.fields()
+        if not fields.get(f"{reads['y']}_grey"):
+            return super().forward(fields)
+        # A dataset repeated the target's grey file to RGB. It is scored as that file would be.
+        repeated = [fields.get(reads[name]) for name in ("y", "y_mask")]
+        grey = {
+            reads[name]: value[:, :1]
+            for name, value in zip(("y", "y_mask"), repeated, strict=True)
+            if value is not None and value.ndim == 4
+        }
+        return super().forward({**fields, **grey})
 
     def describe(self) -> dict[str, Any]:
         """The name, the metrics, the settings and a sentence that states them, ready for JSON."""
