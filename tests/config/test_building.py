@@ -54,6 +54,7 @@ def test_each_config_gets_the_module_beside_it(write):
         ("{_target: beside.Child, size: 1}", "size", "under params"),
         ("{_target: beside.Child, params: {size: 1.5}}", "params.size", "a whole number"),
         ("{_target: beside.Base, params: {flag: no}}", "params.flag", "true or false, not 'no'"),
+        ("{_target: beside.Child, params: {size: '2'}}", "params.size", "without quotes"),
         ("{_target: beside.Base, params: [1]}", "params", "must be a mapping"),
         ("{_target: beside.Base, io: {inputs: {}}}", "io", "takes no io block"),
         ("{_target: beside.Chlid}", "_target", "mean 'Child'"),

@@ -60,6 +60,8 @@ def test_a_windows_file_with_accents_loads_the_same(write, encoding):
         (b"a: 1\nb: {c: ${a}}\n", r"(?s)train.yaml:2:.*put quotes"),
         (b'a: "C:\\data\\x"\n', r"(?s)train.yaml:1:.*single quotes"),
         ("a: été".encode("latin-1"), "Save it as UTF-8"),
+        ("a: 1\nb:\xa02\n".encode(), r"(?s)train.yaml:2:.*no-break space"),
+        (b"```yaml\na: 1\n```\n", "Markdown"),
         (b"", "is empty"),
         (b"- 1\n", "key: value"),
         (b"a: !!python/object/apply:os.getcwd []\n", "tag .* is not supported"),

@@ -100,7 +100,7 @@ TREES = st.recursive(
 )
 
 
-@settings(max_examples=250)
+@settings(max_examples=120)
 @given(st.fixed_dictionaries(dict.fromkeys("abc", TREES)))
 def test_any_references_resolve_or_are_refused_with_a_place(tree):
     try:

@@ -34,6 +34,7 @@ _RESOLVERS = {None: [(_TAG + tag, re.compile(rf"(?:{form})\Z")) for tag, form in
 _REMEDIES = {
     "character '\\t'": "Indent and separate with spaces: YAML does not allow tabs there.",
     "but got '{'": "Inside {...} or [...], put quotes around an interpolation: '${a.b}'.",
+    "character '`'": "Remove the ``` lines that came along from a Markdown page.",
     "escape": "Inside double quotes a backslash is special. Use single quotes or forward slashes.",
     "mapping values": "Check the indentation, and quote any value that contains ': '.",
 }
@@ -43,6 +44,13 @@ class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers = _RESOLVERS
     depth = 0
     values = 0
+
+    def scan_plain(self) -> Any:
+        token = super().scan_plain()
+        if re.search(r"(^|:|^-)\xa0", token.value):
+            problem = "there is a no-break space, as web pages have. Type a plain one instead"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
+        return token
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
@@ -105,12 +113,15 @@ class _Converter:
         self.source, self.problems = source, problems
         self.constructor = yaml.constructor.SafeConstructor()
         self.values = 0
+        self.first_seen: dict[yaml.Node, KeyPath] = {}
 
     def value(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
         self.values += 1
         if depth > MAX_DEPTH or self.values > MAX_VALUES:
             message = TOO_DEEP if depth > MAX_DEPTH else TOO_MANY
             raise self.source.error(path[:1], message, _line(node.start_mark))
+        if (first := self.first_seen.setdefault(node, path))[:1] != path[:1]:
+            self.source.used.update(map(str, first[:1]))
         if isinstance(node, yaml.MappingNode) and node.tag == _TAG + "map":
             return self._mapping(node, path, depth)
         if isinstance(node, yaml.SequenceNode) and node.tag == _TAG + "seq":

@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from srforge.config.document import MAX_BYTES, MAX_DEPTH, TOO_DEEP, parse
 from srforge.config.source import COMMAND_LINE, KeyPath, Problems, Source
-from srforge.config.tree import at, is_object, key_named, walk
+from srforge.config.tree import at, is_object, key_named, mentions, walk
 from srforge.errors import BadFileError, BadValueError, UserError, did_you_mean
 
 _SOURCE = "srforge.source"
@@ -31,6 +31,7 @@ def read(path: str | Path, overrides: Iterable[str], problems: Problems) -> Dict
     if not isinstance(tree, dict):
         found = "is empty" if tree is None else "does not hold 'key: value' lines"
         raise source.error((), f"The file {found}. `srforge init` writes a config to start from.")
+    source.used |= mentions(tree)
     # A new _target drops the old params, but not those given beside it on the command line.
     for override in sorted(overrides, key=lambda text: "._target=" not in text):
         with problems.collecting():

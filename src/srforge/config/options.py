@@ -1,6 +1,7 @@
 """Check the `params` of a node against the signature of what it builds."""
 
 import inspect
+import re
 import types
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -74,7 +75,11 @@ class Options:
         wanted = [_SCALARS[kind] for kind in kinds if kind in _SCALARS]
         wanted += ["a list"] * any(kind in (list, tuple, Sequence) for kind in kinds)
         shown = "null" if value is None else repr(value)
-        return f"The option {name!r} of {self.owner} must be {' or '.join(wanted)}, not {shown}."
+        quoted = isinstance(value, str) and re.fullmatch(r"-?[1-9][0-9.]*|0(\.[0-9]+)?", value)
+        return (
+            f"The option {name!r} of {self.owner} must be {' or '.join(wanted)}, not {shown}."
+            f"{' Write it without quotes.' if quoted else ''}"
+        )
 
 
 def _signatures(target: Callable[..., Any]) -> Iterator[list[Parameter]]:

@@ -1,6 +1,5 @@
 """`ConfigResolver`: from a loaded config to its objects."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,9 @@ from srforge.config.interpolation import Broken, Interpolation
 from srforge.config.loading import create, keep_references, source_of
 from srforge.config.references import link
 from srforge.config.source import KeyPath, Problems, Source
-from srforge.config.tree import at, walk
+from srforge.config.tree import at, mentions, walk
 
 MODULES_KEY = "_modules"  # Another folder in which to look for the modules that targets name.
-
-_MENTION = re.compile(
-    r"\$\{\s*(?:(?:ref|oc\.select|oc\.dict\.\w+):)?[\s'\".]*([^\s.\[\]${}:,'\"]+)"
-)
 
 
 class ConfigResolver(Builder):
@@ -66,14 +61,7 @@ class ConfigResolver(Builder):
 
     def mentioned(self) -> set[str]:
         """The top-level keys that something under another top-level key refers to."""
-        return {
-            name
-            for tree in (self.written, self.values)
-            for path, value in walk(tree)
-            if isinstance(value, str)
-            for name in _MENTION.findall(value)
-            if name != path[0]
-        }
+        return mentions(self.written) | mentions(self.values)
 
     def _path_to(self, node: Any, container: Any, path: KeyPath) -> KeyPath | None:
         if node is container:

@@ -13,7 +13,6 @@ KeyPath = tuple[Hashable, ...]
 ErrorT = TypeVar("ErrorT", bound=UserError)
 
 COMMAND_LINE = 0  # The "line" of a key that an override set.
-_PLACED = object()
 
 
 def dotted(path: KeyPath) -> str:
@@ -23,11 +22,15 @@ def dotted(path: KeyPath) -> str:
 
 @dataclass
 class Source:
-    """The file that a config came from, with the line of each key."""
+    """The file that a config came from, with the line of each key.
+
+    `used` holds the top-level keys that the file, as written, refers to by alias or by `${...}`.
+    """
 
     name: str = "config"
     folder: Path | None = None
     lines: dict[tuple[str, ...], int] = field(default_factory=dict)
+    used: set[str] = field(default_factory=set)
 
     def record(self, path: KeyPath, line: int) -> None:
         self.lines[tuple(map(str, path))] = line
@@ -48,7 +51,7 @@ class Source:
                 where = self.name if line is None else f"{self.name}:{line}"
             heading = f"{where}: {dotted(path)}".rstrip()
             error.args = (f"{heading}\n{textwrap.indent(str(error), '  ')}",)
-            error.at(_PLACED, dotted(path))
+            vars(error)["place"] = path
         return error
 
     def error(self, path: KeyPath, message: str, line: int | None = None) -> BadValueError:
@@ -56,7 +59,7 @@ class Source:
 
 
 def is_placed(error: UserError) -> bool:
-    return error.component is _PLACED or isinstance(error, ManyProblemsError)
+    return "place" in vars(error) or isinstance(error, ManyProblemsError)
 
 
 class ManyProblemsError(BadValueError):

@@ -1,10 +1,15 @@
 """Finding keys in nested plain dicts and lists."""
 
+import re
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from srforge.config.source import KeyPath, dotted
 from srforge.errors import BadValueError, did_you_mean
+
+_MENTION = re.compile(
+    r"\$\{\s*(?:(?:ref|oc\.select|oc\.dict\.\w+):)?[\s'\".]*([^\s.\[\]${}:,'\"]+)"
+)
 
 
 def is_object(value: Any) -> bool:
@@ -23,6 +28,17 @@ def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     yield path, value
     for key, child in children(value):
         yield from walk(child, (*path, key))
+
+
+def mentions(tree: dict[Any, Any]) -> set[str]:
+    """The top-level keys that a `${...}` under another top-level key starts with."""
+    return {
+        name
+        for path, value in walk(tree)
+        if isinstance(value, str)
+        for name in _MENTION.findall(value)
+        if name != path[0]
+    }
 
 
 def at(tree: Any, path: KeyPath) -> Any:

@@ -16,12 +16,13 @@ from srforge.config.source import KeyPath, Problems, dotted
 from srforge.config.tree import at, is_object, walk
 from srforge.dataset import EvaluationBatches, TrainingBatches
 from srforge.distributed import World, pick_device
-from srforge.errors import BadTypeError, BadValueError, did_you_mean
+from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean
 from srforge.experiment.defaults import refuse_unknown_keys, with_defaults
 from srforge.experiment.settings import System, Training, read_settings
 from srforge.metrics import Criterion
 from srforge.models import GANModel, Model, as_model
 from srforge.tracking import LocalTracker
+from srforge.training.hooks.hook import checked_hooks
 
 SPLITS = ("training", "validation", "test")
 _ADVERSARIAL_RATE = 2e-4  # Faster, and a generator outruns its discriminator.
@@ -256,8 +257,12 @@ class Experiment(ConfigResolver):
         return [first, *others] if others else first
 
     def adjust(self, path: KeyPath, params: dict[str, Any]) -> None:
-        if path == self.origin("trainer") and "hooks" in params:
-            params["hooks"] = self._hooks(listed(params["hooks"]))
+        if path == self.origin("trainer"):
+            if params.get("model", self.model) not in (self.model, self.get("model")):
+                message = "This is not the config's model. Write ${ref:model}, or leave it out."
+                raise self.source.error((*path, "params", "model"), message)
+            if "hooks" in params:
+                params["hooks"] = self._hooks(listed(params["hooks"]))
         rate = self.training.lr
         if path == self.origin("optimizer") and rate and params.get("lr", rate) != rate:
             message = f"training.lr is {rate}, but this is {params['lr']}. Keep one of the two."
@@ -265,7 +270,10 @@ class Experiment(ConfigResolver):
 
     def _hooks(self, hooks: list[Any]) -> list[Any]:
         """Whatever hooks are given, a run shows progress, keeps its history and can resume."""
-        hooks += [hook for hook in listed(self.optional("hooks")) if hook not in hooks]
+        try:
+            hooks += [hook for hook in checked_hooks(self.optional("hooks")) if hook not in hooks]
+        except UserError as error:
+            raise self.source.place(error, ("hooks",)) from None
         for saver in [hook for hook in hooks if isinstance(hook, training.PyTorchModelSaver)]:
             if saver.folder.path.resolve() != self.out.resolve():
                 raise BadValueError(

@@ -98,23 +98,32 @@ def check_data(experiment: Experiment) -> list[KeyPath]:
 
 def try_batches(experiment: Experiment, datasets: list[KeyPath]) -> None:
     """Try a batch of each kind. If that fails or cannot be done, try each metric on its own."""
-    problems = experiment.problems
+    problems, ready = experiment.problems, False
     if ("dataset", "training") in datasets:
         with problems.collecting(), experiment.locating("dataset", "training"):
             _prepare(experiment)
-    failure: Exception | None = None
-    if not problems:
-        try:
-            with experiment.locating("loss" if "loss" in experiment.tree else "trainer"):
-                batches = experiment.training_batches, experiment.validation_batches
-                experiment.get("trainer").check(*batches)
-        except Exception as error:
-            failure = error
+            ready = True
+    failure = _try_trainer(experiment) if ready else None
+    known = len(problems)
     # The trainer does not see the test sets.
     for path in datasets if failure or problems else datasets[2:]:
         diagnose(experiment, path)
-    if failure and not problems:
+    if isinstance(failure, UserError) and len(problems) == known:
+        problems.add(failure)
+    elif failure and not problems:
         raise failure
+
+
+def _try_trainer(experiment: Experiment) -> Exception | None:
+    """What stops the trainer's own trial, which also makes sure that gradients flow."""
+    try:
+        trainer = experiment.get("trainer")
+        batches = experiment.training_batches, experiment.validation_batches
+        with experiment.locating("loss" if "loss" in experiment.tree else "trainer"):
+            trainer.check(*batches)
+    except Exception as error:
+        return error
+    return None
 
 
 def _prepare(experiment: Experiment) -> None:
@@ -136,9 +145,6 @@ def _refuse_idle_parts(experiment: Experiment) -> None:
                 f"Nothing uses {key}: the trainer or a runner has its own in params. Keep one."
             )
             experiment.problems.add(source.error((key,), message))
-    if set(trainer.model.parameters()) != set(experiment.model.parameters()):
-        message = "This is another object than the config's model. Write ${ref:model}, or omit it."
-        raise source.error(("trainer", "params", "model"), message)
     plain_runner = type(trainer.training_epoch_runner) is TrainingEpochRunner
     if isinstance(trainer.model, GANModel) and plain_runner:
         raise source.error(

@@ -67,12 +67,8 @@ def read_all(experiment: Experiment, path: KeyPath) -> dict[str, FieldFacts]:
         if not isinstance(entry, UserError):
             _note(entry, facts)
             # One sample is enough to show that a metric needs another range.
-            metrics = [m for m in metrics if all(e.key != _range_key(experiment, m) for e in found)]
+            metrics = [m for m in metrics if all(error.component is not m for error in found)]
     return facts
-
-
-def _range_key(experiment: Experiment, metric: Metric) -> str:
-    return dotted((*(experiment.path_of(metric) or ()), "params"))
 
 
 def _note(entry: Entry, facts: dict[str, FieldFacts]) -> None:

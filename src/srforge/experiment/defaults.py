@@ -42,7 +42,7 @@ def with_defaults(config: DictConfig) -> DictConfig:
 
 def refuse_unknown_keys(resolver: ConfigResolver, problems: Problems) -> None:
     """A top-level key that means nothing, and that nothing refers to, is likely a typo."""
-    used = {*KEYS, *resolver.mentioned()}
+    used = {*KEYS, *resolver.mentioned(), *resolver.source.used}
     for key in map(str, resolver.tree):
         if key not in used and not key.startswith("_"):
             hint = did_you_mean(key, KEYS) or _home_of(key)

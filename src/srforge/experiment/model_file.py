@@ -1,10 +1,14 @@
 """From a model file back to a built model."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from srforge.config.builder import Builder
 from srforge.config.document import MAX_DEPTH, MAX_VALUES
@@ -53,7 +57,7 @@ def load_model(path: str | Path, trust: bool = False) -> LoadedModel:
     builder = _FileBuilder(description, path, trust)
     if not trust:
         _refuse_foreign(description, path)
-    with builder.locating("model"):
+    with builder.locating("model"), nullcontext() if trust else _no_larger_than(path):
         model = as_model(builder.get("model"))
     load_weights(model, path)
     steps = (builder.get(key) for key in ("transforms", "postprocessing"))
@@ -98,6 +102,21 @@ def _is_own(name: Any) -> bool:
         return False
     own = getattr(target, "__module__", "").startswith("srforge.")
     return own and isinstance(target, type) and issubclass(target, Model | Transform)
+
+
+@contextmanager
+def _no_larger_than(path: Path) -> Iterator[None]:
+    """Stop building a model that has far more weights than its file could hold."""
+    room = 2 * path.stat().st_size + 10**6
+
+    def count(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
+        nonlocal room
+        room -= 0 if parameter is None else parameter.numel()
+        if room < 0:
+            raise BadFileError("This describes a far larger model than the file has weights for.")
+
+    with register_module_parameter_registration_hook(count):
+        yield
 
 
 class _FileBuilder(Builder):

@@ -11,7 +11,7 @@ from srforge.config.document import to_yaml
 from srforge.config.resolver import MODULES_KEY
 from srforge.config.source import KeyPath, Problems, dotted
 from srforge.config.targets import folder_holding
-from srforge.config.tree import children, walk
+from srforge.config.tree import children, mentions, walk
 from srforge.errors import BadFileError
 from srforge.experiment.assembly import Experiment
 from srforge.experiment.defaults import DEFAULT_NODES, KEYS
@@ -36,6 +36,9 @@ _HEADING = (
 def save_config(experiment: Experiment) -> None:
     """Write config.yaml. Interpolations stay, so nothing from the environment is written down."""
     tree = _completed(experiment, experiment.written)
+    # With aliases copied and overrides applied, a key may have lost its use.
+    while idle := (experiment.source.used & tree.keys()) - mentions(tree) - set(KEYS):
+        tree = {key: value for key, value in tree.items() if key not in idle}
     tree[FINGERPRINT] = _fingerprint(_essence(_completed(experiment, experiment.values)))
     if folder := modules_folder(experiment, experiment.values):
         tree[MODULES_KEY] = folder

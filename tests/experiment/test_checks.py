@@ -1,0 +1,178 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from srforge.errors import UserError
+from srforge.experiment import check, train
+from srforge.files import write_image
+
+
+def refusals(call, *args):
+    """The place and the text of each problem."""
+    with pytest.raises(UserError) as caught:
+        call(*args)
+    problems = getattr(caught.value, "problems", [caught.value])
+    return [tuple(str(problem).split("\n", 1)) for problem in problems]
+
+
+def test_a_sound_config_is_described_and_nothing_is_written(project):
+    checked = check(project())
+    assert checked.samples == {"training": 3, "validation": 3}
+    assert checked.fields["validation"]["lr"].shapes == {(3, 12, 12)}
+    assert checked.parameters == (3 * 9 + 1) * 4 + (4 * 9 + 1) * 12
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("more", "replace", "place", "text"),
+    [
+        ("system:\n  sed: 1\n", {}, "17: system.sed", "Did you mean 'seed'"),
+        ("system: {precision: fp64}\n", {}, "16: system.precision", "'bf16'"),
+        ("system: {device: gpu}\n", {}, "16: system.device", "not a device"),
+        ("system: {compile: no}\n", {}, "16: system.compile", "true or false"),
+        ("optimiser: {}\n", {}, "16: optimiser", "Did you mean 'optimizer'"),
+        ("epochs: 3\n", {}, "16: epochs", "training.epochs"),
+        ("", {"epochs: 2": "epochs: 0"}, "15: training.epochs", "from 1"),
+        ("", {"epochs: 2, ": ""}, "15: training.epochs", "needs 'epochs'"),
+        ("", {"epochs: 2": "epochs: 2, init_from: no"}, "15: training.init_from", "no model file"),
+        ("", {"patch_size: 16": "patch_size: 15"}, "15: training.patch_size", "15"),
+        ("", {"patch_size: 16": "patch_size: 64"}, "15: training.patch_size", "64"),
+        ("", {"loss:": "_loss:"}, "1: loss", "needs loss"),
+        ("", {"  validation:": "  _validation:"}, "5: dataset.validation", "needs dataset.val"),
+        ("", {"loss:": "  tets: null\nloss:"}, "12: dataset.tets", "Did you mean 'test'"),
+        ("", {"image: lr": "image: low"}, "4: model.io.inputs.image", "holds"),
+        ("", {"y: hr": "y: hr, y_mask: valid_msk"}, "14: loss.io.inputs.y_mask", "valid_msk"),
+        ("", {"x: sr": "x: rs"}, "14: loss.io.inputs.x", "'rs'"),
+        ("", {"x: sr": "x: hr"}, "12: loss", "no gradient flows"),
+        ("", {"scale: 2, f": "scale: 4, f"}, "14: loss.io", "one shape"),
+        (
+            "",
+            {"L1": "F1Score\n  params: {threshold: 0.5}"},
+            "14: loss.params.weight",
+            "cannot be trained on",
+        ),
+        ("", {"L1": "torch.nn.L1Loss", "x: sr, y: hr": "input: sr"}, "12: loss", "one metric"),
+        ("", {"data/train": "data/trian"}, "8: dataset.training.params.folders.hr", "trian"),
+        ("hooks: [{_target: L1}]\n", {}, "16: hooks", "Hook"),
+        (
+            "optimizer: {_target: torch.optim.SGD, params: {lr: 1}}\n",
+            {"epochs: 2": "epochs: 2, lr: 2"},
+            "16: optimizer.params.lr",
+            "Keep one",
+        ),
+        (
+            "lr_scheduler: {_target: WarmupCosine}\n"
+            "trainer: {_target: PyTorchTrainer, params: {lr_scheduler: null}}\n",
+            {},
+            "16: lr_scheduler",
+            "Nothing uses",
+        ),
+        (
+            "trainer: {_target: PyTorchTrainer, params: {model: '${model}'}}\n",
+            {},
+            "16: trainer.params.model",
+            "${ref:model}",
+        ),
+    ],
+)
+def test_one_mistake_stops_training_before_anything_is_written(project, more, replace, place, text):
+    found = refusals(train, project(more, replace))
+    assert {where.removesuffix("._target") for where, _ in found} == {f"train.yaml:{place}"}
+    assert text in found[0][1]
+    assert not Path("runs").exists()
+
+
+def test_every_problem_of_config_and_data_comes_at_once(project):
+    write_image("data/lr/b.png", torch.zeros(3, 10, 12, dtype=torch.uint8))
+    Path("data/train/c.png").write_bytes(b"")
+    more = """\
+validation_metrics:
+  _target: LossCombiner
+  params:
+    losses:
+      - {_target: SSIM, params: {wieght: 0}}
+      - {_target: PSRN}
+      - {_target: MSE, io: {inputs: {x: sr, y: rh}}}
+      - ${ref:los}
+system: {sed: 1, device: cpu, device: auto}
+trakcer: null
+"""
+    hard = "{_target: F1Score, params: {threshold: 0.5}, io: {inputs: {x: sr, y: hr}}}\n\n"
+    old = "\n  _target: L1\n  io: {inputs: {x: sr, y: hr}}"
+    found = refusals(check, project(more, {old: f" {hard}"}))
+    assert sorted(place.removeprefix("train.yaml:") for place, _ in found) == [
+        "12: loss.params.weight",
+        "20: validation_metrics.params.losses.0.params.wieght",
+        "21: validation_metrics.params.losses.1._target",
+        "22: validation_metrics.params.losses.2.io.inputs.y",
+        "23: validation_metrics.params.losses.3",
+        "24: system.device",
+        "24: system.sed",
+        "25: trakcer",
+        "6: dataset.training",
+        "9: dataset.validation",
+    ]
+    texts = dict(found)
+    assert "c.png" in texts["train.yaml:6: dataset.training"]
+    assert "b.png" in texts["train.yaml:9: dataset.validation"]
+
+
+def test_a_misspelt_field_is_found_although_the_model_cannot_be_built(project):
+    found = refusals(check, project("", {"depth": "dept", "x: sr": "x: srr"}))
+    assert [place for place, _ in found] == [
+        "train.yaml:3: model.params.dept",
+        "train.yaml:14: loss.io.inputs.x",
+    ]
+
+
+def test_a_file_with_a_sound_header_is_decoded(project):
+    path = Path("data/hr/c.png")
+    path.write_bytes(path.read_bytes()[:200])
+    [(place, text)] = refusals(check, project())
+    assert place == "train.yaml:9: dataset.validation"
+    assert "c.png" in text
+
+
+def float_targets(**values):
+    for name in "abc":
+        image = torch.rand(3, 24, 24)
+        image[:, 0, 0] = values.get(name, 0.5)
+        Path(f"data/hr/{name}.png").unlink()
+        write_image(f"data/hr/{name}.tif", image)
+
+
+def test_values_outside_the_assumed_range_are_found_in_any_sample(project):
+    float_targets(b=5000, c=5000)
+    config = project("validation_metrics: {_target: PSNR, io: {inputs: {x: sr, y: hr}}}\n")
+    [(place, text)] = refusals(check, config)
+    assert place == "train.yaml:16: validation_metrics.params"
+    assert "data_range" in text
+    assert "for b in" in text
+    check(config, ["validation_metrics.params.data_range=10000"])
+
+
+def test_a_target_with_no_data_must_be_read_with_its_mask(project):
+    float_targets(c=float("nan"))
+    config = project("validation_metrics: {_target: MSE, io: {inputs: {x: sr, y: hr}}}\n")
+    [(place, text)] = refusals(train, config)
+    assert place == "train.yaml:16: validation_metrics.io.inputs"
+    assert "y_mask: hr_mask" in text
+    run = train(config, ["validation_metrics.io.inputs.y_mask=hr_mask"])
+    assert 0 < run.summary["best_losses"]["raw"]["MSE"] < 1
+
+
+def test_a_failure_inside_a_foreign_model_gets_the_model_s_line(project):
+    conv = "{_target: torch.nn.Conv2d, params: {in_channels: 1, out_channels: 3, kernel_size: 1}}"
+    config = project("", {"image: lr": "input: lr"})
+    found = refusals(check, config, [f"model={conv}"])
+    assert {place for place, _ in found} == {"train.yaml:1: model"}
+    assert "RuntimeError" in found[0][1]
+
+
+def test_named_test_sets_are_checked_too(project):
+    good = "{_target: ImageFolders, params: {folders: {hr: data/hr}, scale: 2}}"
+    tests = f"dataset.test={{one: {good}, two: {good}}}"
+    assert list(check(project(), [tests]).samples)[2:] == ["test.one", "test.two"]
+    [(place, _)] = refusals(check, project(), [tests, "dataset.test.two.params.scale=3"])
+    assert place == "train.yaml:14: loss.io"

@@ -1,0 +1,174 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from srforge import transform
+from srforge.data import Entry
+from srforge.errors import UserError
+from srforge.experiment import Experiment, UntrustedModelError, load_model, train
+from srforge.experiment.input_steps import InputSteps
+from srforge.files import read_image, to_float
+from srforge.files.weights import save_model
+from srforge.models import Bicubic
+
+PLAIN = """
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.ConvTranspose2d(3, 3, 2, 2)
+
+    def forward(self, image):
+        return self.up(image)
+"""
+
+
+def validation_l1(loaded):
+    """L1 on the validation files, from nothing but the loaded model."""
+    errors = []
+    for name in "abc":
+        lr, hr = (to_float(read_image(f"data/{f}/{name}.png").pixels)[None] for f in ("lr", "hr"))
+        entry = Entry(lr=lr)
+        for step in [*loaded.transforms, loaded.model, *loaded.postprocessing]:
+            entry = step(entry)
+        errors.append((entry[loaded.output] - hr).abs().mean().item())
+    return sum(errors) / 3
+
+
+def test_a_model_file_alone_repeats_the_validation_score(project):
+    more = """
+stats:
+  _target: channel_mean_std
+  params: {dataset: {_target: ImageFolders, params: {folders: {hr: data/train}}}, field: hr}
+_in:
+  _target: Standardize
+  params: {stats: '${ref:stats}'}
+  io: {inputs: [{image: lr}, {image: hr}]}
+postprocessing:
+  _target: Destandardize
+  params: {stats: '${ref:stats}'}
+  io: {inputs: [{image: sr}, {image: hr}], outputs: [restored, hr]}
+"""
+    steps = [f"dataset.{s}.params.transforms=${{_in}}" for s in ("training", "validation")]
+    run = train(project(more, {"x: sr": "x: restored"}), steps)
+    alone = Path(run.folder, "model_best.safetensors").rename("alone.safetensors")
+    Path("data/train").rename("elsewhere")
+    loaded = load_model(alone)
+    assert validation_l1(loaded) == pytest.approx(run.summary["best_losses"]["raw"]["L1"], rel=1e-5)
+    assert (loaded.scaling["lr"]["max_value"], loaded.model.training) == (255, False)
+
+
+def test_a_plain_module_trains_and_loads_only_with_trust(project):
+    Path("plain.py").write_text(PLAIN)
+    run = train(project(), ["model._target=plain.Net"])
+    with pytest.raises(UntrustedModelError, match=r"plain\.Net.*--trust"):
+        load_model(run.folder)
+    expected = run.summary["best_losses"]["raw"]["L1"]
+    assert validation_l1(load_model(run.folder, trust=True)) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_pretrained_network_in_a_pipeline_needs_only_the_model_file(project):
+    compact = pytest.importorskip("spandrel.architectures.Compact").Compact
+    torch.save(compact(num_feat=4, num_conv=1, upscale=2).state_dict(), "theirs.pth")
+    modules = "{net: {_target: Pretrained, params: {path: theirs.pth}}, clip: {_target: Clamp}}"
+    flow = "['lr -> net -> raw', 'raw -> clip -> sr']"
+    model = f"model={{_target: SequentialModel, params: {{modules: {modules}, flow: {flow}}}}}"
+    run = train(project(), [model, "model.io=null"])
+    Path("theirs.pth").unlink()
+    expected = run.summary["best_losses"]["raw"]["L1"]
+    assert validation_l1(load_model(run.folder)) == pytest.approx(expected, rel=1e-5)
+
+
+def described(path, **changes):
+    model = {"_target": "Bicubic", "params": {"scale": 2}}
+    form = {"model": model, "transforms": [], "postprocessing": [], "scaling": {}, "output": "sr"}
+    save_model(path, Bicubic(2).state_dict(), form | changes)
+    return path
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["os.mkdir", "marker.f", "srforge.models.model.nn.Linear", "ImageFolders", "as_model", ["x"]],
+)
+@pytest.mark.parametrize("where", ["model", "nested", "transforms"])
+def test_a_foreign_target_builds_and_imports_nothing(tmp_path, monkeypatch, target, where):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("marker.py").write_text("open('made', 'w').close()")
+    node = {"_target": target, "params": {"path": "made"}}
+    changes = {
+        "model": {"model": node},
+        "nested": {"model": {"_target": "Bicubic", "params": {"scale": node}}},
+        "transforms": {"transforms": [node]},
+    }
+    with pytest.raises(UntrustedModelError):
+        load_model(described("m.safetensors", **changes[where]))
+    assert not Path("made").exists()
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_interpolations_in_a_model_file_stay_text(tmp_path, trust):
+    model = {"_target": "Bicubic", "params": {"scale": 2}, "io": {"outputs": "${oc.env:PATH}"}}
+    loaded = load_model(described(tmp_path / "m.safetensors", model=model), trust)
+    assert loaded.model.output_fields() == ["${oc.env:PATH}"]
+
+
+@pytest.mark.parametrize("changes", [{"model": 3}, {"scaling": None}, {"incomplete": "of this"}])
+def test_a_file_that_does_not_describe_its_model_is_refused(tmp_path, changes):
+    with pytest.raises(UserError, match=r"m\.safetensors.*load_weights"):
+        load_model(described(tmp_path / "m.safetensors", **changes))
+
+
+def test_a_small_file_cannot_ask_for_a_huge_model(tmp_path):
+    model = {"_target": "Compact", "params": {"scale": 2, "features": 2000, "depth": 1000}}
+    with pytest.raises(UserError, match="far larger"):
+        load_model(described(tmp_path / "m.safetensors", model=model))
+
+
+def test_the_steps_before_the_model_can_be_given(project):
+    more = "prediction_transforms: [{_target: Clamp, io: {inputs: {image: lr}}}]\n"
+    run = train(project(more), ["training.epochs=1"])
+    assert [type(step) for step in load_model(run.folder).transforms] == [transform.Clamp]
+    assert not Experiment(run.folder / "config.yaml").problems
+
+
+def bound(step, *pairs):
+    return step.set_io(
+        {"inputs": [{"image": a} for a, _ in pairs], "outputs": [b for _, b in pairs]}
+    )
+
+
+@pytest.mark.parametrize(
+    ("steps", "kept", "source"),
+    [
+        (
+            [
+                bound(transform.Multiply(2), ("hr", "hr")),
+                bound(transform.MakeShapeDivisibleBy(2), ("hr", "hr")),
+                bound(transform.GaussianBlur(1.0), ("hr", "soft")),
+                bound(transform.Resize(0.5), ("soft", "lr")),
+                bound(transform.GaussianNoise(0.1), ("lr", "lr")),
+                transform.RandomFlipRotate(),
+                bound(transform.Divide(3), ("lr", "lr"), ("hr", "hr")),
+            ],
+            ["Multiply", "Divide"],
+            "hr",
+        ),
+        ([bound(transform.Resize(2), ("small", "lr"))], ["Resize"], "small"),
+        ([bound(transform.Resize(0.5), ("lr", "lr"), ("hr", "hr"))], ["Resize"], "lr"),
+        ([bound(transform.Divide(3), ("hr", "hr"))], [], "lr"),
+        (
+            [transform.StackBands("bands", ["r"], "x"), transform.RenameFields({"x": "lr"})],
+            ["StackBands"],
+            "bands",
+        ),
+    ],
+)
+def test_only_what_prepares_an_input_is_kept(steps, kept, source):
+    found = InputSteps(steps, ["lr"], ["hr"], lambda step: {"_target": type(step).__name__})
+    assert [node["_target"] for node in found.nodes] == kept
+    assert found.sources == {source: "lr"}
+    for node in found.nodes:
+        assert (node["io"]["outputs"] if "io" in node else node["params"]["field"]) == "lr"

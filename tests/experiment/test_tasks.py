@@ -1,0 +1,70 @@
+"""Each task on real data, as it is laid out, from a config alone."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.metrics import f1_score
+
+from srforge.data import Entry
+from srforge.experiment import Experiment, load_model, train
+from srforge.models import Bicubic
+
+CONFIGS = Path(__file__).parent / "configs"
+
+
+@pytest.fixture(autouse=True)
+def _beside_the_data(sample_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("data").symlink_to(sample_data)
+
+
+def briefly(name, steps, *overrides):
+    settings = ["training.epochs=1", f"training.steps_per_epoch={steps}", *overrides]
+    run = train(CONFIGS / f"{name}.yaml", settings)
+    return run, Experiment(run.folder / "config.yaml")
+
+
+def test_photographs_soon_beat_the_published_bicubic_score():
+    run, _ = briefly("set5", 60, "training.batch_size=8")
+    assert run.summary["best_losses"]["raw"]["PSNR"] > 33.66
+
+
+def test_frames_with_masks_train_with_a_corrected_loss():
+    run, experiment = briefly("probav", 2)
+    assert set(run.summary["best_per_metric"]) == {"cPSNR", "cSSIM"}
+    # The untrained network averages its enlarged frames, as ESA's baseline of 52.35 dB does.
+    assert run.summary["best_losses"]["raw"]["cPSNR"] == pytest.approx(52.35, abs=1)
+    assert experiment.get("dataset", "training")[0].lrs.shape == (1, 9, 128, 128)
+
+
+def test_bands_beat_bicubic_on_patches_that_were_held_out():
+    run, experiment = briefly("sentinel2", 60, "model.params.features=16", "model.params.blocks=1")
+    trained, held_out = (experiment.get("dataset", split) for split in ("training", "validation"))
+    assert (len(trained), len(held_out), len({*trained.names, *held_out.names})) == (4, 2, 6)
+    batch = Entry.collate(list(held_out))
+    gains = []
+    for band, target in batch.hr.items():
+        errors = (Bicubic(2)(batch.lrs[band]) - target).square().flatten(1).mean(1)
+        bicubic = -10 * errors.log10().mean().item()
+        gains.append(run.summary["best_per_metric"]["PSNR"][band]["value"] - bicubic)
+    assert len(gains) == 8
+    assert min(gains[:6]) > 0  # The 60 m bands, which come last, need a longer run.
+    assert np.mean(gains) > 0.5
+
+
+def test_change_maps_train_with_class_weights_and_report_pooled_f1():
+    run, experiment = briefly("levir_cd", 2, "model.params.features=4", "training.batch_size=2")
+    labels = [np.array(Image.open(p)) > 0 for p in Path("data/levir_cd/label").glob("[!t]*.png")]
+    labels += [np.array(Image.open(p)) > 0 for p in Path("data/levir_cd/label").glob("train*.png")]
+    share = np.mean(labels)
+    assert experiment.get("class_weights") == pytest.approx([0.5 / (1 - share), 0.5 / share])
+
+    batch = Entry.collate(list(experiment.get("dataset", "validation")))
+    with torch.no_grad():
+        changed = load_model(run.folder).model(batch.before, batch.after).argmax(1)
+    pooled = f1_score(batch.label.flatten(), changed.flatten())
+    assert pooled > 0
+    assert run.summary["best_losses"]["raw"]["F1Score"] == pytest.approx(pooled, abs=1e-3)
