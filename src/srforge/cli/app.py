@@ -6,11 +6,20 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from srforge.cli import start, train
+from srforge.cli import predict, score, start, train
 from srforge.cli.output import notices
 from srforge.errors import UserError
 
-COMMANDS = (start.demo, start.init, train.check, train.train)
+COMMANDS = (
+    start.demo,
+    start.init,
+    train.check,
+    train.train,
+    score.test,
+    score.score,
+    predict.predict,
+    predict.export,
+)
 
 MISTAKE = 2
 INTERRUPTED = 130

@@ -24,6 +24,8 @@ def demo(*, out: Path = Path("runs/demo")) -> None:
         cells.append([name, *figures, f"{ours - base:+.2f} dB"])
     print(f"\nEnlarging by 2, on photographs that the model never trained on:\n\n{table(cells)}")
     print(f"\n{result.protocol}\nPicture: {result.picture}\nRun folder: {result.run.folder}")
+    if result.run.report:
+        print(f"Report: {result.run.report}")
 
 
 def init(template: str = "sisr", directory: Path = Path(), /) -> None:

@@ -38,6 +38,8 @@ def train(config: Path, /, *overrides: Overrides, out: Path | None = None) -> No
     run = experiment.train(config, overrides, out)
     if is_main_process():
         print(_outcome(run))
+        if run.report:
+            print(f"Report: {run.report}")
 
 
 def _findings(checked: "Checked") -> str:

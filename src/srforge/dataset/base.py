@@ -134,6 +134,10 @@ class Dataset:
         """The fields with no-data, for each of which entries hold a `<field>_mask`."""
         return []
 
+    def grey_fields(self, index: int) -> list[str]:
+        """The fields of a sample whose file is grey, and was repeated to RGB."""
+        return []
+
     def problems(self) -> list[UserError]:
         """Every unreadable or misfit file that headers reveal."""
         return [problem for index in range(len(self)) for problem in self._problems_at(index)]
@@ -215,6 +219,10 @@ class View(Dataset):
 
     def masked_fields(self) -> list[str]:
         return list(dict.fromkeys(itertools.chain(*self._asked("masked_fields"))))
+
+    def grey_fields(self, index: int) -> list[str]:
+        dataset, index = self._locate(index)
+        return dataset.grey_fields(index) if isinstance(dataset, Dataset) else []
 
     def _locate(self, index: int) -> tuple[Samples, int]:
         """The dataset that a sample comes from, and its index there."""

@@ -186,6 +186,9 @@ class EvaluationBatches:
     A batch ends where the shapes change. Anything random is seeded by the sample's index, so that
     every epoch and every world size scores the same images. With `keep`, samples are decoded once,
     as for `TrainingBatches`; turn it off for a single pass.
+
+    Samples whose grey file was repeated to RGB get batches of their own, marked `<field>_grey`,
+    so that a protocol can score them as the grey files that they are.
     """
 
     def __init__(
@@ -248,6 +251,8 @@ class EvaluationBatches:
                 entry = next(staged).finished()
             if self._store is not None:
                 self._store.release()
+            grey = self.dataset.grey_fields(index) if isinstance(self.dataset, Dataset) else ()
+            entry.update({f"{field}_grey": True for field in grey})
             yield entry
 
 

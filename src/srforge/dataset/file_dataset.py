@@ -109,6 +109,9 @@ class FileDataset(Dataset):
     def masked_fields(self) -> list[str]:
         return list(self._survey.masked)
 
+    def grey_fields(self, index: int) -> list[str]:
+        return list(self._survey.repeated.get(index, ()))
+
     def scaling(self) -> dict[str, dict[str, Any]]:
         described: dict[str, dict[str, Any]] = {}
         for key, info in self._survey.typical.items():

@@ -29,6 +29,7 @@ class Survey:
     ) -> None:
         self.problems: dict[int, list[UserError]] = defaultdict(list)
         self.masked: list[str] = []
+        self.repeated: dict[int, list[str]] = defaultdict(list)
         self.typical: dict[Key, ImageInfo] = {}
         self.channels: dict[Key, int] = {}
         headers = {i: self._probe(i, files, readers) for i, files in enumerate(samples)}
@@ -65,6 +66,8 @@ class Survey:
             channels = max(info.channels - info.alpha for _, info in infos if info.photograph)
         self.typical[key], self.channels[key] = typical, channels
         for index, info in infos:
+            if channels == 3 and info.channels - info.alpha == 1 and len(key) == 1:
+                self.repeated[index].append(key[0])
             try:
                 matched_channels(info, channels)
             except UserError as error:

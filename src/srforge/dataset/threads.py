@@ -14,9 +14,11 @@ Result = TypeVar("Result")
 _MOST_THREADS = 16  # Each holds two decoded samples.
 
 
-def read_ahead(read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map(read, items)` on as many threads as torch may use. Decoders release the GIL."""
-    threads = min(torch.get_num_threads(), _MOST_THREADS)
+def read_ahead(
+    read: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
+) -> Iterator[Result]:
+    """`map(read, items)` on threads, by default as many as torch uses. Decoders release the GIL."""
+    threads = min(threads or torch.get_num_threads(), _MOST_THREADS)
     if threads == 1:
         yield from map(read, items)
         return

@@ -10,6 +10,7 @@ from torch.nn.functional import avg_pool2d
 
 from srforge.config import ConfigResolver, load
 from srforge.data import Entry
+from srforge.dataset import EvaluationBatches
 from srforge.experiment.model_file import load_model
 from srforge.experiment.run import Run, train
 from srforge.experiment.starters import quoted
@@ -42,13 +43,13 @@ def demo(out: str | Path = "runs/demo", overrides: Iterable[str] = ()) -> Demo:
     parts = ConfigResolver(load(config, overrides))
     protocol, model = parts.get("validation_metrics"), load_model(run.folder).model
     baseline = Bicubic(model.scale, levels=255)  # type: ignore[arg-type]
-    batches = {e.name: Entry.collate([e]) for e in parts.get("dataset", "validation")}
+    batches = {b.name[0]: b for b in EvaluationBatches(parts.get("dataset", "validation"))}
     with torch.no_grad():
         for batch in batches.values():
             batch.bicubic, batch.sr = baseline(batch.lr), model(batch.lr)
 
     def scores(field: str) -> dict[str, tuple[float, float]]:
-        found = {n: protocol(sr=b[field], hr=b.hr).mean_raw() for n, b in batches.items()}
+        found = {n: protocol(Entry(b, sr=b[field])).mean_raw() for n, b in batches.items()}
         return {name: (float(s["PSNR"]), float(s["SSIM"])) for name, s in found.items()}
 
     picture = run.folder / "comparison.png"

@@ -14,6 +14,7 @@ from srforge.distributed import World, join
 from srforge.experiment import checks
 from srforge.experiment.assembly import Experiment
 from srforge.experiment.description import describe
+from srforge.experiment.judging import report_run
 from srforge.experiment.saved_config import refuse_another_run, save_config
 from srforge.experiment.settings import System, read_settings
 from srforge.training.hooks.saver import SUMMARY
@@ -28,6 +29,7 @@ class Run:
     folder: Path
     epochs_trained: int
     summary: dict[str, Any]
+    report: Path | None
 
 
 def train(config: str | Path, overrides: Iterable[str] = (), out: str | Path | None = None) -> Run:
@@ -50,7 +52,8 @@ def train(config: str | Path, overrides: Iterable[str] = (), out: str | Path | N
             batches = experiment.training_batches, experiment.validation_batches
             trained = experiment.get("trainer").train(experiment.training.epochs, *batches)
             summary = world.on_main(lambda: json.loads((experiment.out / SUMMARY).read_bytes()))
-    return Run(experiment.out, trained, summary)
+            report = world.on_main(lambda: report_run(experiment, summary))
+    return Run(experiment.out, trained, summary, report)
 
 
 def _device(config: str | Path, overrides: list[str]) -> str:

@@ -1,0 +1,116 @@
+"""`srforge score` and `srforge test`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+
+from srforge.cli.progress import progress_bar
+from srforge.cli.train import Overrides
+
+if TYPE_CHECKING:
+    from srforge.evaluation import Evaluation
+
+Style = Literal["text", "markdown", "latex"]
+
+
+def score(
+    *predictions: Annotated[str, Parameter(name="PRED")],
+    target: str,
+    protocol: str | None = None,
+    scale: int | None = None,
+    metrics: Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)] = None,
+    mask: str | None = None,
+    lr: str | None = None,
+    max_value: int | None = None,
+    allow_missing: bool = False,
+    format: Style = "text",
+    json: bool = False,
+    csv: Path | None = None,
+    report: Path | None = None,
+) -> None:
+    """Score predictions against the targets of the same names. Several folders are compared.
+
+    Args:
+        predictions: Folders or files.
+        target: The true images: a folder, a file, or a pattern such as 'scenes/*/HR.png'.
+        protocol: rgb (the default), sr-y, sr-y-float, probav, multispectral or binary.
+        scale: The factor of enlargement, which sr-y crops from each border.
+        metrics: Instead of a protocol: names such as PSNR L1, nodes in YAML, or a YAML file.
+        mask: Masks that are zero where nothing is to be scored.
+        lr: The low-resolution inputs, to add a row for bicubic.
+        max_value: The stored integer that stands for 1, such as 10000 for Sentinel-2.
+        allow_missing: Score only the names that every folder has.
+        format: How to print the tables.
+        json: Print every score as JSON instead.
+        csv: Write each image's scores to this file.
+        report: Write an HTML report to this file.
+    """
+    from srforge import evaluation
+
+    criterion = None
+    if metrics is not None:
+        from srforge.experiment import build_metrics
+
+        criterion = build_metrics(metrics)
+    with progress_bar("Scoring") as progress:
+        scored = evaluation.score(
+            predictions,
+            target,
+            protocol=protocol,
+            scale=scale,
+            metrics=criterion,
+            mask=mask,
+            lr=lr,
+            max_value=max_value,
+            allow_missing=allow_missing,
+            progress=progress,
+        )
+    _deliver([scored], f"Scores on {target}", format, json, csv, report)
+
+
+def test(
+    run: Path,
+    /,
+    *overrides: Overrides,
+    format: Style = "text",
+    json: bool = False,
+    csv: Path | None = None,
+    report: Path | None = None,
+) -> None:
+    """Score a run's best model on its test sets, beside bicubic.
+
+    Args:
+        run: The run folder.
+        overrides: Changes to its config, such as dataset.test.params.folders.hr=Set14.
+        format: How to print the tables.
+        json: Print every score as JSON instead.
+        csv: Write each image's scores to this file.
+        report: Write an HTML report to this file.
+    """
+    from srforge import experiment
+
+    with progress_bar("Testing") as progress:
+        scored = experiment.evaluate_run(run, overrides, progress)
+    _deliver(scored, f"Test of {run}", format, json, csv, report, per_image=True)
+
+
+def _deliver(
+    scored: list["Evaluation"],
+    title: str,
+    style: Style,
+    json: bool,
+    csv: Path | None,
+    report: Path | None,
+    per_image: bool = False,
+) -> None:
+    from srforge import evaluation
+
+    # First, so that a file that cannot be written does not cost the scores.
+    print(evaluation.as_json(scored) if json else evaluation.as_table(scored, style, per_image))
+    if csv is not None:
+        evaluation.write_csv(scored, csv)
+    if report is not None:
+        evaluation.write_report(scored, report, title=title)
+        print(f"Report: {report}", file=sys.stderr)

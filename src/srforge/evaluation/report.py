@@ -1,0 +1,83 @@
+"""One self-contained HTML file for a run or a comparison."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from srforge.evaluation import tables
+from srforge.evaluation.curves import curves
+from srforge.evaluation.pictures import draw
+from srforge.evaluation.results import Evaluation
+from srforge.evaluation.tables import Evaluations, figure
+
+_SHOWN = 3  # Of the worst images, and of the best.
+
+
+def write_report(
+    evaluations: Evaluations,
+    path: str | Path,
+    *,
+    title: str = "Scores",
+    history: Sequence[Mapping[str, Any]] = (),
+    kept_epoch: int | None = None,
+    facts: Sequence[str] = (),
+) -> None:
+    """Write the tables and the worst and best images, with the curves of `history` if given.
+
+    `facts` are short statements to stand under the title. The baseline of the first evaluation is
+    drawn on the validation curves, so with a history that must be of the validation set.
+    """
+    import jinja2
+
+    listed = tables.several(evaluations)
+    first = listed[0] if listed else None
+    baseline = first.results[first.baseline].summary if first and first.baseline else {}
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("srforge.evaluation", "page"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = pages.get_template("report.html").render(
+        title=title,
+        facts=facts,
+        curves=curves(history, kept_epoch, baseline),
+        kept_epoch=kept_epoch,
+        sections=[_section(evaluation) for evaluation in listed],
+    )
+    with tables.writing(path) as temporary:
+        temporary.write_bytes(page.encode(errors="backslashreplace"))
+
+
+def _section(evaluation: Evaluation) -> dict[str, Any]:
+    method, rival = evaluation.contenders()
+    ranked = evaluation.ranked_images(method)
+    worst = ranked[::-1][: min(_SHOWN, (len(ranked) + 1) // 2)]
+    best = [name for name in ranked[:_SHOWN] if name not in worst]
+    galleries = {
+        heading: [card for name in names if (card := _card(evaluation, name, method, rival))]
+        for heading, names in (("Worst", worst), ("Best", best))
+    }
+    return {
+        "title": evaluation.title,
+        "verdicts": tables.verdicts(evaluation),
+        "summary": tables.summary_table(evaluation),
+        "differences": tables.difference_table(evaluation),
+        "bands": tables.band_table(evaluation),
+        "images": tables.image_table(evaluation),
+        "galleries": {heading: cards for heading, cards in galleries.items() if cards},
+        "ranked_by": f"{next(iter(evaluation.metrics))} of {method}",
+    }
+
+
+def _card(evaluation: Evaluation, name: str, method: str, rival: str | None) -> dict | None:
+    if (view := evaluation.view(name)) is None:
+        return None
+    metric = next(iter(evaluation.metrics))
+    scores = {
+        each: figure(metric, evaluation.results[each].images[name].get(metric))
+        for each in (method, rival)
+        if each is not None
+    }
+    return {"name": name, "metric": metric, "scores": scores, "pictures": draw(view, method, rival)}

@@ -1,0 +1,84 @@
+"""The files of one sample as tensors, in their stored types and without a copy where possible."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from srforge import files
+from srforge.errors import BadFileError
+from srforge.evaluation.listing import Sample, band_files
+from srforge.evaluation.results import BASELINE
+from srforge.ops.resize import resize
+
+TARGET, MASK, LR = "the targets", "the masks", "the inputs"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Batches of one image, or dicts of them by band."""
+
+    target: Any
+    valid: Any
+    predictions: dict[str, Any]
+
+
+def read_sample(sample: Sample, kind: files.Kind, scale: int | None) -> Stored:
+    """Decode each file once. An input becomes the prediction of the bicubic baseline."""
+    if not sample[TARGET].is_dir():
+        return _read(sample, kind, scale)
+    bands = {band: _read(each, kind, scale) for band, each in band_files(sample, TARGET).items()}
+    valid = None
+    if any(each.valid is not None for each in bands.values()):
+        valid = {
+            band: torch.ones(each.target.shape, dtype=torch.bool)
+            if each.valid is None
+            else each.valid
+            for band, each in bands.items()
+        }
+    methods = next(iter(bands.values())).predictions
+    return Stored(
+        {band: each.target for band, each in bands.items()},
+        valid,
+        {name: {band: each.predictions[name] for band, each in bands.items()} for name in methods},
+    )
+
+
+def _read(sample: Mapping[str, Any], kind: files.Kind, scale: int | None) -> Stored:
+    raster = files.read_image(sample[TARGET], kind)
+    target, valid = _colour(raster), raster.valid()
+    if valid is not None:
+        valid = valid[: len(target)]
+    if MASK in sample:
+        mask = files.read_image(sample[MASK], "mask").pixels
+        if mask.shape[1:] != target.shape[1:] or len(mask) not in (1, len(target)):
+            raise BadFileError(
+                f"The mask {sample[MASK]} has shape {list(mask.shape)}, but its target has "
+                f"{list(target.shape)}. Give it the target's size."
+            )
+        valid = mask if valid is None else valid & mask
+    predictions = {}
+    for key, path in sample.items():
+        if key in (TARGET, MASK):
+            continue
+        source = files.read_image(path, kind)
+        pixels = _colour(source)
+        if key == LR:
+            key, pixels = BASELINE, _enlarged(pixels, scale or target.shape[1] // pixels.shape[1])
+        if source.info.photograph and raster.info.photograph and len(pixels) != len(target):
+            pixels = files.to_grey(pixels) if len(target) == 1 else pixels.expand(3, -1, -1)
+        predictions[key] = pixels[None]
+    return Stored(target[None], None if valid is None else valid[None], predictions)
+
+
+def _colour(raster: files.Raster) -> Tensor:
+    return files.split_alpha(raster.pixels, raster.info)[0]
+
+
+def _enlarged(pixels: Tensor, scale: int) -> Tensor:
+    """As `srforge predict bicubic` saves it: 8 bits are rounded after each axis, others once."""
+    if pixels.dtype == torch.uint8:
+        return resize(pixels, max(scale, 1))
+    return files.to_stored(resize(files.to_float(pixels), max(scale, 1)), pixels.dtype)

@@ -1,0 +1,96 @@
+"""A table as plain text, Markdown or LaTeX. Names stay text in each."""
+
+import re
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*"},  # These may follow \\ as options.
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "↑": r"$\uparrow$",
+    "↓": r"$\downarrow$",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells of plain text. The first `labels` columns are names, and `best` cells are bold."""
+
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    labels: int = 1
+    best: set[tuple[int, int]] = field(default_factory=set)
+
+
+def printable(text: str) -> str:
+    """A name with its control characters and undecodable bytes written out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _text(table: Table) -> str:
+    rows = [[printable(cell) for cell in row] for row in [table.header, *table.rows]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            cell.ljust(width) if column < table.labels else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    ]
+    caption = textwrap.fill(
+        printable(table.caption), 100, break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join([caption, "", *lines])
+
+
+def _marked(table: Table, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+    return [
+        [
+            bold % cell if (row, column) in table.best else cell
+            for column, cell in enumerate(escape(printable(text)) for text in cells)
+        ]
+        for row, cells in enumerate([table.header, *table.rows], -1)
+    ]
+
+
+def _markdown(table: Table) -> str:
+    def escape(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]|~$#!])", r"\\\1", text).translate(
+            {ord("&"): "&amp;", ord("<"): "&lt;", ord(">"): "&gt;"}
+        )
+
+    header, *rows = _marked(table, escape, "**%s**")
+    rule = [":--" if column < table.labels else "--:" for column in range(len(header))]
+    lines = [f"| {' | '.join(row)} |" for row in [header, rule, *rows]]
+    return "\n".join([escape(printable(table.caption)), "", *lines])
+
+
+def _latex(table: Table) -> str:
+    def escape(text: str) -> str:
+        return text.translate(str.maketrans(_LATEX))
+
+    header, *rows = (" & ".join(row) + r" \\" for row in _marked(table, escape, r"\textbf{%s}"))
+    columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
+    body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join(
+        [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{escape(printable(table.caption))}}}",
+            rf"\begin{{tabular}}{{{columns}}}",
+            *body,
+            r"\end{tabular}",
+            r"\end{table}",
+        ]
+    )
+
+
+STYLES = {"text": _text, "markdown": _markdown, "latex": _latex}

@@ -1,0 +1,61 @@
+"""From the fields of any task to plain pictures."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from srforge.evaluation.results import View
+from srforge.files import to_grey
+
+
+def view_of(
+    target: Any,
+    predictions: Mapping[str, Any],
+    valid: Any,
+    classes: bool,
+    inputs: Mapping[str, Any] | None = None,
+) -> View | None:
+    """Pictures of batches of one sample. Of a dict of bands, the first that all have is shown."""
+    band = None
+    if isinstance(target, Mapping):
+        shared = [b for b in target if all(b in each for each in predictions.values())]
+        band = shared[0]
+
+    def picture(value: Any) -> Tensor | None:
+        value = value.get(band) if isinstance(value, Mapping) else value
+        if not isinstance(value, Tensor) or value.ndim not in (3, 4):
+            return None
+        return value[0].detach().cpu().float().reshape(-1, *value.shape[-2:])
+
+    truth = picture(target)
+    made = {name: p for name, value in predictions.items() if (p := picture(value)) is not None}
+    if truth is None or len(made) < len(predictions):
+        return None
+    # A target may have the few rows and columns more that the scale did not divide.
+    height, width = (min(p.shape[axis] for p in [truth, *made.values()]) for axis in (1, 2))
+
+    def fitted(image: Tensor) -> Tensor:
+        image = image[:, :height, :width]
+        if classes:
+            return (image.argmax(0, keepdim=True) if len(image) > 1 else image).float()
+        return to_grey(image) if (len(image), len(truth)) == (3, 1) else image
+
+    mask = picture(valid)
+    given = {name: picture(value) for name, value in (inputs or {}).items()}
+    return View(
+        fitted(truth),
+        {name: fitted(image) for name, image in made.items()},
+        None if mask is None else (mask[:, :height, :width] != 0).all(0),
+        classes,
+        {n: p for n, p in given.items() if p is not None and p.shape[1:] == (height, width)},
+        band,
+    )
+
+
+def frames_merged(stack: Tensor, weights: Tensor | None) -> Tensor:
+    """The mean of the real frames of a `[B, C, T, H, W]` stack."""
+    real = torch.ones_like(stack[:, 0, :, 0, 0]) if weights is None else (weights > 0).to(stack)
+    real = real[:, None, :, None, None]
+    return (stack * real).sum(2) / real.sum(2)

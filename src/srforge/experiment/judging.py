@@ -1,0 +1,97 @@
+"""A run's best model on its test sets, and the run's report."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from srforge.config.source import KeyPath, dotted
+from srforge.errors import BadFileError, BadValueError, UserError
+from srforge.evaluation import Evaluation, score_model, write_report
+from srforge.experiment.assembly import Experiment
+from srforge.experiment.data_checks import refuse_unmasked
+from srforge.experiment.saved_config import CONFIG
+from srforge.files.weights import load_weights
+from srforge.metrics import LossScheduler
+from srforge.tracking import read_history
+from srforge.training.hooks.saver import SUMMARY
+
+log = logging.getLogger(__name__)
+
+REPORT = "report.html"
+
+Progress = Callable[[float, int], object] | None
+
+
+def evaluate_run(
+    run: str | Path, overrides: Iterable[str] = (), progress: Progress = None
+) -> list[Evaluation]:
+    """Score a run's best model on each of its test sets, with its validation metrics.
+
+    The run's config is built again, with `overrides`. Nothing in the folder changes.
+    """
+    run = Path(run)
+    if not (run / CONFIG).is_file() or not (run / SUMMARY).is_file():
+        raise BadFileError(f"{run} is not a run with a finished epoch. Name the folder of one.")
+    experiment = Experiment(run / CONFIG, overrides, out=run)
+    paths = experiment.dataset_paths()[2:]
+    experiment.problems.raise_any()
+    if not paths:
+        raise BadValueError(
+            f"The run in {run} has no dataset.test. Give one as an override, such as\n"
+            "  'dataset.test={_target: ImageFolders, params: {folders: {hr: FOLDER}, scale: 2}}'"
+        )
+    with experiment.locating():
+        _restore_best(experiment, json.loads((run / SUMMARY).read_bytes()))
+        for path in paths:
+            for metric in experiment.criteria()[1].metrics():
+                refuse_unmasked(metric, experiment.dataset(path), dotted(path))
+        return [_scored(experiment, path, progress) for path in paths]
+
+
+def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | None:
+    """Write the report of a trained experiment, unless it is up to date. None if that failed."""
+    path, best = experiment.out / REPORT, summary["best_epoch"]
+    if path.exists() and path.stat().st_mtime_ns >= (experiment.out / SUMMARY).stat().st_mtime_ns:
+        return path
+    network = experiment.network
+    size = sum(parameter.numel() for parameter in network.parameters())
+    kept = "no epoch had a finite validation score" if best is None else f"epoch {best} kept"
+    facts = [
+        f"{type(getattr(network, 'wrapped', network)).__name__}, {size:,} parameters",
+        f"epochs 0 to {summary['last_epoch']} trained",
+        kept,
+    ]
+    try:
+        evaluations = []
+        if best is not None:
+            _restore_best(experiment, summary)
+            evaluations = [_scored(experiment, ("dataset", "validation"), None)]
+        title, history = experiment.out.resolve().name, read_history(experiment.out)
+        write_report(evaluations, path, title=title, history=history, kept_epoch=best, facts=facts)
+    except UserError as error:
+        log.warning("The run is saved, but its report could not be written. %s", error)
+        path.unlink(missing_ok=True)
+        return None
+    return path
+
+
+def _restore_best(experiment: Experiment, summary: Mapping[str, Any]) -> None:
+    """The weights of the best epoch, and the validation criterion that judged it."""
+    load_weights(experiment.network, experiment.out)
+    for part in experiment.criteria()[1].modules():
+        if isinstance(part, LossScheduler):
+            part.update(summary["best_epoch"])
+
+
+def _scored(experiment: Experiment, path: KeyPath, progress: Progress) -> Evaluation:
+    return score_model(
+        experiment.network,
+        experiment.dataset(path),
+        experiment.criteria()[1],
+        postprocessing=experiment.postprocessors()[1],
+        title=str(path[-1]),
+        device=experiment.system.device,
+        progress=progress,
+    )

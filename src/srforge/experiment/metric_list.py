@@ -1,0 +1,39 @@
+"""Metrics that are named on the command line."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from srforge.config import ConfigResolver, load
+from srforge.config.document import parse
+from srforge.config.loading import create
+from srforge.config.source import Problems, Source
+from srforge.errors import BadValueError
+from srforge.metrics import LossCombiner
+
+
+def build_metrics(items: Iterable[str]) -> LossCombiner:
+    """Each item is a metric's name, a node in YAML, or a YAML file with a list under `metrics`.
+
+    >>> nodes = ["L1,MSE", "{_target: PSNR, params: {name: peak}}"]
+    >>> [metric.name for metric in build_metrics(nodes).metrics()]
+    ['L1', 'MSE', 'peak']
+    """
+    return LossCombiner([metric for item in items for metric in _built(item)])
+
+
+def _built(item: str) -> list[Any]:
+    if Path(item).suffix in (".yaml", ".yml"):
+        resolver = ConfigResolver(load(item))
+        if "metrics" not in resolver.tree:
+            raise BadValueError(f"{item} needs a key metrics, with a list of nodes.")
+    else:
+        problems = Problems()
+        nodes = parse(item if item.startswith("[") else f"[{item}]", Source("--metrics"), problems)
+        problems.raise_any()
+        tree = {
+            "metrics": [node if isinstance(node, dict) else {"_target": node} for node in nodes]
+        }
+        resolver = ConfigResolver(create(tree, Source("--metrics", Path())))
+    built = resolver.get("metrics")
+    return built if isinstance(built, list) else [built]
