@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from srforge.metrics import L1, MSE, LossScheduler
 from srforge.tracking import (
     LocalTracker,
     NullTracker,
@@ -23,9 +24,9 @@ class CrashBeforeSaving(Hook):
             raise KeyboardInterrupt
 
 
-def train(folder, tracker, hooks=(), values=(3, 1, 2)):
+def train(folder, tracker, hooks=(), values=(3, 1, 2), judge=None):
     hooks = [LossLogger(tracker), PyTorchModelSaver(folder), BatchImageLogger(["x"]), *hooks]
-    return scale_trainer(hooks=hooks).train(len(values), [batch(1)], totals(*values))
+    return scale_trainer(judge=judge, hooks=hooks).train(len(values), [batch(1)], totals(*values))
 
 
 def train_in_two_sittings(folder, make):
@@ -98,12 +99,15 @@ def test_wandb_continues_one_run_with_the_summary_keys(tmp_path, monkeypatch, ca
     try:
         for values in ((3,), (3, 1, 2)):
             train(tmp_path, WandbTracker("test", mode="offline"), [Peek()], values)
+        judge = LossScheduler({0: L1(), 1: MSE()})
+        train(tmp_path / "switch", WandbTracker("test", mode="offline"), [Peek()], judge=judge)
     finally:
         wandb.teardown()
 
     assert "failed in" not in caplog.text
-    (first_id, _), (second_id, summary) = seen
-    assert first_id == second_id
+    (first_id, _), (second_id, summary), (other_id, switched) = seen
+    assert first_id == second_id != other_id
+    assert [key for key in switched if ".raw." in key] == ["best_losses.raw.MSE"]
     expected = {"epoch": 2, "validation/L1": 2, "best_epoch": 1, "best_losses.raw.L1": 1}
     expected |= {"best_per_metric.L1.value": 1, "best_per_metric.L1.epoch": 1}
     assert {key: summary[key] for key in expected} == expected

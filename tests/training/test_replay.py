@@ -61,6 +61,13 @@ def test_the_code_of_users_is_found_wherever_it_hides():
     assert unknown_code([models.as_model(nn.Sequential(Scale()))]) == "Scale"
     assert unknown_code([Counting()]) == "Counting"
 
+    class Mine(transform.DataTransform):
+        def transform(self, image):
+            return image
+
+    for part, found in ((Mine(), "Mine"), (transform.Clamp(), None)):
+        assert unknown_code([models.SequentialModel({"f": part}, ["a -> f -> b"])]) == found
+
 
 def train_twice(make, batches, epochs=3):
     """The trainers of an eager run and of one that may use a graph."""

@@ -70,7 +70,12 @@ class WandbTracker(Tracker):
         self._run.log({f"images/{name}": self._wandb.Image(image), "epoch": epoch})
 
     def set_summary(self, summary: Mapping[str, Any]) -> None:
-        self._run.summary.update(flatten(summary, "."))
+        values, shown = flatten(summary, "."), self._run.summary
+        # After a change of criterion, the kept epoch may lack metrics that an earlier one had.
+        for key in set(shown.keys()) - values.keys():
+            if key.startswith("best_losses."):
+                del shown[key]
+        shown.update(values)
 
     def finish(self, succeeded: bool) -> None:
         self._run.finish(exit_code=0 if succeeded else 1)

@@ -47,6 +47,8 @@ def unknown_code(parts: Iterable[object], seen: set[int] | None = None) -> str |
             if not is_steady(part):
                 return getattr(part, "__name__", type(part).__name__)
             inside = () if isinstance(part, type) else getattr(part, "__dict__", {}).values()
+        elif not callable(part) and type(part).__module__.startswith("srforge."):
+            inside = getattr(part, "__dict__", {}).values()
         if name := unknown_code(inside, seen):
             return name
     return None

@@ -52,12 +52,12 @@ class Update:
 
     def prepare(self) -> None:
         """Fuse the optimizer if the user left that open, and catch up with the parameters."""
-        settings = [self.optimizer.defaults, *self.optimizer.param_groups]
-        unchosen = all(s.get("fused") is None and s.get("foreach") is None for s in settings)
-        dampened = any(s.get("dampening") for s in settings)
+        groups = self.optimizer.param_groups
+        unchosen = all(g.get("fused") is None and g.get("foreach") is None for g in groups)
+        dampened = any(g.get("dampening") for g in groups)
         if unchosen and not dampened and type(self.optimizer) in FUSABLE.get(self.device.type, ()):
-            for each in settings:
-                each["fused"] = True
+            for settings in (self.optimizer.defaults, *groups):
+                settings["fused"] = True
         self.clear()
         for parameter, state in self.optimizer.state.items():
             for key, value in state.items():

@@ -22,6 +22,11 @@ Postprocessor = Callable[[Entry], Entry] | Sequence[Callable[[Entry], Entry]] | 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def map_fields(function: Callable[[Tensor], Tensor], batch: Mapping[str, Any]) -> Entry:
+    """`map_tensors` without a visit to each sample's name, which would be most of its work."""
+    return Entry({k: v if k == "name" else map_tensors(function, v) for k, v in batch.items()})
+
+
 class EpochRunner:
     """The base of the runners.
 
@@ -43,9 +48,8 @@ class EpochRunner:
     ) -> None:
         one_of(type(self).__name__, "precision", precision, PRECISIONS)
         self.device, self.precision = pick_device(device), precision
-        several = isinstance(postprocessor, Sequence)
-        self.postprocessor: list[Any] = [*postprocessor] if several else [postprocessor]  # type: ignore[misc]
-        self.postprocessor = [each for each in self.postprocessor if each is not None]
+        steps = postprocessor if isinstance(postprocessor, Sequence) else [postprocessor]
+        self.postprocessor = [step for step in steps if step is not None]
         self.hooks = checked_hooks(hooks)
         self.trainer_hooks: list[Hook] = []
         self._hooks = Hooks()
@@ -111,7 +115,8 @@ class EpochRunner:
                 "'hr': ...}."
             )
         # Copies to the CPU are not safe to read until they have been waited for.
-        return Entry(batch).to(self.device, non_blocking=self.device.type == "cuda")
+        device, at_once = self.device, self.device.type == "cuda"
+        return map_fields(lambda tensor: tensor.to(device, non_blocking=at_once), batch)
 
     def _call(self, model: Model, inputs: Any) -> Any:
         """The model's result at this runner's precision, with its floats back in float32."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from srforge.data import Entry, map_tensors
+from srforge.data import Entry
 from srforge.errors import BadValueError
 from srforge.metrics import Criterion, MetricScores
 from srforge.models import GANModel, Model
@@ -19,7 +19,7 @@ from srforge.training.criteria import current_terms, refuse_disconnected
 from srforge.training.hooks.hook import Hook, Hooks
 from srforge.training.ledger import Scored
 from srforge.training.replay import Outcome, Replay, is_steady, unknown_code, vouched_for
-from srforge.training.runners.runner import EpochRunner, Loader, Postprocessor
+from srforge.training.runners.runner import EpochRunner, Loader, Postprocessor, map_fields
 from srforge.training.update import BufferGuard, Update
 
 log = logging.getLogger(__name__)
@@ -220,7 +220,7 @@ class TrainingEpochRunner(EpochRunner):
         entries, scores = [], []
         for place in range(len(batches)):
             update.accumulate(partial(loss, place), ctx.world, last=place == len(batches) - 1)
-            ctx.entry = map_tensors(Tensor.detach, ctx.entry)
+            ctx.entry = map_fields(Tensor.detach, ctx.entry)
             ctx.scores = MetricScores({name: e.mapped(Tensor.detach) for name, e in ctx.scores})
             entries.append(ctx.entry)
             scores.append(ctx.scores)
