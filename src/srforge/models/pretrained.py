@@ -47,8 +47,13 @@ class Pretrained(Model):
                 f"channel(s), but its input has {image.shape[1]}."
             ).at(self, "params.path")
         height, width = image.shape[-2:]
-        if not self.descriptor.size_requirements.none:
-            image = _padded(image, *self.descriptor.size_requirements.get_padding(width, height))
+        needs = self.descriptor.size_requirements
+        if not torch.compiler.is_exporting():
+            image = _padded(image, *needs.get_padding(width, height))
+        elif (step := needs.multiple_of) > 1:
+            # A graph cannot branch on sizes, so this rounds up by arithmetic alone.
+            tall, wide = ((side + step - 1) // step * step for side in (height, width))
+            image = functional.pad(image, (0, wide - width, 0, tall - height), mode="reflect")
         # Calling the descriptor itself would switch gradients off. This keeps its value ranges.
         sharp = self.descriptor._call_fn(self.network, image)
         return sharp[..., : height * self.scale, : width * self.scale]
