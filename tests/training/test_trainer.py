@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
 
 from srforge import metrics
 from srforge.data import Entry
@@ -28,6 +29,7 @@ from srforge.training.randomness import host_state
 from tests.training.toys import (
     SCORED,
     ByEpoch,
+    Scale,
     batch,
     comparable,
     network,
@@ -209,6 +211,26 @@ def test_a_term_without_a_gradient_path_is_refused_even_in_a_later_stage():
     with pytest.raises(BadValueError, match="MSE has a weight, but no gradient"):
         trainer.train(60, STEP, STEP)
     assert trainer.model.w.item() == 1
+
+
+def test_a_gradient_that_reaches_only_parameters_outside_the_optimizer_is_refused():
+    trainer = scale_trainer()
+    trainer.model.w = torch.nn.Parameter(torch.ones(()))
+    with pytest.raises(BadValueError, match="L1 has a weight, but no gradient"):
+        trainer.train(1, STEP, STEP)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpoints_pass_the_trial(reentrant):
+    class Frugal(Scale):
+        def forward(self, input):
+            input = input.clone().requires_grad_()
+            return checkpoint(super().forward, input, use_reentrant=reentrant)
+
+    trainer = scale_trainer(kind=Frugal)
+    trainer.train(1, STEP, STEP)
+    assert trainer.model.w.item() == pytest.approx(0.9)
 
 
 def test_a_validation_mistake_comes_up_before_the_first_step():

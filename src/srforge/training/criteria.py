@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from srforge.errors import BadTypeError, BadValueError
@@ -63,10 +62,7 @@ def refuse_disconnected(scores: MetricScores, parameters: Sequence[Tensor]) -> N
         if not entry.weight or entry.aggregate == "custom":
             continue
         term = MetricScores({name: entry}).total_weighted().sum()
-        gradients: Sequence[Tensor | None] = ()
-        if term.requires_grad and parameters:
-            gradients = torch.autograd.grad(term, parameters, retain_graph=True, allow_unused=True)
-        if all(gradient is None for gradient in gradients):
+        if not _reaches(term, parameters):
             raise BadValueError(
                 f"{name} has a weight, but no gradient flows from it to the parameters being "
                 "optimised. Bind its io to an output of the model, make sure that nothing in "
@@ -87,6 +83,22 @@ def warn_of_free_uncertainty(criterion: Criterion) -> bool:
                 *(metric.name, field),
             )
             return True
+    return False
+
+
+def _reaches(term: Tensor, parameters: Sequence[Tensor]) -> bool:
+    # Reentrant activation checkpoints refuse autograd.grad, so the graph is walked instead.
+    wanted, seen = set(map(id, parameters)), set()
+    nodes = [term.grad_fn]
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            if id(getattr(node, "variable", None)) in wanted:
+                return True
+            if type(node).__name__ == "CheckpointFunctionBackward":  # It hides its parameters.
+                return True
+            seen.add(node)
+            nodes += [source for source, _ in node.next_functions]
     return False
 
 
