@@ -116,7 +116,7 @@ def test_a_combiner_counts_each_set_of_cells_once(monkeypatch):
     monkeypatch.setattr(confusion, "run", lambda *args: counted.append(args[0]) or run(*args))
     other = m.F1Score(name="other").set_io({"inputs": {"x": "z"}})
     members = [*(ratio() for ratio in SKLEARN), m.TruePositives(), m.IoU(0.7, name="strict"), other]
-    scores = m.LossCombiner(members)(x=X, y=Y, z=Y).mean_raw()
+    scores = m.LossCombiner(members)(x=X, y=Y, z=Y, y_mask=torch.ones(1, 1, 4)).mean_raw()
     assert [cells.threshold for cells in counted] == [0.5, 0.7, 0.5]
     assert (scores["F1Score"], scores["strict"], scores["other"]) == (0.5, 0.5, 1)
 

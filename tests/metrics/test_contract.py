@@ -32,6 +32,14 @@ def build(case, request):
     return lambda **options: case.kind(**case.options(backbone), **options)
 
 
+@pytest.fixture(autouse=True)
+def _exact_networks(request, monkeypatch):
+    """A network that is trained through may use TF32, which is coarser than these tests."""
+    case = request.getfixturevalue("case") if "case" in request.fixturenames else None
+    if case and case.kind in (m.LPIPS, m.VGGFeatureLoss) and torch.cuda.is_available():
+        monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+
+
 @pytest.fixture
 def metric(build):
     return build()
@@ -432,8 +440,8 @@ def test_a_step_replays_as_a_cuda_graph(case, variants):
 
 
 # Tracing is slow, so a case stands for those that run the same code.
-_TRACED = """L1 MGE TotalVariation SAM ERGAS PSNR-luma MSSSIM LPIPS Regularizer DiceLoss-logits MCC-soft
-BinaryCrossEntropy CrossEntropy RaGANGeneratorLoss UncertaintyLoss CorrectedLoss-L1"""
+_TRACED = """L1 MGE TotalVariation SAM ERGAS PSNR-luma MSSSIM LPIPS Regularizer DiceLoss-logits
+MCC-soft BinaryCrossEntropy CrossEntropy RaGANGeneratorLoss UncertaintyLoss CorrectedLoss-L1"""
 
 
 @over([case for case in ON_DEVICE if str(case) in _TRACED.split()])

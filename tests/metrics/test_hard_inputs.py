@@ -218,6 +218,7 @@ class TestGradientsAndTotals:
         for x, y, angle in (zero, spectrum, 90), (spectrum, zero, 90), (zero, zero, 0):
             assert value(m.SAM(unit="degrees"), x, y) == close(angle)
             assert not gradient(m.SAM(), x, y).any()
+        assert math.isnan(value(m.SAM(), spectrum * NAN, zero))
 
     @pytest.mark.parametrize("metric", [m.TotalVariation(eps=0), m.MGE(eps=0), m.ERGAS()])
     def test_no_root_of_zero_reaches_the_gradient(self, metric):

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class Criterion(nn.Module):
     """Reads an entry and returns `MetricScores`."""
 
+    _weight: float
+
     def __init__(self, weight: float = 1.0) -> None:
         super().__init__()
         self.weight = weight

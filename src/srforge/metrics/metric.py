@@ -234,12 +234,12 @@ class Metric(Bindable, Criterion):
                 inputs = self.gather_bands(join_bands(self._split(inputs, banded), banded))
             if banded := [name for name in banded if is_band_dict(inputs[name])]:
                 return self._score_whole(inputs, banded)
-        inputs = self.settle(inputs)
-        result = self.score_settled(inputs, memo)
+        result = self.score_settled(self.settle(inputs), memo)
         mask = inputs.get(MASK)
         if mask is None or not mask.is_floating_point():
             return result
-        return result._replace(checks=check_weights(mask, self._name) + result.checks)
+        checks = once(memo, "mask range", {MASK: mask}, lambda: check_weights(mask, self._name))
+        return result._replace(checks=checks + result.checks)
 
     def _score_whole(self, inputs: dict[str, Any], banded: list[str]) -> Measurement:
         split = {band: self.settle(each) for band, each in self._split(inputs, banded).items()}

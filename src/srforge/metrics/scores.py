@@ -102,7 +102,7 @@ class MetricScores:
         self, reduce_batch: bool = True, include_metric_totals: bool = True
     ) -> dict[str, Tensor]:
         """Values under `name` and `name.band`, and a pooled metric's parts under `name.part`."""
-        flat = {}
+        flat: dict[str, Tensor] = {}
         for name, entry in self:
             flat |= _flat(name, entry, reduce_batch, include_metric_totals)
             flat |= {f"{name}.{part}": value for part, value in entry.scalar_parts().items()}

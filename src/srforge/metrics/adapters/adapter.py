@@ -37,7 +37,8 @@ class Adapter(Metric):
                     f"{did_you_mean(option, _OPTIONS)} It accepts {', '.join(_OPTIONS)}; "
                     f"anything else is for {self.library} itself, under params."
                 ).at(None, f"adapt.{option}")
-        super().__init__(**options | {"name": options.get("name") or default_name})
+        named: dict[str, Any] = options | {"name": options.get("name") or default_name}
+        super().__init__(**named)
         self.inner = inner
 
     @classmethod

@@ -29,8 +29,9 @@ class PyIQAAdapter(Adapter):
 
     def calculate_score(self, **inputs: Tensor) -> Tensor:
         tensors, x = inputs.values(), inputs["x"]
-        if self.inner.dummy_param.device != x.device:
-            self.inner.to(x.device)
+        # pyiqa sends its inputs to the device of this tensor, which `to` moves only from the CPU.
+        marker = self.inner.to(x.device).dummy_param
+        marker.data = marker.data.to(x.device)
         if not self.inner.as_loss:  # Only as a loss does pyiqa average over the batch.
             scores = self.guarded(self.inner, *tensors)
             if isinstance(scores, Tensor) and scores.numel() == len(x):

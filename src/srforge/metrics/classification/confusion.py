@@ -2,12 +2,13 @@
 
 import math
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 from srforge.errors import BadValueError
 from srforge.metrics.classification.probabilities import check_probabilities, extremes
+from srforge.metrics.masks import fit_mask
 from srforge.metrics.memo import Memo, once
 from srforge.metrics.metric import Measurement, Metric
 from srforge.metrics.traits import MASK
@@ -47,7 +48,7 @@ class ConfusionMetric(Metric):
     """
 
     soft = False
-    maths = ("predicted", "actual", "calculate_score")
+    maths: ClassVar[tuple[str, ...]] = ("predicted", "actual", "calculate_score")
 
     def __init__(
         self, threshold: float | None = None, from_logits: bool = False, **kwargs: Any
@@ -105,6 +106,15 @@ class ConfusionMetric(Metric):
         if isinstance(raw, Tensor):
             raw = blank(raw, counted.count)
         return Measurement(raw, counted.count, checks)
+
+    def score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
+        x, mask = inputs.get("x"), inputs.get(MASK)
+        if isinstance(x, Tensor) and isinstance(mask, Tensor) and mask.ndim != x.ndim:
+            # Members recognise each other's cells by their inputs, so they must share one view.
+            given = {"x": x, MASK: mask}
+            fitted = once(memo, "mask axes", given, lambda: fit_mask(mask, x.shape, self.name))
+            inputs = inputs | {MASK: fitted}
+        return super().score(inputs, memo)
 
     def score_settled(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         if self.traits.measure:

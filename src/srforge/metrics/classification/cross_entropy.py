@@ -77,13 +77,15 @@ class BinaryCrossEntropy(_CrossEntropy):
 
     def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
         if self.from_logits and self.class_weights is None:
-            return F.binary_cross_entropy_with_logits(x, y, reduction="none")
+            return torch.addcmul(F.softplus(x), x, y, value=-1)
         if self.from_logits:
             log_yes = F.logsigmoid(x)
             log_no = log_yes - x
         else:  # Each side is clipped on its own, since 1 − eps is not a float32 number.
             log_yes, log_no = (p.clamp(self.eps, 1 - self.eps).log() for p in (x, 1 - x))
-        no, yes = self.class_weights or (1.0, 1.0)
+        if self.class_weights is None:
+            return torch.lerp(log_no, log_yes, y).neg_()
+        no, yes = self.class_weights
         return torch.lerp(log_no * -no, log_yes * -yes, y)
 
 

@@ -91,28 +91,32 @@ class TotalVariation(Metric):
         if not (self.anisotropic and x.ndim > 2 and max(x.shape[-2:]) > 1):
             check_size(self.name, x, 2)
         (x,) = promote(x)
-        x = blank(x, y_mask)
-        across = _ALL if self.anisotropic else _HEAD
-        ends = [
-            ((..., across, _HEAD), (..., across, _TAIL)),
-            ((..., _HEAD, across), (..., _TAIL, across)),
-        ]
-        dx, dy = (x[end] - x[start] for start, end in ends)
-        mx = my = None
-        if y_mask is not None:
-            mask = weights(y_mask, x.dtype if y_mask.is_floating_point() else torch.bool)
-            mx, my = (mask[start] * mask[end] for start, end in ends)
+        mask = y_mask
+        if mask is not None:
+            mask = weights(mask, x.dtype if mask.is_floating_point() else torch.bool)
+        mean, count = (self._anisotropic if self.anisotropic else self._isotropic)(x, mask)
+        return Measurement(mean, None if mask is None else count)
 
-        if self.anisotropic:
-            terms = [(dx.abs(), mx), (dy.abs(), my)]
-        else:
-            terms = [(root(_squared_length(dx, dy)), None if mx is None or my is None else mx * my)]
-        totals = [sample_sums(weigh(sizes, weight)) for sizes, weight in terms]
-        counts = [valid_count(sizes, weight) for sizes, weight in terms if sizes.numel()]
-        count = sum(counts[1:], counts[0])
-        mean = divide_or_zero(sum(totals[1:], totals[0]), count)
-        mean = mean if self.anisotropic else blank(mean + self.eps, count)
-        return Measurement(mean, None if y_mask is None else count)
+    def _anisotropic(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        sums = []
+        for start, end in ((..., _HEAD), (..., _TAIL)), ((..., _HEAD, _ALL), (..., _TAIL, _ALL)):
+            if (starts := x[start]).numel():
+                weight = None if mask is None else mask[start] * mask[end]
+                mean, count, _ = run(MeanError(ABSOLUTE), x[end], starts, weight)
+                count = valid_count(starts, None) if count is None else count
+                sums.append(torch.stack([mean * count, count]))
+        total, count = sum(sums[1:], sums[0])
+        return divide_or_zero(total, count).to(x.dtype), count
+
+    def _isotropic(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        corner, right, below = (..., _HEAD, _HEAD), (..., _HEAD, _TAIL), (..., _TAIL, _HEAD)
+        x = blank(x, mask)
+        origin = x[corner]
+        sizes = root(_squared_length(x[right] - origin, x[below] - origin))
+        weight = None if mask is None else mask[corner] * mask[corner] * mask[right] * mask[below]
+        count = valid_count(sizes, weight)
+        mean = divide_or_zero(sample_sums(weigh(sizes, weight)), count)
+        return blank(mean + self.eps, count), count
 
 
 def _squared_length(u: Tensor, v: Tensor) -> Tensor:

@@ -171,7 +171,7 @@ def _full_precision(wanted: bool) -> Iterator[None]:
     if not wanted:
         yield
         return
-    convolutions: Any = torch.backends.cudnn.conv
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
         yield

@@ -1,6 +1,5 @@
 """Errors of multispectral images that are defined across bands."""
 
-import math
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from srforge.ops.primitive import as_planes, run
 class SAM(Metric):
     """Spectral angle (Kruse et al. 1993): the angle between the channel vectors at each pixel.
 
-    It is `2·atan2(‖x̂ − ŷ‖, ‖x̂ + ŷ‖)` of the unit vectors, which stays exact near 0 and π. One
+    It is the `atan2` of the parts of `x` across and along `y`, which stays exact near 0 and π. One
     zero vector gives π/2 and two give 0, without a gradient. Dicts of bands are joined.
 
     >>> x, y = torch.tensor([[1.0, 0.0]]), torch.tensor([[3.0, 3.0]])
@@ -41,12 +40,14 @@ class SAM(Metric):
             joined = self.gather_bands({"x": x, "y": y})
             x, y = joined["x"], joined["y"]
         assert isinstance(x, Tensor) and isinstance(y, Tensor)
-        (x, has_x), (y, has_y) = _direction(x), _direction(y)
-        apart, together = _length(x - y), _length(x + y)
+        (x, has_x), (y, has_y) = _rescaled(x), _rescaled(y)
+        along, y_squared = _dot(x, y), torch.where(has_y, _dot(y, y), 1)
+        rejection = torch.addcmul(x, y, along / y_squared, value=-1)
+        across = root(_dot(rejection, rejection) * y_squared)
+        # Products, unlike `where`, let a NaN through.
         both = has_x & has_y
-        half = torch.atan2(apart, torch.where(both, together, 1))
-        half = torch.where(both, half, (has_x | has_y).to(half.dtype) * (math.pi / 4))
-        return half * (2 if self.unit == "radians" else 360 / math.pi)
+        angle = torch.atan2(across * both + (has_x ^ has_y), along * both + ~(has_x | has_y))
+        return angle if self.unit == "radians" else angle.rad2deg()
 
     def gather_bands(self, inputs: dict[str, Any]) -> dict[str, Any]:
         x, y, mask = inputs["x"], inputs["y"], inputs.get(MASK)
@@ -135,14 +136,13 @@ def _with_channels(band: Tensor) -> Tensor:
     return band[:, None] if band.ndim == 3 else band
 
 
-def _direction(spectra: Tensor) -> tuple[Tensor, Tensor]:
-    """Unit vectors along the channels, and where they exist."""
-    # Dividing by the largest component first keeps the squares in range at any brightness.
-    largest = spectra.detach().abs().amax(1, keepdim=True)
+def _rescaled(spectra: Tensor) -> tuple[Tensor, Tensor]:
+    """Vectors whose largest component is ±1, so that squares stay in range; and which are not 0."""
+    plain = spectra.detach()
+    largest = torch.maximum(plain.amax(1, keepdim=True), -plain.amin(1, keepdim=True))
     exists = largest != 0
-    scaled = spectra / torch.where(exists, largest, 1)
-    return scaled * torch.where(exists, scaled.square().sum(1, keepdim=True), 1).rsqrt(), exists
+    return spectra / torch.where(exists, largest, 1), exists
 
 
-def _length(vectors: Tensor) -> Tensor:
-    return root(vectors.square().sum(1, keepdim=True))
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(1, keepdim=True)
