@@ -164,7 +164,10 @@ trainer:
 
 def test_settings_reach_the_runners(project):
     settings = ["system.precision=bf16", "training.gradient_accumulation_steps=2"]
-    trainer = Experiment(project(), settings).get("trainer")
+    computed = "training.epochs={_target: builtins.round, params: {number: 6.8}}"
+    experiment = Experiment(project(), [*settings, computed])
+    assert experiment.training.epochs == 7
+    trainer = experiment.trainer
     runner = trainer.training_epoch_runner
     assert (runner.precision, runner.gradient_accumulation_steps) == ("bf16", 2)
     assert trainer.validation_epoch_runner.precision == "fp32"

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from sklearn.metrics import f1_score
 
+from srforge.cli import main
 from srforge.data import Entry
 from srforge.experiment import Experiment, load_model, train
 from srforge.models import Bicubic
@@ -39,6 +40,11 @@ def test_frames_with_masks_train_with_a_corrected_loss():
     assert run.summary["best_losses"]["raw"]["cPSNR"] == pytest.approx(52.35, abs=1)
     assert experiment.get("dataset", "training")[0].lrs.shape == (1, 9, 128, 128)
 
+    # The test scene has 16 frames where the training one has 17, and no target.
+    assert main(["predict", str(run.folder), "data/probav/test/NIR", "out"]) == 0
+    [written] = Path("out").iterdir()
+    assert Image.open(written).size == (384, 384)
+
 
 def test_bands_beat_bicubic_on_patches_that_were_held_out():
     run, experiment = briefly("sentinel2", 60, "model.params.features=16", "model.params.blocks=1")
@@ -57,9 +63,8 @@ def test_bands_beat_bicubic_on_patches_that_were_held_out():
 
 def test_change_maps_train_with_class_weights_and_report_pooled_f1():
     run, experiment = briefly("levir_cd", 2, "model.params.features=4", "training.batch_size=2")
-    labels = [np.array(Image.open(p)) > 0 for p in Path("data/levir_cd/label").glob("[!t]*.png")]
-    labels += [np.array(Image.open(p)) > 0 for p in Path("data/levir_cd/label").glob("train*.png")]
-    share = np.mean(labels)
+    files = [p for p in Path("data/levir_cd/label").iterdir() if not p.name.startswith("test")]
+    share = np.mean([np.array(Image.open(path)) > 0 for path in files])
     assert experiment.get("class_weights") == pytest.approx([0.5 / (1 - share), 0.5 / share])
 
     batch = Entry.collate(list(experiment.get("dataset", "validation")))

@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -10,7 +10,7 @@ from srforge.cli import predict, score, start, train
 from srforge.cli.output import notices
 from srforge.errors import UserError
 
-COMMANDS = (
+COMMANDS: tuple[Callable[..., None], ...] = (
     start.demo,
     start.init,
     train.check,

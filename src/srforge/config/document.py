@@ -29,7 +29,9 @@ _SCALARS = {
     r"|\.(?:inf|Inf|INF))|\.(?:nan|NaN|NAN)",
     "merge": "<<",
 }
-_RESOLVERS = {None: [(_TAG + tag, re.compile(rf"(?:{form})\Z")) for tag, form in _SCALARS.items()]}
+_RESOLVERS: dict[Any, Any] = {
+    None: [(_TAG + tag, re.compile(rf"(?:{form})\Z")) for tag, form in _SCALARS.items()]
+}
 
 _REMEDIES = {
     "character '\\t'": "Indent and separate with spaces: YAML does not allow tabs there.",
@@ -46,7 +48,7 @@ class _Loader(yaml.SafeLoader):
     values = 0
 
     def scan_plain(self) -> Any:
-        token = super().scan_plain()
+        token: Any = super().scan_plain()
         if re.search(r"(^|:|^-)\xa0", token.value):
             problem = "there is a no-break space, as web pages have. Type a plain one instead"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)

@@ -44,9 +44,11 @@ class Experiment(ConfigResolver):
         self.out = Path("runs", Path(config).stem) if out is None else Path(out)
         self.description: dict[str, Any] = {}  # The saver holds this; `train` fills it in.
         refuse_unknown_keys(self, self.problems)
-        self.training = read_settings(Training, "training", self, self.problems)
+        # A setting may be worked out by a node, which is then built under the defaults.
+        self.training, self.system = Training(epochs=1), System()
         self.system = read_settings(System, "system", self, self.problems)
         training.seed_everything(self.system.seed)
+        self.training = read_settings(Training, "training", self, self.problems)
 
     def need(self, *path: str) -> Any:
         """The object for a key that must be given."""
@@ -92,14 +94,26 @@ class Experiment(ConfigResolver):
             raise self.source.place(BadTypeError(message), (key,))
         return criterion
 
+    @property
+    def trainer(self) -> training.PyTorchTrainer:
+        trainer = self.get("trainer")
+        if not isinstance(trainer, training.PyTorchTrainer):
+            message = "This must be {_target: PyTorchTrainer, params: ...}, or a subclass of it."
+            raise self.source.error(("trainer",), message)
+        return trainer
+
+    @property
+    def has_trainer(self) -> bool:
+        """Whether the trainer has been built without a mistake."""
+        return isinstance(self.built.get(("trainer",)), training.PyTorchTrainer)
+
     def criteria(self) -> tuple[Criterion, Criterion]:
         """What the trainer trains on, and what it validates with."""
-        trainer = self.get("trainer")
-        return trainer.training_criterion, trainer.validation_criterion
+        return self.trainer.training_criterion, self.trainer.validation_criterion
 
     def postprocessors(self) -> tuple[list[Any], list[Any]]:
         """The steps between the model and the metrics, in training and in validation."""
-        trainer = self.get("trainer")
+        trainer = self.trainer
         runners = trainer.training_epoch_runner, trainer.validation_epoch_runner
         return listed(getattr(runners[0], "postprocessor", None)), listed(
             getattr(runners[1], "postprocessor", None)
@@ -251,7 +265,7 @@ class Experiment(ConfigResolver):
         ):
             return first
         others = [
-            self.again(("lr_scheduler",), {"optimizer": lambda each=each: each})  # type: ignore[misc]
+            self.again(("lr_scheduler",), {"optimizer": lambda each=each: each})
             for each in self._optimizers()[1:]
         ]
         return [first, *others] if others else first

@@ -8,13 +8,14 @@ from pathlib import Path
 from srforge.config.source import KeyPath, dotted
 from srforge.dataset import Dataset
 from srforge.errors import UserError
-from srforge.experiment.assembly import Experiment
+from srforge.experiment.assembly import Experiment, listed
 from srforge.experiment.data_checks import FieldFacts, read_all, refuse_unmasked
 from srforge.experiment.defaults import PARTS
 from srforge.experiment.trial import diagnose, metrics_of
 from srforge.files.weights import load_weights
 from srforge.models import GANModel
 from srforge.training import TrainingEpochRunner
+from srforge.transform.base import Transform
 
 _FILES_SHOWN = 20
 
@@ -60,12 +61,16 @@ def build(experiment: Experiment) -> None:
     with problems.collecting():
         experiment.model  # noqa: B018
     with problems.collecting():
-        experiment.get("trainer")
         _refuse_idle_parts(experiment)
-    for key in (*PARTS, "prediction_transforms"):
+    for key in PARTS:
         if key in experiment.given_keys and key in experiment.tree:
             with problems.collecting():
                 experiment.get(key)
+    with problems.collecting():
+        for step in listed(experiment.optional("prediction_transforms")):
+            if not isinstance(step, Transform):
+                message = f"This lists transforms, not a {type(step).__name__}."
+                raise experiment.source.error(("prediction_transforms",), message)
     for path in experiment.dataset_paths():
         with problems.collecting():
             experiment.dataset(path)
@@ -117,7 +122,7 @@ def try_batches(experiment: Experiment, datasets: list[KeyPath]) -> None:
 def _try_trainer(experiment: Experiment) -> Exception | None:
     """What stops the trainer's own trial, which also makes sure that gradients flow."""
     try:
-        trainer = experiment.get("trainer")
+        trainer = experiment.trainer
         batches = experiment.training_batches, experiment.validation_batches
         with experiment.locating("loss" if "loss" in experiment.tree else "trainer"):
             trainer.check(*batches)
@@ -136,7 +141,7 @@ def _prepare(experiment: Experiment) -> None:
 
 
 def _refuse_idle_parts(experiment: Experiment) -> None:
-    trainer, source = experiment.get("trainer"), experiment.source
+    trainer, source = experiment.trainer, experiment.source
     for key in PARTS:
         given = key in experiment.given_keys and experiment.tree.get(key) is not None
         idle = given and experiment.origin(key) not in experiment.built

@@ -63,7 +63,7 @@ def _describe(experiment: Experiment) -> dict[str, Any]:
 def _model_node(experiment: Experiment) -> Node:
     model = experiment.network
     unbound = isinstance(model, PlainModel) and experiment.path_of(model.wrapped)
-    node = node_of(experiment, model.wrapped if unbound else model)  # type: ignore[attr-defined]
+    node = node_of(experiment, model.wrapped if unbound else model)
     if experiment.model is not model:
         # The binding may have been written on the GANModel around this one.
         call = model.binding.calls[0]
@@ -99,7 +99,7 @@ def _reading(experiment: Experiment, dataset: Any) -> dict[str, dict[str, Any]]:
     while isinstance(dataset, View):
         dataset = dataset.datasets[0]
     path = experiment.path_of(dataset)
-    node = path and at(experiment.tree, path)
+    node: Any = path and at(experiment.tree, path)
     params = (
         experiment.get(*path, "params") if path and is_object(node) and node.get("params") else {}
     )

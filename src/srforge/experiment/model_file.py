@@ -89,7 +89,7 @@ def _refuse_foreign(description: dict[str, Any], path: Path) -> None:
         raise UntrustedModelError(
             f"{path} asks for {', '.join(dict.fromkeys(foreign))}, which is not one of SR-Forge's "
             "own models or transforms. Building it can run any code. If you trust where the file "
-            "came from, pass trust=True or add --trust:"
+            "came from, pass trust=True or add --trust."
         )
 
 

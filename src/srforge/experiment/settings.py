@@ -76,12 +76,15 @@ def read_settings(
             errors.append(error.at(None, name))
             del usable[name]
     problems.add(*(resolver.locate(error, (key,)) for error in errors))
-    return kind(**dict.fromkeys(options.required, 1) | usable)
+    stand_ins: dict[str, Any] = dict.fromkeys(options.required, 1)
+    return kind(**stand_ins | usable)
 
 
 def _check_value(block: str, name: str, value: Any) -> None:
     if value is None:
         return
+    if type(value) not in (bool, int, float, str):
+        raise BadTypeError(f"{name} must be a plain value, not a {type(value).__name__}.")
     if name in _LEAST and not _LEAST[name] <= value < 2**32:
         raise BadValueError(f"{name} must be from {_LEAST[name]} to {2**32 - 1}, not {value}.")
     if name == "lr" and not 0 < value < math.inf:

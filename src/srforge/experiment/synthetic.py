@@ -27,7 +27,7 @@ def _scene(rng: np.random.Generator, channels: int, size: int, materials: int = 
             shape = draw.disk(centre, radius, shape=(side, side))
         else:
             corners = centre + rng.uniform(-2 * radius, 2 * radius, (3, 2))
-            shape = draw.polygon(*corners.T, shape=(side, side))
+            shape = draw.polygon(corners[:, 0], corners[:, 1], shape=(side, side))
         canvas[shape] = rng.choice(palette) if materials else rng.uniform(0.1, 0.9, channels)
     return resize(torch.from_numpy(canvas).permute(2, 0, 1), 1 / 2)
 

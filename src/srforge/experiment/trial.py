@@ -24,7 +24,7 @@ _SAMPLES_TRIED = 20
 def metrics_of(experiment: Experiment, dataset: KeyPath) -> list[Metric]:
     """The metrics that score a dataset; if their container failed to build, those that did not."""
     trains = dataset == ("dataset", "training")
-    if ("trainer",) in experiment.built:
+    if experiment.has_trainer:
         return experiment.criteria()[not trains].metrics()
     key = "loss" if trains else "validation_metrics"
     return list(_built_metrics(experiment, (key,))) if key in experiment.tree else []
@@ -51,7 +51,7 @@ def diagnose(experiment: Experiment, path: KeyPath) -> None:
     """Note everything that fails on one sample of a dataset."""
     problems, metrics = experiment.problems, metrics_of(experiment, path)
     if path == ("dataset", "training"):
-        for metric in metrics if ("trainer",) not in experiment.built else ():
+        for metric in metrics if not experiment.has_trainer else ():
             with problems.collecting(), experiment.locating():
                 refuse_undifferentiable(metric)
     if (sample := _sample(experiment, path)) is None:
@@ -84,7 +84,7 @@ def _sample(experiment: Experiment, path: KeyPath) -> Entry | None:
 
 def _predict(experiment: Experiment, entry: Entry, path: KeyPath) -> Entry:
     model = experiment.model.to(pick_device(experiment.system.device)).eval()
-    if ("trainer",) in experiment.built:
+    if experiment.has_trainer:
         steps = experiment.postprocessors()[path != ("dataset", "training")]
     else:
         steps = listed(experiment.optional("postprocessing"))
