@@ -1,6 +1,10 @@
 """`srforge score` and `srforge test`."""
 
+import atexit
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -15,6 +19,19 @@ if TYPE_CHECKING:
 Style = Literal["text", "markdown", "latex"]
 
 
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Scoring is brief, so searching torch's objects for garbage, at import and at exit, shows."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_rare_collections()
 def score(
     *predictions: Annotated[str, Parameter(name="PRED")],
     target: str,

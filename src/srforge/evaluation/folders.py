@@ -1,7 +1,7 @@
 """Score image files against their targets."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -95,11 +95,11 @@ class _Scorer:
         self.protocols: dict[int | None, Criterion] = {}
         self.masked = False
 
-    def stream(self, samples: list[Sample]) -> Iterator[dict[str, MetricScores]]:
+    def stream(self, samples: list[Sample]) -> Generator[dict[str, MetricScores], None, None]:
         """The scores of each sample, in order."""
         threads = torch.get_num_threads()
         if self.own is not None or len(samples) <= threads:
-            # A user's metric may hold state, so only decoding is done side by side.
+            # A user's metric may hold state, and a few files gain more from torch's own threads.
             yield from map(self._score, samples, read_ahead(self._read, samples))
             return
         with _one_thread_each():

@@ -1,5 +1,6 @@
 """Score a model on a dataset, beside bicubic enlargement of the same inputs."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,14 +10,12 @@ from torch import Tensor, nn
 from srforge.data import Entry
 from srforge.dataset import Dataset, EvaluationBatches
 from srforge.distributed import pick_device
-from srforge.evaluation.results import BASELINE, Evaluation, Result, View, described
+from srforge.evaluation.results import BASELINE, MODEL, Evaluation, Result, View, described
 from srforge.evaluation.views import frames_merged, view_of
 from srforge.metrics import Criterion, MetricScores
 from srforge.metrics.classification.confusion import ConfusionMetric
 from srforge.ops.color import quantize
 from srforge.ops.resize import resize
-
-MODEL = "model"
 
 
 def score_model(
@@ -51,9 +50,10 @@ def score_model(
     if not has_baseline:
         del results[BASELINE]
     baseline = BASELINE if has_baseline else None
-    return Evaluation(
-        described(criterion), results, title, baseline, lambda name: trial.view(indices[name])
-    )
+    about = described(criterion)
+    # The dataset has scaled the files, so what a protocol would do to integers does not apply.
+    about["description"] = re.sub(r", with integers divided by [^.]*", "", about["description"])
+    return Evaluation(about, results, title, baseline, lambda name: trial.view(indices[name]))
 
 
 class _Trial:
@@ -80,8 +80,10 @@ class _Trial:
             or (self.lead is not None and "y" in self.lead.labels)
         )
 
-    def batches(self, **share: int) -> EvaluationBatches:
-        return EvaluationBatches(self.dataset, device=self.device, keep=False, **share)
+    def batches(self, first: int = 0, step: int = 1) -> EvaluationBatches:
+        return EvaluationBatches(
+            self.dataset, rank=first, world_size=step, device=self.device, keep=False
+        )
 
     def predictions(self, batch: Entry) -> dict[str, Entry]:
         """The entry as the model leaves it, and as the baseline would in its place."""
@@ -105,7 +107,7 @@ class _Trial:
     def view(self, index: int) -> View | None:
         if "x" not in self.reads:
             return None
-        (batch,) = self.batches(rank=index, world_size=len(self.dataset))
+        (batch,) = self.batches(index, step=len(self.dataset))
         entries = self.predictions(batch)
         made, reads = entries[MODEL], self.reads
         predictions = {method: entry[reads["x"]] for method, entry in entries.items()}

@@ -24,11 +24,15 @@ Panel = tuple[str, str]
 
 @dataclass(frozen=True)
 class Pictures:
-    """Two panels for the slider, the whole sample with the crop's box in percent, and the rest."""
+    """Two panels for the slider, an overview of the whole sample, and further panels.
+
+    `width` is the overview's in a square, and `box` the zoom's place in it, both in percent.
+    """
 
     left: Panel
     right: Panel
     overview: Panel
+    width: float
     box: tuple[float, ...]
     panels: list[Panel]
     legend: str
@@ -36,13 +40,14 @@ class Pictures:
 
 
 def draw(view: View, method: str, rival: str | None) -> Pictures:
-    """Zoom in where `method` is furthest from the target, beside `rival` or else the target."""
+    """`method` beside `rival`, or else the target, zoomed in where their errors are largest."""
     shown = {name: view.predictions[name] for name in (rival, method) if name in view.predictions}
     if view.classes:
         shown = {name: _decided(image) for name, image in shown.items()}
     target = _decided(view.target) if view.classes else view.target
     errors = {name: _error(image, target, view) for name, image in shown.items()}
-    rows, columns = _hardest(errors[method], _CLASS_CROP if view.classes else _CROP)
+    squared = torch.stack(list(errors.values())).square_().sum(0)
+    rows, columns = _hardest(squared, _CLASS_CROP if view.classes else _CROP)
     valid = None if view.valid is None else view.valid[rows, columns]
 
     def crop(label: str, image: Tensor, paint: Callable[[Tensor], Tensor]) -> Panel:
@@ -76,6 +81,7 @@ def draw(view: View, method: str, rival: str | None) -> Pictures:
         left,
         right,
         (overview, _url(_greyed(whole, view.valid), "JPEG")),
+        round(100 * min(1, width / height), 2),
         tuple(round(100 * x, 2) for x in (box[0], box[1], box[2] - box[0], box[3] - box[1])),
         panels,
         legend,

@@ -1,13 +1,15 @@
 """One self-contained HTML file for a run or a comparison."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from srforge.evaluation import tables
 from srforge.evaluation.curves import curves
 from srforge.evaluation.pictures import draw
-from srforge.evaluation.results import Evaluation
+from srforge.evaluation.results import Evaluation, View
 from srforge.evaluation.tables import Evaluations, figure
 
 _SHOWN = 3  # Of the worst images, and of the best.
@@ -44,10 +46,29 @@ def write_report(
         facts=facts,
         curves=curves(history, kept_epoch, baseline),
         kept_epoch=kept_epoch,
-        sections=[_section(evaluation) for evaluation in listed],
+        sections=[_section(_shortened(evaluation)) for evaluation in listed],
     )
     with tables.writing(path) as temporary:
         temporary.write_bytes(page.encode(errors="backslashreplace"))
+
+
+def _shortened(evaluation: Evaluation) -> Evaluation:
+    """Methods without the folders that their paths share, so that they fit under a picture."""
+    paths = {name: Path(name).parts for name in evaluation.results if name != evaluation.baseline}
+    shared = len(commonprefix([parts[:-1] for parts in paths.values()]))  # noqa: RUF071
+    short = {name: name for name in evaluation.results}
+    short |= {name: str(Path(*parts[shared:])) for name, parts in paths.items()}
+    if not shared or len(set(short.values())) < len(short):
+        return evaluation
+
+    def view(image: str) -> View | None:
+        seen = evaluation.view(image)
+        return seen and replace(
+            seen, predictions={short[n]: p for n, p in seen.predictions.items()}
+        )
+
+    results = {short[name]: result for name, result in evaluation.results.items()}
+    return replace(evaluation, results=results, view=view)
 
 
 def _section(evaluation: Evaluation) -> dict[str, Any]:

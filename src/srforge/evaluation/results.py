@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from srforge.metrics.protocols import ScoringProtocol
 Values = dict[str, float | None]
 """Scores under `metric` and `metric.band`. None stands where nothing was valid to score."""
 
-BASELINE = "bicubic"
+MODEL, BASELINE = "model", "bicubic"
 
 
 class Result:
@@ -84,9 +85,18 @@ class Evaluation:
         return method, self.baseline or next(iter(others), None)
 
     def ranked_images(self, method: str) -> list[str]:
-        """A method's images from best to worst, without those that had nothing to score."""
-        lead, images = next(iter(self.metrics)), self.results[method].images
-        return self._best_first({n: v for n, v in images.items() if v.get(lead) is not None})
+        """A method's images from best to worst.
+
+        Those with nothing to score are left out, as are maps that are rightly empty: their F1 is
+        0 / 0, and says nothing.
+        """
+        lead, result = next(iter(self.metrics)), self.results[method]
+        parts, telling = result.scores[lead].raw, [True] * len(result.images)
+        if isinstance(parts, dict) and parts.keys() >= {"tp", "fp", "fn"}:
+            positives = parts["tp"] + parts["fp"] + parts["fn"]
+            telling = positives.reshape(len(telling), -1).any(1).tolist()
+        images = compress(result.images.items(), telling)
+        return self._best_first({name: v for name, v in images if v.get(lead) is not None})
 
     def _best_first(self, scored: Mapping[str, Values]) -> list[str]:
         lead, entry = next(iter(self.metrics.items()))

@@ -2,7 +2,7 @@
 
 import csv
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 from srforge.errors import BadFileError, one_of
 from srforge.evaluation.comparison import RESAMPLES, differences
-from srforge.evaluation.results import Evaluation, Result
+from srforge.evaluation.results import MODEL, Evaluation, Result
 from srforge.evaluation.styles import STYLES, Table, printable
 from srforge.files.atomic import replacing
 from srforge.tracking import strict_json
@@ -42,7 +42,7 @@ def summary_table(evaluation: Evaluation) -> Table:
         lowest = min(losses.values()) if len(losses) > 1 else None
         best |= {(row, column) for row, loss in losses.items() if loss == lowest}
     label = f"Protocol {about['name']}" if about["name"] else "Metrics"
-    caption = f"{evaluation.title}, {count} image{'s' * (count != 1)}. {label}: "
+    caption = f"{count} image{'s' * (count != 1)} of {evaluation.title}. {label}: "
     caption += about["description"]
     if empty := next(iter(metrics.values())).left_out:
         caption += f" {empty} had nothing valid to score."
@@ -52,17 +52,17 @@ def summary_table(evaluation: Evaluation) -> Table:
 
 
 def band_table(evaluation: Evaluation) -> Table | None:
-    """A row for each band and method, if any metric scores bands apart."""
+    """A row for each band, if any metric scores bands apart."""
     banded = {name: entry for name, entry in evaluation.metrics.items() if entry.bands}
     if not banded:
         return None
-    summaries = {name: evaluation.results[name].summary for name in evaluation.ranking()}
+    summaries = {name: result.summary for name, result in evaluation.results.items()}
+    columns = _columns(evaluation, banded)
     rows = [
-        [str(band), method, *(figure(m, summary.get(f"{m}.{band}")) for m in banded)]
+        [str(band), *(figure(m, summaries[n].get(f"{m}.{band}")) for m, n in columns.values())]
         for band in dict.fromkeys(band for entry in banded.values() for band in entry.raw)
-        for method, summary in summaries.items()
     ]
-    return Table("Scores by band.", ["Band", "Method", *banded], rows, labels=2)
+    return Table(f"Each band of {evaluation.title}.", ["Band", *columns], rows)
 
 
 def difference_table(evaluation: Evaluation) -> Table | None:
@@ -81,19 +81,16 @@ def difference_table(evaluation: Evaluation) -> Table | None:
 def image_table(evaluation: Evaluation) -> Table:
     """Every metric of every method, and what the best method gains on the first metric."""
     results, lead = evaluation.results, next(iter(evaluation.metrics))
-    (method, rival), ranking = evaluation.contenders(), evaluation.ranking()
-    columns = [(metric, name) for metric in evaluation.metrics for name in ranking]
-    header = ["Image", *(m if rival is None else f"{m} {name}" for m, name in columns)]
+    (method, rival), columns = evaluation.contenders(), _columns(evaluation, evaluation.metrics)
     rows = []
     for image in evaluation.names:
-        rows.append([image, *(figure(m, results[n].images[image].get(m)) for m, n in columns)])
+        row = [image, *(figure(m, results[n].images[image].get(m)) for m, n in columns.values())]
         if rival is not None:
             ours, theirs = (results[name].images[image].get(lead) for name in (method, rival))
-            gain = None if ours is None or theirs is None else ours - theirs
-            rows[-1].append(figure(lead, gain, "+"))
-    if rival is not None:
-        header.append(f"{lead} {method} - {rival}")
-    return Table(f"{evaluation.title}, image by image.", header, rows)
+            row.append(figure(lead, None if ours is None or theirs is None else ours - theirs, "+"))
+        rows.append(row)
+    gain = [] if rival is None else [f"{lead} {method} - {rival}"]
+    return Table(f"Each image of {evaluation.title}.", ["Image", *columns, *gain], rows)
 
 
 def verdicts(evaluation: Evaluation) -> list[tuple[bool, str]]:
@@ -101,15 +98,20 @@ def verdicts(evaluation: Evaluation) -> list[tuple[bool, str]]:
     if evaluation.baseline is None:
         return []
     metric, entry = next(iter(evaluation.metrics.items()))
-    base, found = evaluation.results[evaluation.baseline].summary.get(metric), []
-    for method in evaluation.ranking():
-        value = evaluation.results[method].summary[metric]
-        if method == evaluation.baseline or value is None or base is None:
+    found = []
+    for each in differences(evaluation):
+        if (each.reference, each.metric) != (evaluation.baseline, metric):
             continue
-        wins = entry.sign * value < entry.sign * base
-        verb = "beats" if wins else "only ties with" if value == base else "loses to"
-        figures = f"{figure(metric, value)} against {figure(metric, base)}"
-        found.append((wins, f"{method} {verb} {evaluation.baseline}: {metric} {figures}."))
+        ours, base = (evaluation.results[n].summary[metric] for n in (each.method, each.reference))
+        if ours is None or base is None:
+            continue
+        wins = entry.sign * ours < entry.sign * base
+        subject = "The model" if each.method == MODEL else each.method
+        verb = "beats" if wins else "only ties with" if ours == base else "loses to"
+        figures = f"{metric} {figure(metric, ours)} against {figure(metric, base)}"
+        unsure = each.interval is not None and each.interval[0] < 0 < each.interval[1]
+        doubt = " The 95% interval of the difference includes 0." * unsure
+        found.append((wins, f"{subject} {verb} {each.reference}: {figures}.{doubt}"))
     return found
 
 
@@ -171,6 +173,12 @@ def writing(path: str | Path) -> Iterator[Path]:
             yield temporary
     except OSError as error:
         raise BadFileError(f"Cannot write {path}: {error.strerror}. Name another file.") from error
+
+
+def _columns(evaluation: Evaluation, metrics: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """The metric and the method under each heading."""
+    methods = evaluation.ranking()
+    return {f"{m} {name}" if methods[1:] else m: (m, name) for m in metrics for name in methods}
 
 
 def _results(listed: list[Evaluation]) -> Mapping[str, Result]:

@@ -8,7 +8,7 @@ for (const heading of document.querySelectorAll(".sortable th")) {
   heading.addEventListener("click", () => {
     const table = heading.closest("table");
     const column = heading.cellIndex;
-    const isName = column < Number(table.className.match(/labels-(\d)/)[1]);
+    const isName = column === 0;
     const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
     for (const other of heading.parentNode.children) other.removeAttribute("aria-sort");
     heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");

@@ -1,0 +1,158 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from srforge.files import write_image
+from tests.evaluation.conftest import folders, photograph  # noqa: F401
+
+
+def rows(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("scale", [2, 3, 4])
+def test_bicubic_on_set5_gives_matlabs_figures(srforge, sample_data, tmp_path, scale):
+    set5, out = sample_data / "set5", str(tmp_path / "out")
+    lr = set5 / f"lr_x{scale}"
+    assert srforge("predict", "bicubic", lr, out, "--scale", scale)[0] == 0
+    options = "--protocol", "sr-y", "--scale", scale, "--lr", lr, "--json"
+    scored = json.loads(srforge("score", out, "--target", set5 / "hr", *options)[1])
+    expected = {
+        row["image"]: {"PSNR": float(row["B_psnr_matlab"]), "SSIM": float(row["B_ssim_matlab"])}
+        for row in rows(set5 / "bicubic_reference.csv")
+        if row["scale"] == str(scale)
+    }
+    assert scored["protocol"]["crop_border"] == scale
+    assert scored["results"]["bicubic"] == scored["results"][out]
+    images = scored["results"][out]["images"]
+    assert images.keys() == expected.keys()
+    for name, values in images.items():
+        assert values["PSNR"] == pytest.approx(expected[name]["PSNR"], abs=1e-3)
+        assert values["SSIM"] == pytest.approx(expected[name]["SSIM"], abs=1e-5)
+
+
+def test_the_binary_protocol_gives_the_levir_cd_reference(srforge, sample_data, monkeypatch):
+    monkeypatch.chdir(sample_data / "levir_cd")
+    command = "score", "pred_bit", "--target", "label", "--protocol", "binary", "--json"
+    status, out, errors = srforge(*command)
+    assert (status, out) == (2, "")
+    assert "train_386_0512_0768" in errors
+    assert "--allow-missing" in errors
+
+    _, out, errors = srforge(*command, "--allow-missing")
+    assert "4 of 8" in errors
+    result = json.loads(out)["results"]["pred_bit"]
+    names = {
+        "F1Score": "f1",
+        "IoU": "iou",
+        "Precision": "precision",
+        "Recall": "recall",
+        "MCC": "mcc",
+    }
+    reference = {r["tile"]: r for r in rows("reference.csv") if r["prediction"] == "pred_bit"}
+    for tile, values in {"pooled": result["summary"], **result["images"]}.items():
+        expected = {ours: float(reference[tile][theirs]) for ours, theirs in names.items()}
+        assert values == pytest.approx(expected, abs=1e-6)
+
+
+def test_names_stay_text_everywhere(srforge, folders):  # noqa: F811
+    # No file name can hold a slash, so the whole tag is a path.
+    folders(["<script>x", "=1+1", "red\x1b[31m"])
+    tag = "<script>x</script>"
+    Path(tag).parent.mkdir()
+    Path("near").rename(tag)
+    Path("far").rename("=1+1|a_b")
+    command = "score", tag, "=1+1|a_b", "--target", "hr"
+    status, out, _ = srforge(*command, "--csv", "all.csv", "--report", "report.html")
+    assert status == 0
+    assert tag in out
+    table = rows("all.csv")
+    assert {row["method"] for row in table} == {tag, "'=1+1|a_b"}
+    assert {row["image"] for row in table} == {"<script>x", "'=1+1", r"red\x1b[31m"}
+    page = Path("report.html").read_text()
+    assert page.count("<script>") == 1
+    assert "&lt;script&gt;x&lt;/script&gt;" in page
+    markdown = srforge(*command, "--format", "markdown")[1]
+    assert "| &lt;script&gt;x&lt;/script&gt; | **" in markdown
+    assert r"| =1+1\|a\_b |" in markdown
+    latex = srforge(*command, "--format", "latex")[1]
+    assert r"\textless{}script\textgreater{}x\textless{}/script\textgreater{} & \textbf{" in latex
+    assert r"=1+1\textbar{}a\_b &" in latex
+
+
+def test_metrics_come_by_name_as_nodes_or_from_a_file(srforge, folders):  # noqa: F811
+    folders("a")
+    Path("more.yaml").write_text("metrics:\n  - {_target: PSNR, params: {data_range: 10}}\n")
+    node = "{_target: L1, params: {name: mine}}"
+    command = "score", "far", "--target", "hr", "--json", "--metrics"
+    summary = json.loads(srforge(*command, "L1,MSE", node, "more.yaml")[1])["results"]["far"][
+        "summary"
+    ]
+    expected = {"L1": 2 / 255, "MSE": (2 / 255) ** 2, "mine": 2 / 255, "PSNR": 62.1102}
+    assert summary == pytest.approx(expected, rel=1e-4)
+    status, _, errors = srforge(*command, "PSRN")
+    assert status == 2
+    assert "Did you mean 'PSNR'" in errors
+
+
+@pytest.mark.parametrize("protocol", ["rgb", "sr-y", "sr-y-float"])
+def test_validation_test_and_saved_files_agree_with_a_grey_target(srforge, project, protocol):
+    config = project(
+        f"validation_metrics: {{_target: protocol, params: {{name: {protocol}, scale: 2}}, "
+        "io: {inputs: {x: sr, y: hr}}}\n",
+        # Without patches, validation batches hold several images.
+        replace={", patch_size: 16": ", lr: 0.02"},
+    )
+    write_image("data/hr/b.png", photograph(1))
+    write_image("data/lr/b.png", photograph(1, 12))
+    status, out, _ = srforge("train", config, "--out", "run")
+    assert status == 0
+    assert f"Report: {Path('run/report.html')}" in out
+    validation = json.loads(Path("run/summary.json").read_text())["best_losses"]["raw"]
+
+    assert srforge("predict", "run", "data/lr", "out")[0] == 0
+    options = "--protocol", protocol, "--scale", 2, "--lr", "data/lr", "--json"
+    saved = json.loads(srforge("score", "out", "--target", "data/hr", *options)[1])["results"]
+    assert saved["out"]["summary"] == pytest.approx(validation, abs=1e-4)
+
+    override = "dataset.test=${ref:dataset.validation}"
+    tested = json.loads(srforge("test", "run", override, "--json")[1])["results"]
+    for ours, theirs in ("model", "out"), ("bicubic", "bicubic"):
+        for name in "abc":
+            assert tested[ours]["images"][name] == pytest.approx(
+                saved[theirs]["images"][name], abs=1e-4
+            )
+
+
+def test_test_takes_named_sets_and_the_best_epoch(srforge, project):
+    sets = "".join(
+        f"    {name}:\n      _target: ImageFolders\n"
+        f"      params: {{folders: {{hr: data/{folder}}}, scale: 2}}\n"
+        for name, folder in (("One", "hr"), ("Two", "train"))
+    )
+    srforge("train", project(replace={"loss:\n": f"  test:\n{sets}loss:\n"}), "--out", "run")
+    Path("run/model_last.safetensors").unlink()
+    before = {path: path.read_bytes() for path in Path("run").iterdir() if path.is_file()}
+    status, out, _ = srforge("test", "run", "--csv", "all.csv", "--report", "test.html")
+    assert status == 0
+    assert "Each image of One" in out
+    assert [row["method"] for row in rows("all.csv")[::3]] == [
+        f"{name}/{method}" for name in ("One", "Two") for method in ("model", "bicubic")
+    ]
+    assert "<h2>Two</h2>" in Path("test.html").read_text()
+    assert before == {path: path.read_bytes() for path in Path("run").iterdir() if path.is_file()}
+    assert "has no dataset.test" in srforge("test", "run", "dataset.test=null")[2]
+    assert "is not a run" in srforge("test", "data")[2]
+
+
+def test_a_score_that_cannot_be_saved_is_still_printed(srforge, tmp_path):
+    image = tmp_path / "a.png"
+    write_image(image, torch.zeros(1, 12, 12, dtype=torch.uint8))
+    status, out, errors = srforge("score", image, "--target", image, "--csv", image / "x.csv")
+    assert status == 2
+    assert "1.0000" in out
+    assert "Cannot write" in errors

@@ -1,0 +1,118 @@
+import math
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+
+from srforge import files
+from srforge.errors import UserError
+from srforge.evaluation import score
+from srforge.files import write_image
+from srforge.metrics import L1, PSNR, F1Score
+from tests.evaluation.conftest import photograph
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    assert torch.get_num_threads() == 2
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.float32])
+def test_scores_agree_with_scikit_image_at_every_depth(tmp_path, dtype, two_threads):
+    expected, peak = {}, files.full_scale(dtype)
+    for name in "abcde":
+        x, y = (files.to_stored(torch.rand(3, 20, 31), dtype) for _ in range(2))
+        write_image(tmp_path / "x" / f"{name}_sr.tif", x)
+        write_image(tmp_path / "y" / f"{name}.tif", y)
+        x, y = x.double().numpy(), y.double().numpy()
+        options = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": 0}
+        expected[name] = {
+            "PSNR": peak_signal_noise_ratio(y, x, data_range=peak),
+            "SSIM": structural_similarity(y, x, data_range=peak, **options),
+        }
+    (result,) = score(tmp_path / "x", tmp_path / "y").results.values()
+    assert result.images == {name: pytest.approx(each, abs=1e-5) for name, each in expected.items()}
+    assert result.summary["PSNR"] == pytest.approx(np.mean([e["PSNR"] for e in expected.values()]))
+
+
+def test_each_file_is_decoded_once_and_few_are_held(folders, monkeypatch, two_threads):
+    folders([f"n{index}" for index in range(20)])
+    read_image, arrays, held = files.read_image, [], []
+
+    def watched(*arguments):
+        raster = read_image(*arguments)
+        arrays.append(weakref.ref(raster.pixels.untyped_storage()))
+        held.append(sum(each() is not None for each in list(arrays)))
+        return raster
+
+    monkeypatch.setattr(files, "read_image", watched)
+    assert score(["far", "near"], "hr").ranking() == ["near", "far"]
+    assert len(arrays) == 60
+    assert 3 <= max(held) <= 6
+
+
+def test_masks_and_no_data_are_left_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    target = torch.full((1, 30, 30), 1000, dtype=torch.int32)
+    prediction, mask = target + 100, torch.ones(1, 30, 30, dtype=torch.uint8)
+    target[:, :4], mask[:, -4:], prediction[:, -4:] = 7, 0, 9000
+    for name, visible in (("a", mask), ("cloudy", 0 * mask)):
+        write_image(f"y/{name}.tif", target.to(torch.uint16), nodata=7)
+        write_image(f"x/{name}.tif", prediction.to(torch.uint16))
+        write_image(f"mask/{name}.png", visible)
+    for options in {"protocol": "multispectral"}, {"metrics": [PSNR()]}, {}:
+        evaluation = score("x", "y", mask="mask", max_value=10000, **options)
+        assert evaluation.results["x"].summary["PSNR"] == pytest.approx(40, abs=1e-3)
+        assert evaluation.results["x"].images["cloudy"]["PSNR"] is None
+        assert evaluation.ranked_images("x") == ["a"]
+
+
+def test_alpha_is_set_aside_and_colour_meets_grey(tmp_path):
+    grey = photograph(1)
+    write_image(tmp_path / "y.png", grey)
+    write_image(tmp_path / "x.png", torch.cat([*[grey + 5] * 3, photograph(1)]), alpha=True)
+    (result,) = score(
+        tmp_path / "x.png", tmp_path / "y.png", metrics=[L1(), PSNR()]
+    ).results.values()
+    assert result.images["y"] == pytest.approx({"L1": 5 / 255, "PSNR": 20 * math.log10(51)})
+
+
+def test_label_maps_of_ones_are_not_taken_for_dark_images(tmp_path):
+    write_image(tmp_path / "y.png", torch.tensor([[[1, 1, 0, 0]]], dtype=torch.uint8))
+    write_image(tmp_path / "x.png", torch.tensor([[[255, 0, 0, 0]]], dtype=torch.uint8))
+    (result,) = score(tmp_path / "x.png", tmp_path / "y.png", metrics=[F1Score()]).results.values()
+    assert result.summary == pytest.approx({"F1Score": 2 / 3})
+
+
+def test_maps_that_are_rightly_empty_are_neither_best_nor_worst(tmp_path):
+    maps = {"empty": ([0, 0], [0, 0]), "half": ([1, 0], [1, 1]), "invented": ([1, 0], [0, 0])}
+    for name, pair in maps.items():
+        for folder, values in zip("xy", pair, strict=True):
+            write_image(tmp_path / folder / f"{name}.png", torch.tensor([[values]]).byte())
+    evaluation = score(tmp_path / "x", tmp_path / "y", protocol="binary")
+    assert evaluation.ranked_images(str(tmp_path / "x")) == ["half", "invented"]
+
+
+def test_mistakes_name_their_files(folders, two_threads):
+    folders()
+    for arguments, options, message in [
+        (("lr", "hr"), {}, "Cannot score lr/a.png against hr/a.png"),
+        (("near", "hr"), {"mask": "lr"}, "lr/a.png"),
+        ((["near", "near"], "hr"), {}, "only once"),
+        (("near", "hr"), {"protocol": "sr-y"}, "needs the scale"),
+        (("near", "hr"), {"protocol": "rgb", "metrics": [L1()]}, "not both"),
+        (("near", "."), {}, "holds folders"),
+        (("near", "nowhere"), {}, "nowhere"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            score(*arguments, **options)
+    Path("far/c.png").write_bytes(Path("far/c.png").read_bytes()[:80])
+    with pytest.raises(UserError, match=r"far/c\.png"):
+        score("far", "hr")
