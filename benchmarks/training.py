@@ -1,6 +1,7 @@
 """The training loop beside hand-written ones: python -m benchmarks.training [--quick] [PART ...]
 
-The parts are cpu, memory, gan and gpu. T91 is used if SRFORGE_TEST_DATA names the sample data.
+The parts are cpu, memory, gan, gpu-small and gpu-edsr. T91 is used if SRFORGE_TEST_DATA names the
+sample data.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -163,11 +165,10 @@ def memory_rows(work, quick):
     yield [round(resident[epochs * tenths // 10 - 1]) for tenths in (3, 5, 8, 10)]
 
 
-def gpu_rows(work, quick):
-    cases = [(network, "fp32", False) for network in ("Compact", "FSRCNN", "EDSR")]
+def gpu_rows(cases, work, quick):
     plain = {}
-    for network, precision, compile in [*cases, ("EDSR", "bf16", False), ("EDSR", "bf16", True)]:
-        steps = 20 if quick else 300 if network == "EDSR" else 1000
+    for network, precision, compile in cases:
+        steps = 20 if quick else 500 if network == "EDSR" else 1000
         config = write_config(work, work / "small", 2, steps, 96, "cuda", network)
         options = [f"system.precision={precision}", f"system.compile={str(compile).lower()}"]
         ours, curve = our_run(config, options)
@@ -231,6 +232,9 @@ def gan_rows(work, quick):
         yield gan_row(work, "cpu", 1 if quick else 10, 4 if quick else 16, 48)
 
 
+SMALL = [("Compact", "fp32", False), ("FSRCNN", "fp32", False)]
+EDSR = [("EDSR", "fp32", False), ("EDSR", "bf16", True), ("EDSR", "bf16", False)]
+GPU_HEADER = ["16 LR patches of 48, steps/s", "Ours", "Plain loop", "Ratio", "Loss gap"]
 PARTS = {
     "cpu": (
         cpu_rows,
@@ -238,7 +242,8 @@ PARTS = {
     ),
     "memory": (memory_rows, ["MiB at 30% of the epochs", "50%", "80%", "100%"]),
     "gan": (gan_rows, ["Adversarial step, ms", "Ours", "Hand-written", "Speed", "Loss gap"]),
-    "gpu": (gpu_rows, ["16 LR patches of 48, steps/s", "Ours", "Plain loop", "Ratio", "Loss gap"]),
+    "gpu-small": (partial(gpu_rows, SMALL), GPU_HEADER),
+    "gpu-edsr": (partial(gpu_rows, EDSR), GPU_HEADER),
 }
 
 
@@ -247,14 +252,14 @@ def main():
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
-    usual = [part for part in PARTS if part != "gpu" or torch.cuda.is_available()]
+    usual = [part for part in PARTS if "gpu" not in part or torch.cuda.is_available()]
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         write_photographs(work / "small", 16, 300, 400)
         write_photographs(work / "validation", 1, 96, 96)
         for part in arguments.parts or usual:
             rows, header = PARTS[part]
-            print(f"\n{hardware('cuda' if part == 'gpu' else 'cpu')}")
+            print(f"\n{hardware('cuda' if 'gpu' in part else 'cpu')}")
             print_table(header, rows(work, arguments.quick))
 
 
