@@ -93,7 +93,7 @@ def test_mistakes_in_parents_and_children_come_together(resolver):
         """)
     with pytest.raises(UserError) as caught:
         built.get("loss")
-    assert sorted(str(problem).splitlines()[0] for problem in caught.value.problems) == [
+    assert [str(problem).splitlines()[0] for problem in caught.value.problems] == [
         "train.yaml:4: loss.params.nmae",
         "train.yaml:6: loss.params.losses.0._target",
         "train.yaml:9: loss.params.losses.1.params.wieght",

@@ -51,7 +51,7 @@ class Source:
                 where = self.name if line is None else f"{self.name}:{line}"
             heading = f"{where}: {dotted(path)}".rstrip()
             error.args = (f"{heading}\n{textwrap.indent(str(error), '  ')}",)
-            vars(error)["place"] = path
+            vars(error)["config_line"] = line or 0
         return error
 
     def error(self, path: KeyPath, message: str, line: int | None = None) -> BadValueError:
@@ -59,7 +59,7 @@ class Source:
 
 
 def is_placed(error: UserError) -> bool:
-    return "place" in vars(error) or isinstance(error, ManyProblemsError)
+    return "config_line" in vars(error) or isinstance(error, ManyProblemsError)
 
 
 class ManyProblemsError(BadValueError):
@@ -101,6 +101,6 @@ class Problems:
         return len(self._by_text)
 
     def raise_any(self) -> None:
-        found = list(self)
+        found = sorted(self, key=lambda error: vars(error).get("config_line", 0))
         if found:
             raise found[0] if len(found) == 1 else ManyProblemsError(found)
