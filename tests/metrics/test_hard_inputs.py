@@ -220,10 +220,13 @@ class TestGradientsAndTotals:
             assert not gradient(m.SAM(), x, y).any()
         assert math.isnan(value(m.SAM(), spectrum * NAN, zero))
 
-    @pytest.mark.parametrize("metric", [m.TotalVariation(eps=0), m.MGE(eps=0), m.ERGAS()])
+    @pytest.mark.parametrize("metric", [m.TotalVariation(eps=0), m.MGE(eps=0), m.ERGAS(), m.SAM()])
     def test_no_root_of_zero_reaches_the_gradient(self, metric):
         flat = torch.ones(1, 1, 4, 4)
-        assert value(metric, flat, flat) == 0 and not gradient(metric, flat, flat).any()
+        assert value(metric, flat, flat) == 0
+        with torch.autograd.set_detect_anomaly(True):  # No NaN is made and dropped on the way.
+            assert not gradient(metric, flat, flat).any()
+        assert metric(x=flat.requires_grad_(), y=flat).total_weighted() == 0
 
     def test_a_ratio_without_a_denominator_is_zero(self):
         assert value(m.MCC(), row(1, 1), row(1, 0)) == 0

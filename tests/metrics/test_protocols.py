@@ -149,5 +149,7 @@ def test_bad_options_are_refused():
         m.protocol("sr-y")
     with pytest.raises(ValueError, match="whole number"):
         m.protocol("sr-y", 2.5)
+    with pytest.raises(ValueError, match="needs equal channels"):
+        m.protocol("rgb")(x=pair()[0][:, :1], y=pair()[1])
     with pytest.raises(ValueError, match="Set levels"):
         m.protocol("rgb")(x=pair()[0], y=pair()[1].long())

@@ -45,16 +45,21 @@ class AsSaved:
                 f"The protocol {self.protocol} scores batches of images, [B, C, H, W], but got "
                 f"{_shape(x)} and {_shape(y)}."
             )
-        owner = f"The protocol {self.protocol}"
+        if x.shape[1] != y.shape[1] and (x.shape[1], y.shape[1]) != (3, 1):
+            raise BadValueError(
+                f"The prediction has {x.shape[1]} channel(s) and the target {y.shape[1]}. The "
+                f"protocol {self.protocol} needs equal channels, or RGB against a grey target."
+            )
+        owner = f"the protocol {self.protocol}"
         mask = None if mask is None else fit_mask(mask, y.shape, owner)
         window = self._window(x, y)
         x, y, mask = x[window], y[window], None if mask is None else mask[window]
         checks = self._check_target(y, mask)
 
         x, y = self._prediction(x), self._in_levels(y)
-        if x.shape[1] == 3 and y.shape[1] == 1:
+        if x.shape[1] != y.shape[1]:
             x = self._grey(x)
-        if self.luma and x.shape == y.shape:
+        if self.luma:
             x, y = (color.luma(image, self.peak, self.luma == "matlab") for image in (x, y))
             mask = None if mask is None else across_channels(mask)
         return {"x": x, "y": y, MASK: mask}, checks
@@ -137,7 +142,7 @@ class YesOrNo:
         positive = image > (peak - 1) // 2
         if self.levels:
             return positive
-        mask = None if mask is None else fit_mask(mask, image.shape, "The protocol binary")
+        mask = None if mask is None else fit_mask(mask, image.shape, "the protocol binary")
         largest = per_sample(blank(image, mask)).amax(1).view(-1, *[1] * (image.ndim - 1))
         return positive | (image.bool() & (largest == 1))
 

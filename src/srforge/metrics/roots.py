@@ -8,5 +8,5 @@ def root(squares: Tensor) -> Tensor:
     """`sqrt`, with a gradient of 0 instead of infinity at 0."""
     if not (squares.requires_grad and torch.is_grad_enabled()):
         return squares.sqrt()
-    # Unlike a product, relu's gradient drops the infinity that comes back from the root of 0.
-    return squares.relu().sqrt()
+    floor = torch.finfo(squares.dtype).tiny  # An even power of 2, so its root is exact.
+    return squares.clamp_min(floor).sqrt() - floor**0.5

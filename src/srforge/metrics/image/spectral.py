@@ -40,6 +40,11 @@ class SAM(Metric):
             joined = self.gather_bands({"x": x, "y": y})
             x, y = joined["x"], joined["y"]
         assert isinstance(x, Tensor) and isinstance(y, Tensor)
+        if x.ndim < 2:
+            raise BadValueError(
+                f"{self.name} needs spectra along the channels, [B, C, ...], but x has shape "
+                f"{list(x.shape)}."
+            ).at(self, "io")
         (x, has_x), (y, has_y) = _rescaled(x), _rescaled(y)
         along, y_squared = _dot(x, y), torch.where(has_y, _dot(y, y), 1)
         rejection = torch.addcmul(x, y, along / y_squared, value=-1)
