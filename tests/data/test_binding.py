@@ -32,7 +32,7 @@ def test_each_form_of_io(io, expected):
 def test_a_list_of_outputs_unpacks_a_tuple():
     binding = bind("model", {"outputs": ["sr", "log_var"]})
     assert binding.apply(lambda image, factor: (3, 4), {"image": 1}).log_var == 4
-    with pytest.raises(ValueError, match="returned 1 result.*names 2"):
+    with pytest.raises(ValueError, match=r"returned 1 result.*names 2"):
         binding.apply(scale, {"image": 1})
 
 
@@ -43,7 +43,7 @@ def test_a_model_may_not_overwrite_a_field():
 
 def test_only_an_unbound_optional_input_may_be_absent():
     assert bind("metric", None).read({"image": 1}) == {"image": 1, "factor": 2}
-    with pytest.raises(KeyError, match="'gian', but the entry holds image, gain. Did you mean"):
+    with pytest.raises(KeyError, match=r"'gian', but the entry holds image, gain. Did you mean"):
         bind("metric", {"inputs": {"factor": "gian"}}).read({"image": 1, "gain": 3})
 
 

@@ -18,7 +18,7 @@ def test_fields_are_items_and_attributes():
     entry = Entry({"lr": 1}, hr=2)
     entry.sr = 3
     assert (entry.lr, entry["hr"], entry["sr"], entry.name) == (1, 2, 3, None)
-    with pytest.raises(KeyError, match="no field 'hrr'; it holds lr, hr, sr. Did you mean 'hr'"):
+    with pytest.raises(KeyError, match=r"no field 'hrr'; it holds lr, hr, sr. Did you mean 'hr'"):
         entry["hrr"]
     assert not hasattr(entry, "mask")
 

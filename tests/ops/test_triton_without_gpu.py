@@ -19,4 +19,4 @@ def test_kernels_match_their_definitions_in_the_interpreter():
 
 
 def test_kernels_compile_for_an_h100():
-    assert run("compile") == "compiled _backward _finish _forward _gradient _shifted_sums _sums"
+    assert run("compile") == "compiled _backward _forward _gradient _means _shifted_sums _sums"

@@ -1,6 +1,6 @@
 """Find, for each sample, the window of a target that a cropped prediction matches best."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -26,33 +26,39 @@ def shifts(border: int) -> Iterator[tuple[int, int]]:
     return (divmod(shift, 2 * border + 1) for shift in range((2 * border + 1) ** 2))
 
 
-def chosen_windows(image: Tensor, border: int, shift: Tensor) -> Tensor:
-    """Each sample's window at its own shift."""
+def windows_at(shift: Tensor, border: int) -> Callable[[Tensor], Tensor]:
+    """A function that cuts from each sample of an image the window of its own shift."""
     side = 2 * border + 1
-    if image.is_cpu and not image.requires_grad and not torch.compiler.is_compiling():
-        pairs = zip(image, shift.tolist(), strict=True)
-        return torch.stack([window(sample, border, *divmod(s, side)) for sample, s in pairs])
-    if image.dtype == torch.uint16:  # Indexing is not implemented for it.
-        return chosen_windows(image.view(torch.int16), border, shift).view(torch.uint16)
-    height, width = crop(image, border).shape[-2:]
-    if not image.requires_grad:
-        every = image.unfold(-2, height, 1).unfold(-2, width, 1)
-        return every[
-            torch.arange(len(image), device=image.device), ..., shift // side, shift % side, :, :
-        ]
-    # The gradient of `every` above would hold all the windows at once.
-    for axis, length, start in (-2, height, shift // side), (-1, width, shift % side):
-        along = torch.arange(length, device=image.device)
-        index = start.view(-1, *[1] * (image.ndim - 1)) + (along[:, None] if axis == -2 else along)
-        image = image.take_along_dim(index, axis)
-    return image
+    on_host = shift.is_cpu and not torch.compiler.is_compiling()
+    samples, tops, lefts = (
+        torch.arange(len(shift), device=shift.device),
+        shift // side,
+        shift % side,
+    )
+
+    def cut(image: Tensor) -> Tensor:
+        if on_host and not image.requires_grad:
+            corners = zip(image, tops.tolist(), lefts.tolist(), strict=True)
+            return torch.stack([window(sample, border, top, left) for sample, top, left in corners])
+        if image.dtype == torch.uint16:  # Indexing is not implemented for it.
+            return cut(image.view(torch.int16)).view(torch.uint16)
+        height, width = (length - 2 * border for length in image.shape[-2:])
+        if not image.requires_grad:
+            return image.unfold(-2, height, 1).unfold(-2, width, 1)[samples, ..., tops, lefts, :, :]
+        # The gradient of that unfolded view would hold all the windows at once.
+        by_sample = (-1, *[1] * (image.ndim - 1))
+        rows, columns = (torch.arange(length, device=image.device) for length in (height, width))
+        image = image.take_along_dim(tops.view(by_sample) + rows[:, None], -2)
+        return image.take_along_dim(lefts.view(by_sample) + columns, -1)
+
+    return cut
 
 
 def best_shift(costs: Tensor, counts: Tensor | None) -> Tensor:
     """The shift of the lowest of `[B, shifts]` costs. One with nothing to score cannot win."""
     worst = torch.finfo(costs.dtype).max
     costs = costs.nan_to_num(worst, worst)
-    return (costs if counts is None else torch.where(counts > 0, costs, torch.inf)).argmin(1)
+    return (costs if counts is None else costs.masked_fill_(counts == 0, torch.inf)).argmin(1)
 
 
 @torch.no_grad()

@@ -72,9 +72,8 @@ class CorrectedLoss(Metric):
             shift = shift_search.best_shift(*self._costs(x, y, y_mask))
             # NaN if the target holds a real NaN, which the winning window might just avoid.
             poison = _mean_difference(y, y, y_mask)
-        raw, support, checks = self._score_window(
-            x, y, y_mask, lambda image: shift_search.chosen_windows(image, self.border, shift)
-        )
+        cut = shift_search.windows_at(shift, self.border)
+        raw, support, checks = self._score_window(x, y, y_mask, cut)
         return Measurement(
             raw + poison.to(raw.dtype).view(-1, *[1] * (raw.ndim - 1)), support, checks
         )

@@ -1,5 +1,6 @@
 """`ops.confusion` on a GPU."""
 
+import torch
 from torch import Tensor
 
 from srforge.ops.confusion import Cells
@@ -12,9 +13,10 @@ def forward(
     cells: Cells, x: Tensor, y: Tensor, mask: Tensor | None, keep: bool
 ) -> tuple[Reduced, None]:
     kind = SOFT_CELLS if cells.threshold is None else HARD_CELLS
-    partials = elementwise.sums(kind, float(cells.threshold or 0), x, y, mask)
-    sums = partials[:4].sum(2)
-    return Reduced(sums, None if mask is None else sums.sum(0).nan_to_num(1), partials[4:]), None
+    sums = x.new_empty((4, x.shape[0]), dtype=torch.float64)
+    counts = None if mask is None else sums.new_empty(x.shape[0])
+    extremes = elementwise.sums(kind, float(cells.threshold or 0), x, y, mask, sums, counts)
+    return Reduced(sums, counts, extremes), None
 
 
 def backward(

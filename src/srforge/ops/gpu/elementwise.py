@@ -1,5 +1,7 @@
 """One pass over two images and a mask: sums of errors or of confusion cells, or their gradient."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -7,8 +9,17 @@ from torch import Tensor
 
 from srforge.ops import error_sums
 from srforge.ops.gpu.launch import ceil_div, launch
-from srforge.ops.gpu.means import Block, as_weight, gradient_of_sum, store_partial
-from srforge.ops.layout import NO_STRIDES, longest_rows, mask_strides
+from srforge.ops.gpu.means import (
+    Block,
+    add_up,
+    arrival_counters,
+    arrives_last,
+    as_weight,
+    gradient_of_sum,
+    store_mean,
+    store_partial,
+)
+from srforge.ops.layout import NO_STRIDES, Strides, longest_rows, mask_strides
 
 HARD_CELLS, SOFT_CELLS = error_sums.CHARBONNIER + 1, error_sums.CHARBONNIER + 2
 
@@ -21,13 +32,22 @@ _BLOCK = tl.constexpr(1024)
 _ENOUGH_PROGRAMS = 4096
 
 
-def sums(kind: int, option: float, x: Tensor, y: Tensor, mask: Tensor | None) -> Tensor:
-    """`[results, B, programs]`: error, weight and peak of `y`; or cells and extremes of `x`."""
-    programs, scalars = _plan(x, y, mask, None)
-    results = 3 if kind <= error_sums.CHARBONNIER else 6
-    partials = x.new_empty((results, x.shape[0], programs), dtype=torch.float64)
-    launch(_sums, x.shape[0] * programs, (x, y, mask, partials), (*scalars, kind, option))
-    return partials
+def sums(
+    kind: int,
+    option: float,
+    x: Tensor,
+    y: Tensor,
+    mask: Tensor | None,
+    values: Tensor,
+    counts: Tensor | None,
+) -> Tensor:
+    """Write the mean errors or the cells, and the counts. Return the extremes."""
+    samples, is_error = x.shape[0], kind <= error_sums.CHARBONNIER
+    programs, scalars = _plan(x.shape, x.stride(), y.stride(), mask_strides(mask), NO_STRIDES)
+    partials = x.new_empty((3 if is_error else 6, samples * programs), dtype=torch.float64)
+    tensors = x, y, mask, partials, arrival_counters(x, samples), values, counts
+    launch(_sums, samples * programs, tensors, (*scalars, kind, option))
+    return partials[2] if is_error else partials[4:]
 
 
 def gradient(
@@ -41,19 +61,17 @@ def gradient(
 ) -> Tensor:
     """The gradient of `x`, given that of the mean errors or of the cells."""
     result = torch.empty_like(x, dtype=torch.float32)
-    programs, scalars = _plan(x, y, mask, result)
+    programs, scalars = _plan(x.shape, x.stride(), y.stride(), mask_strides(mask), result.stride())
     strides = upstream.stride(0), upstream.stride(-1)
     tensors = x, y, mask, result, count, upstream
     launch(_gradient, x.shape[0] * programs, tensors, (*scalars, kind, option, *strides))
     return result
 
 
-def _plan(
-    x: Tensor, y: Tensor, mask: Tensor | None, out: Tensor | None
-) -> tuple[int, tuple[object, ...]]:
+@functools.lru_cache(maxsize=256)
+def _plan(shape: tuple[int, ...], *given: Strides) -> tuple[int, tuple[object, ...]]:
     """The programs for each sample, and the arguments that tell them where to walk."""
-    out_strides = NO_STRIDES if out is None else out.stride()
-    shape, strides = longest_rows(x.shape, x.stride(), y.stride(), mask_strides(mask), out_strides)
+    shape, strides = longest_rows(shape, *given)
     samples, channels, height, width = shape
     blocks = ceil_div(height * width, _BLOCK.value)
     rounds = min(ceil_div(samples * blocks, _ENOUGH_PROGRAMS), 256)
@@ -124,6 +142,9 @@ def _sums(
     y: Block,
     mask: Block,
     partials: Block,
+    counters: Block,
+    values: Block,
+    counts: Block,
     strides: Block,
     channels: Block,
     length: Block,
@@ -164,11 +185,12 @@ def _sums(
                 fp += xs * (weight - positive)
                 fn += (1 - xs) * positive
                 tn += (1 - xs) * (weight - positive)
-    # A program sees too few elements for a float32 count to be inexact, except over many channels.
     if kind <= _CHARBONNIER:
         store_partial(partials, 0, tl.sum(errors))
         store_partial(partials, 1, tl.sum(count.to(tl.float64)))
         store_partial(partials, 2, tl.max(high))
+        if arrives_last(counters, sample, programs):
+            store_mean(partials, tl.num_programs(0), sample, programs, values, counts)
     else:
         store_partial(partials, 0, tl.sum(tp.to(tl.float64)))
         store_partial(partials, 1, tl.sum(fp.to(tl.float64)))
@@ -176,6 +198,14 @@ def _sums(
         store_partial(partials, 3, tl.sum(tn.to(tl.float64)))
         store_partial(partials, 4, tl.max(high))
         store_partial(partials, 5, tl.min(low))
+        if arrives_last(counters, sample, programs):
+            total = tl.zeros([], tl.float64)
+            for cell in tl.static_range(4):
+                value = add_up(partials + cell * tl.num_programs(0) + sample * programs, programs)
+                tl.store(values + cell * (tl.num_programs(0) // programs) + sample, value)
+                total += value
+            if counts is not None:
+                tl.store(counts + sample, tl.where(total >= 0, total, 1))  # NaN is not empty.
 
 
 @triton.jit(do_not_specialize=["channels", "programs", "rounds", "cell_stride", "sample_stride"])

@@ -4,15 +4,16 @@ from torch import Tensor
 
 from srforge.ops.error_sums import SIGNED, MeanError
 from srforge.ops.gpu import elementwise
-from srforge.ops.gpu.means import means_of
+from srforge.ops.gpu.means import empty_means
 from srforge.ops.primitive import Reduced
 
 
 def forward(
     error: MeanError, x: Tensor, y: Tensor, mask: Tensor | None, keep: bool
 ) -> tuple[Reduced, None]:
-    partials = elementwise.sums(error.kind, error.epsilon, x, y, mask)
-    return Reduced(*means_of(partials, mask is not None), partials[2]), None
+    means, counts = empty_means(x, x.shape[0], mask is not None)
+    peaks = elementwise.sums(error.kind, error.epsilon, x, y, mask, means, counts)
+    return Reduced(means, counts, peaks), None
 
 
 def backward(

@@ -6,6 +6,7 @@ filter needs no exchange between threads, and a vertical one is a pipeline of pa
 
 import functools
 
+import torch
 import triton
 import triton.language as tl
 
@@ -13,6 +14,7 @@ from srforge.ops.gpu.means import Block
 from srforge.ops.ssim import gaussian_taps
 
 Columns = tl.tuple
+_HAS_PTX = tl.constexpr(torch.version.hip is None and not triton.knobs.runtime.interpret)
 
 
 @functools.cache
@@ -26,12 +28,16 @@ def half_taps(size: int) -> tuple[tuple[float, float], ...]:
 
 
 @triton.jit
+def prefetch(pointer: Block) -> None:
+    """Start to bring an address into the cache. It need not be valid."""
+    if _HAS_PTX:
+        code: tl.constexpr = "prefetch.global.L1 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r,l", [pointer.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
 def _load(pointer: Block, inside: Block) -> Block:
-    if inside is None:
-        values = tl.load(pointer)
-    else:
-        values = tl.load(pointer, inside, 0)
-    return values
+    return tl.load(pointer) if inside is None else tl.load(pointer, inside, 0)
 
 
 @triton.jit

@@ -27,16 +27,22 @@ def launch(
         with torch.cuda.device(device):
             launch(kernel, programs, tensors, scalars, warps)
         return
-    kinds = [None if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors]
-    key = (kernel.fn, device, programs, warps, scalars, *kinds)
+    addresses = [None if t is None else t.data_ptr() for t in tensors]
+    types = [None if t is None else t.dtype for t in tensors]
+    alignments = [address and address % 16 for address in addresses]
+    key = (kernel.fn, device, programs, warps, scalars, *types, *alignments)
     if (start := _compiled.get(key)) is not None:
-        start(*tensors, *scalars)
+        start(*addresses, *scalars, stream=current_stream(device))
         return
     compiled = kernel[(programs,)](*tensors, *scalars, num_warps=warps)
     if compiled is not None:  # Triton's interpreter compiles nothing.
         if len(_compiled) >= _REMEMBERED:
             _compiled.clear()
         _compiled[key] = compiled[(programs, 1, 1)]
+
+
+def current_stream(device: int | None) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)  # type: ignore[arg-type]
 
 
 def ceil_div(number: int, divisor: int) -> int:

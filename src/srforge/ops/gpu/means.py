@@ -1,44 +1,74 @@
-"""What the kernels share: reading a mask, and the step from programs' sums to masked means."""
+"""What the kernels share: reading a mask, and the step from programs' sums to masked means.
+
+Every program writes its own partial results. The last of a group to arrive adds them up in a
+fixed order, so one launch gives a repeatable result.
+"""
+
+import functools
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from srforge.ops.gpu.launch import launch
+from srforge.ops.gpu.launch import current_stream
 
 Block = tl.tensor
 _BLOCK = tl.constexpr(256)
+_USUAL_GROUPS = 4096
 
 
-def means_of(partials: Tensor, masked: bool) -> tuple[Tensor, Tensor | None]:
-    """Finish `[(sum, count, ...), groups, programs]`, in a fixed order and so repeatably."""
-    _, groups, programs = partials.shape
-    means = partials.new_empty(groups, dtype=torch.float32)
-    counts = partials.new_empty(groups) if masked else None
-    launch(_finish, groups, (partials, means, counts), (groups, programs), warps=1)
-    return means, counts
+def arrival_counters(like: Tensor, groups: int) -> Tensor:
+    """A zero for each group. Kernels leave them at zero, so a stream can use the same again."""
+    if groups > _USUAL_GROUPS or like.is_cpu or torch.cuda.is_current_stream_capturing():
+        return like.new_zeros(groups, dtype=torch.int32)
+    return _counters(like.get_device(), current_stream(like.get_device()))
 
 
-@triton.jit(do_not_specialize=["groups", "programs"])
-def _finish(partials: Block, means: Block, counts: Block, groups: Block, programs: Block) -> None:
-    group = tl.program_id(0).to(tl.int64)
-    sums = tl.zeros([_BLOCK], tl.float64)
-    weights = tl.zeros([_BLOCK], tl.float64)
-    for start in range(0, programs, _BLOCK):
-        index = start + tl.arange(0, _BLOCK)
-        sums += tl.load(partials + group * programs + index, index < programs, 0)
-        weights += tl.load(partials + (groups + group) * programs + index, index < programs, 0)
-    count = tl.sum(weights)
-    tl.store(means + group, (tl.sum(sums) / tl.where(count > 0, count, 1)).to(tl.float32))
-    if counts is not None:
-        tl.store(counts + group, count)
+@functools.cache
+def _counters(device: int, stream: int) -> Tensor:
+    return torch.zeros(_USUAL_GROUPS, dtype=torch.int32, device=torch.device("cuda", device))
+
+
+def empty_means(like: Tensor, groups: int, masked: bool) -> tuple[Tensor, Tensor | None]:
+    counts = like.new_empty(groups, dtype=torch.float64) if masked else None
+    return like.new_empty(groups, dtype=torch.float32), counts
 
 
 @triton.jit
 def store_partial(partials: Block, row: tl.constexpr, value: Block) -> None:
     """Write one of this program's results."""
     tl.store(partials + row * tl.num_programs(0) + tl.program_id(0), value.to(tl.float64))
+
+
+@triton.jit
+def arrives_last(counters: Block, group: Block, programs: Block) -> Block:
+    tl.debug_barrier()
+    last = tl.atomic_add(counters + group, 1, sem="acq_rel") == programs - 1
+    tl.store(counters + group, 0, last)
+    return last
+
+
+@triton.jit
+def add_up(partials: Block, programs: Block) -> Block:
+    sums = tl.zeros([_BLOCK], tl.float64)
+    for start in range(0, programs, _BLOCK):
+        index = start + tl.arange(0, _BLOCK)
+        # Past this processor's cache, which does not see what the others wrote.
+        sums += tl.load(partials + index, index < programs, 0, cache_modifier=".cg")
+    return tl.sum(sums)
+
+
+@triton.jit
+def store_mean(
+    partials: Block, row_length: Block, group: Block, programs: Block, means: Block, counts: Block
+) -> None:
+    """Finish one group of `[(sum, count, ...), groups, programs]`."""
+    total = add_up(partials + group * programs, programs)
+    count = add_up(partials + row_length + group * programs, programs)
+    tl.store(means + group, (total / tl.where(count > 0, count, 1)).to(tl.float32))
+    if counts is not None:
+        tl.store(counts + group, count)
 
 
 @triton.jit

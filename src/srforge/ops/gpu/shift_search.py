@@ -8,7 +8,7 @@ from torch import Tensor
 from srforge.ops.error_sums import MeanError
 from srforge.ops.gpu.elementwise import error as error_of
 from srforge.ops.gpu.launch import ceil_div, launch
-from srforge.ops.gpu.means import Block, as_weight, means_of
+from srforge.ops.gpu.means import Block, as_weight, store_mean
 from srforge.ops.layout import mask_strides
 
 _BLOCK = tl.constexpr(256)
@@ -24,9 +24,16 @@ def means(
     strides = x.stride(), y.stride(), mask_strides(mask)
     scalars = (strides, channels, height, width, side, programs, *error)
     launch(_shifted_sums, samples * programs, (x, y, mask, offsets, partials), scalars, warps=1)
-    errors, counts = means_of(partials, masked=True)
-    assert counts is not None
-    return errors.view(samples, -1), counts.view(samples, -1)
+    errors = x.new_empty((samples, side * side), dtype=torch.float32)
+    counts = partials.new_empty(errors.shape)
+    launch(_means, errors.numel(), (partials, errors, counts), (programs,), warps=1)
+    return errors, counts
+
+
+@triton.jit(do_not_specialize=["programs"])
+def _means(partials: Block, errors: Block, counts: Block, programs: Block) -> None:
+    row_length = tl.num_programs(0).to(tl.int64) * programs
+    store_mean(partials, row_length, tl.program_id(0).to(tl.int64), programs, errors, counts)
 
 
 @triton.jit

@@ -18,22 +18,29 @@ from srforge.ops.gpu.filters import (
     erode_weights,
     half_taps,
     load_columns,
+    prefetch,
     repeated,
     store_columns,
 )
 from srforge.ops.gpu.launch import ceil_div, launch
-from srforge.ops.gpu.means import Block, as_weight, gradient_of_sum, means_of, store_partial
+from srforge.ops.gpu.means import (
+    Block,
+    arrival_counters,
+    arrives_last,
+    as_weight,
+    empty_means,
+    gradient_of_sum,
+    store_mean,
+    store_partial,
+)
 from srforge.ops.layout import mask_strides
 from srforge.ops.primitive import Reduced
 from srforge.ops.ssim import Similarity
 
-_WARPS = 2
-_UNROLL = 2
-_AHEAD = 0
-_COLUMNS = 2
-_BACKWARD_COLUMNS = 2
-_ENOUGH_THREADS = 1 << 16
-_STRIP_ROWS = (16, 128)
+_WARPS, _COLUMNS = 2, 2
+_LANES = 32 * _WARPS
+_THREADS_PER_PROCESSOR = 384  # As many as its registers hold.
+_LONGEST_STRIP = 300  # Sums leave float32 after this many rows.
 
 
 class _Strips(NamedTuple):
@@ -43,16 +50,28 @@ class _Strips(NamedTuple):
     across: int
     rows: int
     columns: int
+    lanes: int
+    ahead: int
+    """How many rows ahead a thread prefetches. That does not pay in a short strip."""
 
 
 @functools.lru_cache(maxsize=256)
-def _strips(planes: int, height: int, width: int, columns: int) -> _Strips:
+def _strips(device: int, planes: int, height: int, width: int, columns: int) -> _Strips:
     """Short strips fill the GPU, and long ones share fewer rows with their neighbours."""
+    processors = (
+        torch.cuda.get_device_properties(device).multi_processor_count if device >= 0 else 1
+    )
     across = ceil_div(width, columns)
-    shortest, longest = _STRIP_ROWS
-    rows = min(max(height * planes * across // _ENOUGH_THREADS, shortest), longest)
-    down = ceil_div(height, rows)
-    return _Strips(ceil_div(down * across, 32 * _WARPS), across, ceil_div(height, down), columns)
+
+    def programs(rows: int) -> int:
+        return ceil_div(ceil_div(height, rows) * across, _LANES)
+
+    def cost(rows: int) -> int:
+        waves = ceil_div(planes * programs(rows) * _LANES, processors * _THREADS_PER_PROCESSOR)
+        return waves * (rows + 10)
+
+    rows = min(range(min(height, 8), min(height, _LONGEST_STRIP) + 1), key=cost)
+    return _Strips(programs(rows), across, rows, columns, _LANES, 2 if rows > 32 else 0)
 
 
 def _pairs_are_aligned(*images: Tensor) -> bool:
@@ -76,18 +95,20 @@ def forward(
     samples, channels, height, width = x.shape
     size, planes, mask = similarity.window_size, samples * channels, _flags_or_weights(mask)
     windows = height - size + 1, width - size + 1
-    strips = _strips(planes, *windows, _COLUMNS if windows[1] >= size else 1)
+    strips = _strips(x.get_device(), planes, *windows, _COLUMNS if windows[1] >= size else 1)
     groups = planes if similarity.per_channel else samples
-    partials = x.new_empty((3, groups, strips.programs * planes // groups), dtype=torch.float64)
+    partials = x.new_empty((3, planes * strips.programs), dtype=torch.float64)
+    means, counts = empty_means(x, groups, mask is not None)
     maps = x.new_empty((planes, windows[0], 3, windows[1]), dtype=torch.float32) if keep else None
     paired = strips.columns > 1 and _pairs_are_aligned(x, y)
     scalars = (
         (x.stride(), y.stride(), mask_strides(mask)),
-        *(channels, height, width, *strips, 32 * _WARPS, paired, half_taps(size)),
-        *(*similarity.constants, similarity.structure_only, _UNROLL, _AHEAD),
+        *(channels, height, width, *strips, paired, half_taps(size), planes // groups),
+        *(*similarity.constants, similarity.structure_only),
     )
-    launch(_forward, planes * strips.programs, (x, y, mask, partials, maps), scalars, _WARPS)
-    return Reduced(*means_of(partials, mask is not None), partials[2]), maps
+    tensors = x, y, mask, partials, arrival_counters(x, groups), means, counts, maps
+    launch(_forward, planes * strips.programs, tensors, scalars, _WARPS)
+    return Reduced(means, counts, partials[2]), maps
 
 
 def backward(
@@ -105,13 +126,13 @@ def backward(
     samples, channels, height, width = x.shape
     mask, planes = _flags_or_weights(mask), samples * channels
     result = torch.empty_like(x, dtype=torch.float32)
-    strips = _strips(planes, height, width, _BACKWARD_COLUMNS)
-    paired = strips.columns > 1 and _pairs_are_aligned(x, y, result)
+    strips = _strips(x.get_device(), planes, height, width, _COLUMNS)
+    paired = _pairs_are_aligned(x, y, result)
     scalars = (
         (x.stride(), y.stride(), mask_strides(mask), result.stride()),
-        *(channels, height, width, *strips, 32 * _WARPS, paired),
+        *(channels, height, width, *strips, paired),
         half_taps(similarity.window_size),
-        *(1 if similarity.per_channel else channels, upstream.stride(0), _AHEAD),
+        *(1 if similarity.per_channel else channels, upstream.stride(0)),
     )
     tensors = x, y, mask, kept, result, count, upstream
     launch(_backward, planes * strips.programs, tensors, scalars, _WARPS)
@@ -121,18 +142,6 @@ def backward(
 @triton.jit
 def _plane(image: Block, strides: Block, plane: Block, channels: Block) -> Block:
     return image + (plane // channels * strides[0] + plane % channels * strides[1])
-
-
-@triton.jit
-def _prefetch(pointer: Block) -> None:
-    tl.inline_asm_elementwise(
-        "prefetch.global.L1 [$1]; mov.b32 $0, 0;",
-        "=r,l",
-        [pointer.to(tl.int64)],
-        tl.int32,
-        False,
-        1,
-    )
 
 
 @triton.jit
@@ -164,12 +173,18 @@ def _references(
     return reference_x, tl.where(found, tl.max(tl.where(usable, ys, -float("inf"))), 0)
 
 
-@triton.jit(do_not_specialize=["channels", "height", "width", "programs", "across", "rows"])
+_SIZES = ["channels", "height", "width", "programs", "across", "rows", "group_planes"]
+
+
+@triton.jit(do_not_specialize=_SIZES)
 def _forward(
     x: Block,
     y: Block,
     mask: Block,
     partials: Block,
+    counters: Block,
+    means: Block,
+    counts: Block,
     maps: Block,
     strides: Block,
     channels: Block,
@@ -180,13 +195,13 @@ def _forward(
     rows: Block,
     columns: tl.constexpr,
     lanes: tl.constexpr,
+    ahead: tl.constexpr,
     paired: tl.constexpr,
     taps: Block,
+    group_planes: Block,
     c1: Block,
     c2: Block,
     structure_only: tl.constexpr,
-    unroll: tl.constexpr,
-    ahead: tl.constexpr,
 ) -> None:
     size: tl.constexpr = 2 * len(taps) - 1
     span: tl.constexpr = size - 1 + columns
@@ -223,10 +238,13 @@ def _forward(
         else:
             erosion = repeated(tl.zeros([lanes], tl.int32), columns)
 
-    for row in tl.range(rows + size - 1, loop_unroll_factor=unroll):
+    # Two rows at a time spare the pipelines their moves, if there are registers for that.
+    for row in tl.range(rows + size - 1, loop_unroll_factor=2 if maps is None else 1):
         if ahead:
-            _prefetch(x + ahead * strides[0][2] + (size - 1))
-            _prefetch(y + ahead * strides[1][2] + (size - 1))
+            prefetch(x + ahead * strides[0][2] + (size - 1))
+            prefetch(y + ahead * strides[1][2] + (size - 1))
+            if mask is not None:
+                prefetch(mask + ahead * strides[2][2] + (size - 1))
         xs = load_columns(x, strides[0][3], span, paired, None)
         ys = load_columns(y, strides[1][3], span, paired, None)
         x += strides[0][2]
@@ -298,14 +316,12 @@ def _forward(
     store_partial(partials, 0, tl.sum(scores))
     store_partial(partials, 1, tl.sum(count))
     store_partial(partials, 2, tl.max(peak))
+    group, sharing = plane // group_planes, group_planes * programs
+    if arrives_last(counters, group, sharing):
+        store_mean(partials, tl.num_programs(0), group, sharing, means, counts)
 
 
-@triton.jit(
-    do_not_specialize=[
-        *("channels", "height", "width", "programs", "across", "rows"),
-        *("group_planes", "upstream_stride"),
-    ]
-)
+@triton.jit(do_not_specialize=[*_SIZES, "upstream_stride"])
 def _backward(
     x: Block,
     y: Block,
@@ -323,11 +339,11 @@ def _backward(
     rows: Block,
     columns: tl.constexpr,
     lanes: tl.constexpr,
+    ahead: tl.constexpr,
     paired: tl.constexpr,
     taps: Block,
     group_planes: Block,
     upstream_stride: Block,
-    ahead: tl.constexpr,
 ) -> None:
     size: tl.constexpr = 2 * len(taps) - 1
     span: tl.constexpr = size - 1 + columns
@@ -362,11 +378,13 @@ def _backward(
         for k in tl.static_range(columns):
             inside += (has_pixels & (left + k < width),)
         if ahead:
-            _prefetch(x + ahead * strides[0][2])
-            _prefetch(y + ahead * strides[1][2])
-            _prefetch(maps + ahead * 3 * windows_across + (size - 1))
-            _prefetch(maps + (ahead * 3 + 1) * windows_across + (size - 1))
-            _prefetch(maps + (ahead * 3 + 2) * windows_across + (size - 1))
+            prefetch(x + ahead * strides[0][2])
+            prefetch(y + ahead * strides[1][2])
+            if mask is not None:
+                prefetch(mask + ahead * strides[2][2])
+            prefetch(maps + ahead * 3 * windows_across + (size - 1))
+            prefetch(maps + (ahead * 3 + 1) * windows_across + (size - 1))
+            prefetch(maps + (ahead * 3 + 2) * windows_across + (size - 1))
         row_a = load_columns(maps, 1, span, paired, exists)
         row_b = load_columns(maps + windows_across, 1, span, paired, exists)
         row_c = load_columns(maps + 2 * windows_across, 1, span, paired, exists)
