@@ -28,7 +28,7 @@ def test_bicubic_on_set5_gives_matlabs_figures(srforge, sample_data, tmp_path, s
     }
     assert scored["protocol"]["crop_border"] == scale
     assert scored["results"]["bicubic"] == scored["results"][out]
-    images = scored["results"][out]["images"]
+    images = scored["results"][out]["images"] | {"mean": scored["results"][out]["summary"]}
     assert images.keys() == expected.keys()
     for name, values in images.items():
         assert values["PSNR"] == pytest.approx(expected[name]["PSNR"], abs=1e-3)

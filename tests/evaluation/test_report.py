@@ -8,6 +8,7 @@ from srforge.evaluation import Evaluation, Result, score, write_report
 from srforge.evaluation.curves import BOTTOM, LEFT, RIGHT, TOP, curves
 from srforge.evaluation.pictures import draw
 from srforge.evaluation.results import View, described
+from srforge.evaluation.views import view_of
 from srforge.metrics import L1
 from tests.evaluation.browser import CHROMIUM, chromium
 
@@ -74,6 +75,17 @@ def test_the_zoom_goes_to_the_largest_error_that_counts():
     valid = torch.ones(200, 400, dtype=torch.bool)
     valid[:80] = False
     assert draw(View(target, {"a": prediction}, valid), "a", None).box == (80, 60, 20, 40)
+
+
+def test_fields_that_are_not_like_pictures_are_not_drawn():
+    image = torch.rand(1, 3, 8, 8)
+    assert view_of(image, {"a": image}, None, False).target.shape == (3, 8, 8)
+    for target, prediction in [
+        (image[:, 0, 0], image),
+        (image, image[:, :2]),
+        (image, {"b": image}),
+    ]:
+        assert view_of(target, {"a": prediction}, None, False) is None
 
 
 def test_curves_mark_the_kept_epoch_and_skip_parts_and_gaps():

@@ -20,8 +20,8 @@ def view_of(
     """Pictures of batches of one sample. Of a dict of bands, the first that all have is shown."""
     band = None
     if isinstance(target, Mapping):
-        shared = [b for b in target if all(b in each for each in predictions.values())]
-        band = shared[0]
+        banded = [each for each in predictions.values() if isinstance(each, Mapping)]
+        band = next((b for b in target if all(b in each for each in banded)), None)
 
     def picture(value: Any) -> Tensor | None:
         value = value.get(band) if isinstance(value, Mapping) else value
@@ -33,6 +33,10 @@ def view_of(
     made = {name: p for name, value in predictions.items() if (p := picture(value)) is not None}
     if truth is None or len(made) < len(predictions):
         return None
+    if not classes and any(
+        len(p) != len(truth) and (len(p), len(truth)) != (3, 1) for p in made.values()
+    ):
+        return None
     # A target may have the few rows and columns more that the scale did not divide.
     height, width = (min(p.shape[axis] for p in [truth, *made.values()]) for axis in (1, 2))
 
@@ -43,6 +47,8 @@ def view_of(
         return to_grey(image) if (len(image), len(truth)) == (3, 1) else image
 
     mask = picture(valid)
+    if mask is not None and (mask.shape[1] < height or mask.shape[2] < width):
+        return None
     given = {name: picture(value) for name, value in (inputs or {}).items()}
     return View(
         fitted(truth),
