@@ -57,20 +57,46 @@ def check_agreement(case: Case):
             assert error < case.tolerance, f"{case.work} differs from {name} by {error:.1e}"
 
 
+def timed_row(case, times):
+    ours, peers = times["ours"], {name: times[name] for name in case.peers if name in times}
+    return [
+        case.work,
+        "×".join(map(str, case.shape)),
+        ours * 1e3,
+        "; ".join(f"{name} {float(f'{time * 1e3:.3g}'):g}" for name, time in peers.items()),
+        f"{min(peers.values()) / ours:.1f}×",
+        f"{times['masked'] / ours - 1:+.0%}" if case.masked else "",
+    ]
+
+
 def rows(cases, device, seconds):
     for case in cases:
         check_agreement(case)
-        rivals = {"ours": case.ours, **case.peers} | (
-            {"masked": case.masked} if case.masked else {}
-        )
+        rivals = {"ours": case.ours, **case.peers}
+        rivals |= {"masked": case.masked} if case.masked else {}
         times = race(rivals, seconds, rounds=7 if seconds > 0.1 else 1, device=device)
-        ours, fastest = times["ours"], min(case.peers, key=times.__getitem__)
-        peers = "; ".join(f"{name} {float(f'{times[name] * 1e3:.3g}'):g}" for name in case.peers)
-        masked = f"{times['masked'] / ours - 1:+.0%}" if case.masked else ""
+        fastest = min(case.peers, key=times.__getitem__)
         extra = [extra_bytes(rivals[name], device) for name in ("ours", fastest)]
         memory = "" if None in extra else " / ".join(f"{e / case.image_bytes:.1f}" for e in extra)
-        size = "×".join(map(str, case.shape))
-        yield case.work, size, ours * 1e3, peers, f"{times[fastest] / ours:.1f}×", masked, memory
+        yield [*timed_row(case, times), memory]
+
+
+def recorded(function):
+    """A function that replays `function` as a CUDA graph, as the trainer does with a step."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        function()
+    with torch.cuda.graph(graph, stream=stream):
+        function()
+    return graph.replay
+
+
+def graph_rows(cases, seconds):
+    for case in cases:
+        name, peer = next(iter(case.peers.items()))
+        rivals = {"ours": recorded(case.ours), name: recorded(peer)}
+        rivals |= {"masked": recorded(case.masked)} if case.masked else {}
+        yield timed_row(case, race(rivals, seconds, device="cuda"))
 
 
 def overhead(device, seconds):
@@ -99,12 +125,19 @@ def main():
     start = time.perf_counter()
     print(hardware(options.device))
     sizes = metric_cases.Sizes.on(options.device, options.quick)
-    groups = (group for name, group in metric_cases.GROUPS.items() if name in chosen)
-    cases = (case for group in groups for case in group(sizes))
+
+    def cases(names):
+        for name in names:
+            yield from metric_cases.GROUPS[name](sizes) if name in chosen else ()
+
     header = ["Work", "Input", "Ours, ms", "Peers, ms", "Lead", "With a mask"]
-    print_table([*header, "Extra images, ours / peer"], rows(cases, options.device, seconds))
+    eager = rows(cases(metric_cases.GROUPS), options.device, seconds)
+    print_table([*header, "Extra images, ours / peer"], eager)
     if "overhead" in chosen:
         overhead(options.device, seconds)
+    if options.device == "cuda":
+        replayed = graph_rows(cases(["ssim", "criterion", "corrected"]), seconds)
+        print_table(["Replayed as a CUDA graph", *header[1:]], replayed)
     print(f"\nTook {time.perf_counter() - start:.0f} s", file=sys.stderr)
 
 

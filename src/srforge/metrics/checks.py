@@ -1,6 +1,6 @@
 """Checks on values that do not make the host wait for a GPU."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -47,11 +47,12 @@ def condense(checks: Iterable[Check]) -> list[Check]:
     return condensed
 
 
-def enforce(checks: Iterable[Check]) -> None:
+def enforce(checks: Sequence[Check]) -> None:
     """Raise the first failed check. This waits for the device."""
-    for check in condense(checks):
-        if check.values.item():
-            raise BadValueError(check.message)
+    for values, low, high, message in checks if len(checks) == 1 else condense(checks):
+        numbers = values.cpu().double().numpy()
+        if ((numbers < low) | (numbers > high)).any():
+            raise BadValueError(message)
 
 
 def host_can_read() -> bool:

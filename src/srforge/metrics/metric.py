@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from srforge.data import Bindable, Binding, Entry, named_tensors
+from srforge.data import Bindable, Binding, Entry, map_tensors, named_tensors
 from srforge.errors import BadTypeError, BadValueError, did_you_mean, one_of
 from srforge.metrics.checks import Check
 from srforge.metrics.criterion import Criterion, fields_of_call
@@ -261,8 +261,8 @@ class Metric(Bindable, Criterion):
         if self.traits.calculate_score:
             raw = self._checked(self.calculate_score(**inputs), inputs)
             support = sum(valid_count(mask, mask) for mask in masks) if masks else None
-            if isinstance(support, Tensor) and self.aggregate == "macro":
-                raw = blank(raw, support.view(-1, *[1] * (raw.ndim - 1)))
+            if isinstance(valid := support, Tensor):
+                raw = map_tensors(lambda t: blank(t, valid.view(-1, *[1] * (t.ndim - 1))), raw)
             return Measurement(raw, support, checks)  # type: ignore[arg-type]
 
         score_map = self.pointwise(**{n: value for n, value in inputs.items() if n != MASK})

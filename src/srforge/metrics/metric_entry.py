@@ -43,7 +43,7 @@ class MetricEntry:
 
     `raw` is `[B]` or a scalar under `macro`; under `micro` and `custom` it holds the parts that
     `reductions` collapses and `finalize` finishes. With `bands`, it is a dict of those by band.
-    `support` (by band too) is 0 for each sample that had nothing valid to score.
+    `support` (by band too) is 0 for each sample that had nothing valid to score; so is its `raw`.
 
     >>> MetricEntry(torch.tensor([30.0, 32.0]), best_min=False, weight=0.5).weighted_batch()
     tensor([-15., -16.])
@@ -279,7 +279,7 @@ class MetricEntry:
         value = value.reshape(())
         if self.aggregate == "micro" and any(part.dtype == torch.float32 for part in parts):
             value = value.float()
-        return torch.where(scored > 0, value, 0) if isinstance(scored, Tensor) else value, scored
+        return value.masked_fill(scored == 0, 0) if isinstance(scored, Tensor) else value, scored
 
 
 def _checked_rules(reductions: Rules | None, aggregate: str) -> Rules:

@@ -101,7 +101,9 @@ class PSNR(FidelityMetric):
             return Measurement(error, result.count, checks)
         decibels = _decibels(error if data_range == 1 else error / data_range**2)
         scored = mask if self.reduction == "none" else result.count
-        return Measurement(blank(decibels, scored), result.count, checks)
+        return Measurement(
+            decibels if scored is None else decibels * scored.bool(), result.count, checks
+        )
 
     def finalize(self, raw: dict[str, Tensor]) -> Tensor:
         return _decibels(mean_of_parts(raw))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from srforge.data import map_tensors
 from srforge.errors import BadValueError
+from srforge.ops.masking import blank
 from srforge.ops.precision import exact_dtype
 
 Raw = Tensor | dict[str, Tensor]
@@ -24,7 +25,10 @@ _ONLY_PART = ""
 
 
 class Chunk(NamedTuple):
-    """Some samples: their values or named parts, and how much of each was valid (None: all)."""
+    """Some samples: their values or named parts, and how much of each was valid (None: all).
+
+    The values of a sample with nothing valid are 0.
+    """
 
     raw: Any
     support: Tensor | None
@@ -138,10 +142,14 @@ def _collapse(chunk: Chunk, rules: Rules) -> Totals:
         rule = rule_of(rules, part)
         if rule == "cat":
             continue
-        values = (values if values.ndim else values[None]).to(exact_dtype(values))
+        values = values if values.ndim else values[None]
+        if rule in ("sum", "mean"):
+            parts[part] = values.sum(0, dtype=exact_dtype(values))
+            continue
+        values = values.to(exact_dtype(values))
         if valid is not None:
-            neutral = {"min": torch.inf, "max": -torch.inf}.get(rule, 0.0)
-            values = torch.where(valid.view(-1, *[1] * (values.ndim - 1)), values, neutral)
+            neutral = torch.inf if rule == "min" else -torch.inf
+            values = blank(values, valid.view(-1, *[1] * (values.ndim - 1)), neutral)
         parts[part] = _apply(rule, values)
     return Totals(parts, chunk.size if valid is None else valid.sum())
 

@@ -51,7 +51,7 @@ class ConfusionRatio(ConfusionMetric):
 
     def share(self, part: Tensor, rest: Tensor) -> Tensor:
         """`(part + smooth) / (part + rest + smooth)`, and 0 where that has no denominator."""
-        part = part + self.smooth
+        part = part + self.smooth if self.smooth else part
         return divide_or_zero(part, part + rest)
 
     def from_counts(self, counts: Counts) -> Any:
