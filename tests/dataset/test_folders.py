@@ -12,6 +12,7 @@ from srforge.dataset import (
     TrainingBatches,
 )
 from srforge.errors import UserError
+from srforge.files import write_image
 from srforge.transform import Resize
 
 
@@ -219,3 +220,17 @@ def test_sentinel2_as_it_is_laid_out(sample_data):
     assert len(data) == 4 and torch.equal(data[0].hr["B8A"], scaled(band, 10000))
     (batch,) = TrainingBatches(data, 4, patch_size=48)
     assert [batch.lrs[band].shape[-1] for band in ("B02", "B8A", "B01")] == [24, 12, 4]
+
+
+def test_scaling_tells_of_no_data_in_any_part_of_a_joined_set(tmp_path):
+    for name, value in (("whole", 1.0), ("gaps", float("nan"))):
+        write_image(tmp_path / name / "a.tif", torch.tensor([[[value, 1.0]]]))
+    whole, gaps = (ImageFolders({"hr": tmp_path / name}) for name in ("whole", "gaps"))
+    found = [each.scaling()["hr"]["nodata"] for each in (whole, gaps, whole + gaps)]
+    assert found == [False, True, True]
+
+
+def test_a_max_value_that_scales_nothing_gets_a_warning(tmp_path, caplog):
+    write_image(tmp_path / "a.tif", torch.full((1, 2, 2), 5000.0))
+    assert ImageFolders({"hr": tmp_path}, max_value=10000)[0].hr.max() == 5000
+    assert caplog.text.count("max_value has no effect") == 1

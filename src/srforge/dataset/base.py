@@ -127,7 +127,7 @@ class Dataset:
             self._cache.clear()
 
     def scaling(self) -> dict[str, dict[str, Any]]:
-        """For each field read from files: its kind, its stored type and what it is divided by."""
+        """For each field read from files: its kind, stored type and divisor, and any no-data."""
         return {}
 
     def masked_fields(self) -> list[str]:
@@ -215,7 +215,9 @@ class View(Dataset):
         return [getattr(each, method)() for each in self.datasets if isinstance(each, Dataset)]
 
     def scaling(self) -> dict[str, dict[str, Any]]:
-        return {f: how for each in reversed(self._asked("scaling")) for f, how in each.items()}
+        found = {f: how for each in reversed(self._asked("scaling")) for f, how in each.items()}
+        gaps = {f for each in self._asked("scaling") for f in each if each[f].get("nodata")}
+        return {f: how | {"nodata": True} if f in gaps else how for f, how in found.items()}
 
     def masked_fields(self) -> list[str]:
         return list(dict.fromkeys(itertools.chain(*self._asked("masked_fields"))))

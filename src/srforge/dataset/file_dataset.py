@@ -125,6 +125,7 @@ class FileDataset(Dataset):
                 "frames": key in self._stacks,
                 "label_map": {str(k): v for k, v in (reader.label_map or {}).items()},
                 "bands": [],
+                "nodata": key[0] in self._survey.masked,
             }
             described.setdefault(key[0], how)["bands"] += key[1:]
         return described

@@ -1,5 +1,6 @@
 """What the headers of a dataset's files say: channels, types, no-data, and what does not fit."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,8 @@ from srforge.dataset.reading import FieldReader
 from srforge.dataset.staged import Key, dotted
 from srforge.errors import BadFileError, UserError
 from srforge.files import ImageInfo, matched_channels, probe, read_image
+
+log = logging.getLogger(__name__)
 
 Files = Mapping[Key, Sequence[Path]]
 Headers = dict[Key, list[ImageInfo]]
@@ -43,6 +46,13 @@ class Survey:
         if ratios is not None:
             self._check_sizes(headers, ratios)
         self._check_frames(headers)
+        scaled = [info for key, info in self.typical.items() if readers[key[0]].max_value]
+        if scaled and all(info.dtype.is_floating_point for info in scaled):
+            log.warning(
+                "max_value has no effect on files of floats, such as %s. To scale their values, "
+                "add a Divide transform.",
+                scaled[0].path,
+            )
 
     def _probe(self, index: int, files: Files, readers: Mapping[str, FieldReader]) -> Headers:
         found: Headers = {key: [] for key in files}
