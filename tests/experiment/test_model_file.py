@@ -60,6 +60,29 @@ postprocessing:
     assert (loaded.scaling["lr"]["max_value"], loaded.model.training) == (255, False)
 
 
+STANDARDIZE = "_target: Standardize, params: {mean: [0.4, 0.5, 0.6], std: 0.25}"
+
+
+@pytest.mark.parametrize(
+    ("steps", "factor"),
+    [([STANDARDIZE], 4), (["_target: Multiply, params: {value: 255}", STANDARDIZE], 1020)],
+)
+def test_a_prediction_gets_back_the_units_of_the_target_s_files(project, steps, factor):
+    listed = ", ".join(f"{{{s}, io: {{inputs: [{{image: lr}}, {{image: hr}}]}}}}" for s in steps)
+    both = [f"dataset.{s}.params.transforms=[{listed}]" for s in ("training", "validation")]
+    run = train(project(), both)
+    expected = run.summary["best_losses"]["raw"]["L1"] / factor
+    assert validation_l1(load_model(run.folder)) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_model_file_says_whether_training_met_no_data(project):
+    masked = ["dataset.training.params.always_mask=[hr]", "loss.io.inputs.y_mask=hr_mask"]
+    watch = "validation_metrics: {_target: L1, io: {inputs: {x: sr, y: hr}}}\n"
+    gaps = train(project(watch), masked, "gaps")
+    assert load_model(gaps.folder).scaling["lr"]["nodata"] is True
+    assert load_model(train(project()).folder).scaling["lr"]["nodata"] is False
+
+
 def test_a_plain_module_trains_and_loads_only_with_trust(project):
     Path("plain.py").write_text(PLAIN)
     run = train(project(), ["model._target=plain.Net"])

@@ -13,6 +13,7 @@ from srforge.experiment.assembly import Experiment, listed
 from srforge.experiment.input_steps import InputSteps, Node, bound_inputs
 from srforge.experiment.nodes import node_of
 from srforge.experiment.saved_config import modules_folder
+from srforge.experiment.units import lineage, transforms_of, undoing
 from srforge.models.model import PlainModel
 from srforge.transform import DataTransform
 
@@ -46,15 +47,19 @@ def _describe(experiment: Experiment) -> dict[str, Any]:
     if "prediction_transforms" in experiment.tree:
         before = [node_of(experiment, t) for t in listed(experiment.get("prediction_transforms"))]
     else:
-        steps = InputSteps(_transforms(dataset), inputs, targets, partial(node_of, experiment))
+        steps = InputSteps(transforms_of(dataset), inputs, targets, partial(node_of, experiment))
         before, sources = steps.nodes, steps.sources
-    reading = _reading(experiment, dataset)
+    reading, output = _reading(experiment, dataset), (results or model.output_fields())[0]
+    if target := next((f["y"] for f in scored if "y" in f and f.get("x") == output), None):
+        stored, passed = lineage(target, [*transforms_of(dataset), *experiment.postprocessors()[1]])
+        if reading.get(stored, {}).get("kind", "image") == "image":
+            after += undoing(passed, output, partial(node_of, experiment))
     return {
         "model": _model_node(experiment),
         "transforms": before,
         "postprocessing": after,
         "inputs": list(sources.values()),
-        "output": (results or model.output_fields())[0],
+        "output": output,
         "target": targets[0] if targets else None,
         "scaling": reading | {name: reading[f] for f, name in sources.items() if f in reading},
     }
@@ -88,14 +93,13 @@ def _postprocessing(experiment: Experiment, fields: list[str]) -> tuple[list[Nod
     return nodes, held
 
 
-def _transforms(dataset: Any) -> list[Any]:
-    inner = _transforms(dataset.datasets[0]) if isinstance(dataset, View) else []
-    return [*inner, *(dataset.transforms if isinstance(dataset, Dataset) else ())]
-
-
 def _reading(experiment: Experiment, dataset: Any) -> dict[str, dict[str, Any]]:
     """The scaling of each field, with the pattern of its files or the name of its folder."""
     reading = dataset.scaling() if isinstance(dataset, Dataset) else {}
+    trained_on = experiment.dataset(("dataset", "training"))
+    for field, how in trained_on.scaling().items() if isinstance(trained_on, Dataset) else ():
+        if how.get("nodata") and field in reading:
+            reading[field]["nodata"] = True
     while isinstance(dataset, View):
         dataset = dataset.datasets[0]
     path = experiment.path_of(dataset)

@@ -1,0 +1,64 @@
+"""What transforms do to the values of one field, and how a prediction gets its units back."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from srforge import transform
+from srforge.dataset import Dataset
+from srforge.dataset.base import View
+from srforge.experiment.input_steps import Node, bound_inputs
+
+log = logging.getLogger(__name__)
+
+_PAIRS = {transform.Multiply: transform.Divide, transform.Standardize: transform.Destandardize}
+OPPOSITES: dict[type, type] = {**_PAIRS, **{back: there for there, back in _PAIRS.items()}}
+_REGROUPING = (transform.StackBands, transform.SelectChannels, transform.ToLuma)
+_DECIDING = (transform.Sigmoid, transform.Softmax, transform.Threshold)
+
+
+def transforms_of(dataset: Any) -> list[Any]:
+    """The transforms that a sample passes; for joined datasets, a sample of the first."""
+    inner = transforms_of(dataset.datasets[0]) if isinstance(dataset, View) else []
+    return [*inner, *(dataset.transforms if isinstance(dataset, Dataset) else ())]
+
+
+def lineage(field: str, steps: Sequence[Any]) -> tuple[str, list[Any]]:
+    """The field that `field` starts as, and those of the steps that change it, in their order."""
+    passed = []
+    for step in reversed(steps):
+        if isinstance(step, transform.RenameFields | transform.CopyFields):
+            field = next((old for old, new in step.mapping.items() if new == field), field)
+        elif isinstance(step, transform.SelectBands) and step.output == field:
+            passed.append(step)
+            field = step.field
+        elif isinstance(step, transform.DataTransform):
+            for call in reversed(step.binding.calls):
+                if field in call.outputs:
+                    passed.append(step)
+                    field = next(iter(bound_inputs(step, call).values()), field)
+    return field, passed[::-1]
+
+
+def undoing(passed: Sequence[Any], output: str, node_of: Callable[[Any], Node]) -> list[Node]:
+    """The steps that take `output` from the units of a target to those of the target's files."""
+    pending: list[Node] = []
+    for step in passed:
+        if isinstance(step, _DECIDING):
+            return []
+        if isinstance(step, _REGROUPING):
+            kept = [node for node in pending if node["_target"] in ("Multiply", "Divide")]
+            if kept != pending:
+                log.warning(
+                    "Predictions will be saved standardised, since %s regroups the target's "
+                    "channels after Standardize. Standardize it after that step.",
+                    type(step).__name__,
+                )
+                pending = []
+        elif type(step) in OPPOSITES:
+            params = node_of(step).get("params")
+            if pending[-1:] == [{"_target": type(step).__name__, "params": params}]:
+                pending.pop()
+            else:
+                pending.append({"_target": OPPOSITES[type(step)].__name__, "params": params})
+    return [node | {"io": {"inputs": {"image": output}}} for node in reversed(pending)]
