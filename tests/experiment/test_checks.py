@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from srforge.errors import UserError
-from srforge.experiment import check, train
+from srforge.experiment import Experiment, check, train
 from srforge.files import write_image
 
 
@@ -163,6 +163,61 @@ def test_a_target_with_no_data_must_be_read_with_its_mask(project):
     assert "y_mask: hr_mask" in text
     run = train(config, ["validation_metrics.io.inputs.y_mask=hr_mask"])
     assert 0 < run.summary["best_losses"]["raw"]["MSE"] < 1
+
+
+@pytest.mark.parametrize(
+    ("step", "mask"),
+    [
+        ("{_target: RenameFields, params: {mapping: {hr: gt}}}", "hr_mask"),
+        ("{_target: RenameFields, params: {mapping: {hr: gt, hr_mask: valid}}}", "valid"),
+        ("{_target: CopyFields, params: {mapping: {hr: gt}}}", "hr_mask"),
+        ("{_target: Clamp, io: {inputs: {image: hr}, outputs: gt}}", "hr_mask"),
+    ],
+)
+@pytest.mark.parametrize("place", ["dataset", "view", "validation_runner"])
+def test_no_data_is_followed_through_transforms(project, step, mask, place):
+    float_targets(c=float("nan"))
+    files = "{_target: ImageFolders, params: {folders: {hr: data/hr, lr: data/lr}}}"
+    view = f"{{_target: SubsetDataset, params: {{dataset: {files}, transforms: {step}}}}}"
+    runner = f"{{_target: ValidationEpochRunner, params: {{postprocessor: {step}}}}}"
+    change = {
+        "dataset": f"dataset.validation.params.transforms={step}",
+        "view": f"dataset.validation={view}",
+        "validation_runner": f"validation_runner={runner}",
+    }[place]
+    config = project("validation_metrics: {_target: MSE, io: {inputs: {x: sr, y: gt}}}\n")
+    [(_, text)] = refusals(check, config, [change])
+    assert f"y_mask: {mask} " in text
+    check(config, [change, f"validation_metrics.io.inputs.y_mask={mask}"])
+
+
+GAN = [
+    "model={_target: GANModel, params: {generator: {_target: Compact, params: {scale: 2}}, "
+    "discriminator: {_target: UNetDiscriminatorSN, params: {features: 2}}}}",
+    "training_runner={_target: GANTrainingRunner, "
+    "params: {d_criterion: {_target: GANDiscriminatorLoss}}}",
+]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key", "text"),
+    [
+        (GAN, "training_runner.params", "Add g_criterion"),
+        (["hooks=[{_target: R1GradientPenalty}]"], "hooks.0", "only a GANTrainingRunner"),
+        (["optimizer={_target: torch.optim.LBFGS}"], "optimizer._target", "another optimizer"),
+        (["optimizer={_target: Adam}"], "optimizer._target", "'torch.optim.Adam'"),
+        (["model={_target: Bicubic, params: {scale: 2}}"], "model._target", "no weights to train"),
+    ],
+)
+def test_a_part_that_cannot_do_its_work_is_refused(project, overrides, key, text):
+    [(place, found)] = refusals(check, project(), overrides)
+    assert place.endswith(f": {key}")
+    assert text in found
+
+
+def test_a_whole_number_among_the_betas_is_accepted(project):
+    adam = "optimizer={_target: torch.optim.Adam, params: {betas: [0, 0.99]}}"
+    assert Experiment(project(), [adam]).get("optimizer").defaults["betas"] == (0.0, 0.99)
 
 
 def test_a_failure_inside_a_foreign_model_gets_the_model_s_line(project):

@@ -15,6 +15,7 @@ from srforge.errors import BadValueError
 from srforge.metrics import L1, MSE, PSNR, LossCombiner, MetricEntry
 from srforge.models import as_model
 from srforge.training import GradientClip, Hook, TrainingEpochRunner
+from srforge.training.update import Update
 from tests.training.toys import SCORED, Scale, batch, network, picture_batches, scale_trainer
 
 
@@ -103,6 +104,22 @@ def test_weights_stay_finite_under_an_optimizer_that_cannot_skip_on_the_device(d
     runner = TrainingEpochRunner(torch.optim.RMSprop(model.parameters()), device)
     runner.run_epoch(model, [batch(1), batch(math.nan), batch(1)], 0, L1())
     assert 0.5 < model.w.item() < 1
+
+
+@pytest.mark.parametrize("name", ["RMSprop", "Adagrad", "Adamax", "NAdam", "RAdam", "Rprop"])
+def test_the_step_without_a_gradient_that_a_gpu_takes_leaves_finite_state(name):
+    class OnAGpu(torch.Tensor):
+        is_cpu = False
+
+    weight = torch.nn.Parameter(torch.ones(3))
+    update = Update(getattr(torch.optim, name)([weight], lr=0.01), torch.device("cpu"), False)
+    update.prepare()
+    for gradient in ([1.0, 0.0, -1.0], [math.nan, math.inf, 1e30], [1.0, 0.0, -1.0]):
+        weight.grad = torch.tensor(gradient)
+        update.step(update.unscale().as_subclass(OnAGpu))
+    assert update.optimizer.state[weight]["step"] == 3
+    assert all(value.isfinite().all() for value in update.optimizer.state[weight].values())
+    assert weight[0] < weight[1] == 1 < weight[2] < 1.3
 
 
 def test_an_infinite_slope_of_a_finite_loss_is_skipped(caplog):

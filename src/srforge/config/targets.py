@@ -23,6 +23,7 @@ BUILT_IN = tuple(
         "tracking",
     )
 )
+_TORCH = ("torch.optim", "torch.optim.lr_scheduler")
 
 
 def find_target(name: Any, folders: Sequence[Path] = ()) -> Callable[..., Any]:
@@ -56,8 +57,10 @@ def _built_in(name: str) -> Any:
         if name in exported:
             return getattr(package, name)
         known += exported
+    in_torch = [f"{m}.{name}" for m in _TORCH if hasattr(importlib.import_module(m), name)]
+    near = f" Did you mean {in_torch[0]!r}?" if in_torch else did_you_mean(name, known)
     raise BadValueError(
-        f"Nothing built in is called {name!r}.{did_you_mean(name, known)} "
+        f"Nothing built in is called {name!r}.{near} "
         "Name anything else by its dotted path, such as my_module.MyClass."
     )
 

@@ -30,20 +30,24 @@ def patch_cells(
 ) -> tuple[Grid, int]:
     """The grid of a sample, and the side of a patch in its cells."""
     if not sizes:
-        raise BadValueError(f"{name} holds no image to cut a patch from. Leave patch_size out.")
+        raise _misfit(f"{name} holds no image to cut a patch from. Leave patch_size out.")
     grid = grid_of(sizes, name)
     try:
         cells = grid.cells(patch_size)
     except UserError as error:
-        raise BadValueError(f"Cannot cut a patch from {name}. {error}") from None
+        raise _misfit(f"Cannot cut a patch from {name}. {error}") from None
     if cells > min(grid.height, grid.width):
         height, width = max(sizes.values())
-        raise BadValueError(
+        raise _misfit(
             f"{name} is {width}×{height}, too small for a patch of {patch_size}. Lower patch_size "
             f"to {min(grid.height, grid.width) * grid.finest} or less, or leave the sample out "
             "with the dataset's exclude option."
         )
     return grid, cells
+
+
+def _misfit(message: str) -> UserError:
+    return BadValueError(message).at(None, "patch_size")
 
 
 @dataclass(frozen=True)

@@ -208,11 +208,17 @@ class Experiment(ConfigResolver):
 
     def _optimizer_supplies(self, target: Callable[..., Any], judges: bool) -> Supplies:
         supplies: dict[str, Callable[[], Any]] = {
-            "params": self._judge_params if judges else lambda: self.network.trainable_params()
+            "params": self._judge_params if judges else self._network_params
         }
         if self.training.lr or target is training.default_optimizer:
             supplies["lr"] = lambda: self.learning_rate
         return supplies
+
+    def _network_params(self) -> list[Any]:
+        if not (params := self.network.trainable_params()):
+            message = f"{self.network.binding.owner} has no weights to train. Choose another model."
+            raise self.source.error(("model", "_target"), message)
+        return params
 
     def _judge_params(self) -> list[Any]:
         if not isinstance(self.model, GANModel):
@@ -277,6 +283,9 @@ class Experiment(ConfigResolver):
                 raise self.source.error((*path, "params", "model"), message)
             if "hooks" in params:
                 params["hooks"] = self._hooks(listed(params["hooks"]))
+        betas = params.get("betas")
+        if isinstance(betas, list) and all(type(beta) in (int, float) for beta in betas):
+            params["betas"] = tuple(map(float, betas))  # Adam refuses [0, 0.99].
         rate = self.training.lr
         if path == self.origin("optimizer") and rate and params.get("lr", rate) != rate:
             message = f"training.lr is {rate}, but this is {params['lr']}. Keep one of the two."

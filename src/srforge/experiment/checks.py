@@ -1,20 +1,27 @@
 """Every mistake in a config and its data, found before anything is trained or written."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from srforge.config.source import KeyPath, dotted
 from srforge.dataset import Dataset
-from srforge.errors import UserError
+from srforge.errors import BadValueError, UserError
 from srforge.experiment.assembly import Experiment, listed
-from srforge.experiment.data_checks import FieldFacts, read_all, refuse_unmasked
+from srforge.experiment.data_checks import FieldFacts, read_all
 from srforge.experiment.defaults import PARTS
+from srforge.experiment.doubts import warn_of_doubts
+from srforge.experiment.no_data import refuse_unmasked
 from srforge.experiment.trial import diagnose, metrics_of
 from srforge.files.weights import load_weights
 from srforge.models import GANModel
-from srforge.training import TrainingEpochRunner
+from srforge.training import (
+    GANTrainingRunner,
+    PyTorchTrainer,
+    R1GradientPenalty,
+    TrainingEpochRunner,
+)
+from srforge.training.runners.adversarial import SCORE_FIELDS
 from srforge.transform.base import Transform
 
 _FILES_SHOWN = 20
@@ -44,6 +51,7 @@ def check(config: str | Path, overrides: Iterable[str] = ()) -> Checked:
     fields = {dotted(path[1:]): read_all(experiment, path) for path in sound}
     try_batches(experiment, sound)
     experiment.problems.raise_any()
+    warn_of_doubts(experiment)
     return Checked(
         {dotted(path[1:]): len(experiment.dataset(path)) for path in sound},
         fields,
@@ -97,7 +105,7 @@ def check_data(experiment: Experiment) -> list[KeyPath]:
                 experiment.problems.add(experiment.source.error(path, message))
             for metric in metrics_of(experiment, path):
                 with experiment.problems.collecting(), experiment.locating(*path):
-                    refuse_unmasked(metric, dataset, dotted(path))
+                    refuse_unmasked(metric, experiment, path)
     return built
 
 
@@ -135,7 +143,7 @@ def _prepare(experiment: Experiment) -> None:
     try:
         experiment.training_batches.prepare()
     except UserError as error:
-        if error.component is None and re.search("patch.size|a patch", str(error)):
+        if error.component is None and error.key == "patch_size":
             experiment.source.place(error, ("training", "patch_size"))
         raise
 
@@ -150,10 +158,29 @@ def _refuse_idle_parts(experiment: Experiment) -> None:
                 f"Nothing uses {key}: the trainer or a runner has its own in params. Keep one."
             )
             experiment.problems.add(source.error((key,), message))
-    plain_runner = type(trainer.training_epoch_runner) is TrainingEpochRunner
+    _refuse_idle_adversary(experiment, trainer)
+
+
+def _refuse_idle_adversary(experiment: Experiment, trainer: PyTorchTrainer) -> None:
+    runner, source = trainer.training_epoch_runner, experiment.source
+    plain_runner = type(runner) is TrainingEpochRunner
     if isinstance(trainer.model, GANModel) and plain_runner:
         raise source.error(
             ("model", "_target"),
             "A GANModel needs training_runner: {_target: GANTrainingRunner, params: ...}, or its "
             "discriminator is never trained. `srforge init gan` writes an example.",
         )
+    for hook in [*trainer.hooks, *runner.hooks] if plain_runner else ():
+        if isinstance(hook, R1GradientPenalty):
+            message = "This penalises a discriminator, which only a GANTrainingRunner trains."
+            raise experiment.locate(BadValueError(message).at(hook), ("hooks",))
+    if isinstance(runner, GANTrainingRunner):
+        *criteria, _ = runner.criteria(trainer.training_criterion)
+        read = {f for each in criteria for m in each.metrics() for f in m.binding.fields().values()}
+        if SCORE_FIELDS.isdisjoint(read):
+            message = (
+                "No term of the generator reads the discriminator, so it is never trained. "
+                "Add g_criterion: {_target: GANGeneratorLoss, params: {weight: 0.005}}."
+            )
+            error = BadValueError(message).at(runner, "params")
+            raise experiment.locate(error, ("training_runner",))

@@ -2,14 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from srforge.config.source import KeyPath, dotted
 from srforge.data import Entry, named_tensors
-from srforge.dataset import Dataset
 from srforge.dataset.base import is_repeatable, stage
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadValueError, UserError
@@ -29,22 +27,6 @@ class FieldFacts:
     shapes: set[tuple[int, ...]] = field(default_factory=set)
     low: float = math.inf
     high: float = -math.inf
-
-
-def refuse_unmasked(metric: Metric, dataset: Any, dataset_name: str) -> None:
-    """Refuse a metric that could leave out a target's no-data pixels, but would score them."""
-    reads = metric.binding.fields()
-    target, mask = reads.get("y"), reads.get("y_mask")
-    if not isinstance(dataset, Dataset) or mask is None or target not in dataset.masked_fields():
-        return
-    # A mask that a transform makes may well be derived from the no-data one; a file's cannot be.
-    derived = "y_mask" in metric.binding.calls[0].inputs and mask not in dataset.scaling()
-    if mask != f"{target}_mask" and not derived:
-        other = f" To use {mask} as well, call that field {target}_mask: the two are then joined."
-        raise BadValueError(
-            f"{target!r} has no-data pixels in {dataset_name}, which would be scored as zeros. "
-            f"Add y_mask: {target}_mask to these inputs.{other * (mask in dataset.scaling())}"
-        ).at(metric, "io.inputs")
 
 
 def read_all(experiment: Experiment, path: KeyPath) -> dict[str, FieldFacts]:

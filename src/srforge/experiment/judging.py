@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from srforge.config.source import KeyPath, dotted
+from srforge.config.source import KeyPath
 from srforge.errors import BadFileError, BadValueError, UserError
 from srforge.evaluation import Evaluation, score_model, write_report
 from srforge.experiment.assembly import Experiment
-from srforge.experiment.data_checks import refuse_unmasked
+from srforge.experiment.no_data import refuse_unmasked
 from srforge.experiment.saved_config import CONFIG
+from srforge.experiment.trust import UntrustedExperiment
 from srforge.files.weights import load_weights
 from srforge.metrics import LossScheduler
 from srforge.tracking import read_history
@@ -25,16 +26,17 @@ Progress = Callable[[float, int], object] | None
 
 
 def evaluate_run(
-    run: str | Path, overrides: Iterable[str] = (), progress: Progress = None
+    run: str | Path, overrides: Iterable[str] = (), progress: Progress = None, trust: bool = False
 ) -> list[Evaluation]:
     """Score a run's best model on each of its test sets, with its validation metrics.
 
-    The run's config is built again, with `overrides`. Nothing in the folder changes.
+    The run's config is built again, with `overrides`. Without `trust` it may name only this
+    package's components. Nothing in the folder changes.
     """
-    run = Path(run)
+    run = Path(run).expanduser()
     if not (run / CONFIG).is_file() or not (run / SUMMARY).is_file():
         raise BadFileError(f"{run} is not a run with a finished epoch. Name the folder of one.")
-    experiment = Experiment(run / CONFIG, overrides, out=run)
+    experiment = (Experiment if trust else UntrustedExperiment)(run / CONFIG, overrides, run)
     paths = experiment.dataset_paths()[2:]
     experiment.problems.raise_any()
     if not paths:
@@ -46,7 +48,7 @@ def evaluate_run(
         _restore_best(experiment, json.loads((run / SUMMARY).read_bytes()))
         for path in paths:
             for metric in experiment.criteria()[1].metrics():
-                refuse_unmasked(metric, experiment.dataset(path), dotted(path))
+                refuse_unmasked(metric, experiment, path)
         return [_scored(experiment, path, progress) for path in paths]
 
 

@@ -14,6 +14,7 @@ from srforge.distributed import World, join
 from srforge.experiment import checks
 from srforge.experiment.assembly import Experiment
 from srforge.experiment.description import describe
+from srforge.experiment.doubts import warn_of_doubts
 from srforge.experiment.judging import report_run
 from srforge.experiment.saved_config import refuse_another_run, save_config
 from srforge.experiment.settings import System, read_settings
@@ -79,5 +80,7 @@ def _prepare(experiment: Experiment, world: World) -> bool:
     if not finished:
         checks.try_batches(experiment, checks.check_data(experiment))
     experiment.problems.raise_any()
+    if world.is_main and not finished:
+        warn_of_doubts(experiment)
     experiment.description.update(describe(experiment))
     return finished

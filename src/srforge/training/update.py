@@ -1,5 +1,6 @@
 """One optimizer's way from a loss to new weights."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
@@ -37,6 +38,12 @@ class Update:
     def __init__(self, optimizer: Optimizer, device: torch.device, scaled: bool) -> None:
         if not isinstance(optimizer, Optimizer):
             raise BadTypeError(f"A runner needs a torch.optim.Optimizer, not {optimizer!r}.")
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise BadTypeError(
+                f"{type(optimizer).__name__} evaluates the loss many times in a step, which a "
+                "runner does not do. Choose another optimizer, such as torch.optim.AdamW."
+            ).at(optimizer, "_target")
         self.optimizer, self.device, self.scaled = optimizer, device, scaled
         self.scale = torch.full((), FIRST_SCALE if scaled else 1.0, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)

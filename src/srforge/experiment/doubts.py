@@ -1,0 +1,94 @@
+"""Warnings about configs that run, but whose scores would hardly mean what their author thinks."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from srforge.config.source import KeyPath, dotted
+from srforge.dataset import Dataset, PatchedDataset
+from srforge.dataset.base import View
+from srforge.experiment.assembly import Experiment
+from srforge.experiment.units import OPPOSITES, lineage, transforms_of
+from srforge.metrics.protocols import ScoringProtocol
+
+log = logging.getLogger(__name__)
+
+_TRAINING = ("dataset", "training")
+
+
+def warn_of_doubts(experiment: Experiment) -> None:
+    """Log each doubt about an experiment that has no mistakes."""
+    doubts = [*_of_metrics(experiment), *_of_protocols(experiment)]
+    training = experiment.dataset(_TRAINING)
+    trained_on = set(_samples(training))
+    for path in experiment.dataset_paths()[1:]:
+        dataset = experiment.dataset(path)
+        if shared := [files for files in _samples(dataset) if files in trained_on]:
+            doubts.append(
+                f"{len(shared)} of the {len(dataset)} samples of {dotted(path)} are in "
+                f"dataset.training too, such as {shared[0][0][0]}, so its scores will flatter the "
+                "model. Split them with include and exclude."
+            )
+        doubts += _of_units(experiment, path)
+    for doubt in dict.fromkeys(doubts):
+        log.warning("%s", doubt)
+
+
+def _samples(dataset: Any) -> Iterator[tuple[tuple[Path, ...], tuple[int, ...]]]:
+    """The files of each sample, and which tile of them it is."""
+    for index in range(len(dataset)) if isinstance(dataset, Dataset) else ():
+        holder, tile = dataset, []
+        while isinstance(holder, View):
+            if isinstance(holder, PatchedDataset):
+                tile.append(index)
+            holder, index = holder._locate(index)
+        if isinstance(holder, Dataset) and (files := holder.sources(index)):
+            yield tuple(Path(file).absolute() for file in files), tuple(tile)
+
+
+def _of_units(experiment: Experiment, path: KeyPath) -> Iterator[str]:
+    for field in experiment.model.input_fields():
+        (stored, trained), (kind, judged) = (
+            _units(experiment.dataset(each), field) for each in (_TRAINING, path)
+        )
+        # Files of another type have another full scale, and may need other steps.
+        if stored == kind and trained != judged:
+            was, now = (", ".join(map(str, steps)) or "unscaled" for steps in (trained, judged))
+            yield (
+                f"The model's input {field!r} is scaled differently in dataset.training ({was}) "
+                f"and in {dotted(path)} ({now}). Give both the same max_value and transforms."
+            )
+
+
+def _units(dataset: Any, field: str) -> tuple[str | None, list[str]]:
+    """The stored type of a field, and the ways in which its values are scaled."""
+    source, passed = lineage(field, transforms_of(dataset))
+    how = (dataset.scaling() if isinstance(dataset, Dataset) else {}).get(source, {})
+    steps = [repr(step).rpartition("[{")[0][:120] for step in passed if type(step) in OPPOSITES]
+    peak = [f"max_value {how['max_value']:g}"] if how.get("max_value") else []
+    return how.get("dtype"), peak + steps
+
+
+def _of_metrics(experiment: Experiment) -> Iterator[str]:
+    inputs = experiment.model.input_fields()
+    for metric in (m for criterion in experiment.criteria() for m in criterion.metrics()):
+        reads = metric.binding.fields()
+        if "y" in reads and reads.get("x") == reads["y"]:
+            yield f"{metric.name} compares {reads['y']!r} with itself. Bind x to a prediction."
+        elif reads.get("y") in inputs:
+            yield (
+                f"The model is given {reads['y']!r}, the very target of {metric.name}. A transform "
+                "that makes an input from it needs io.outputs, or it changes the target in place."
+            )
+
+
+def _of_protocols(experiment: Experiment) -> Iterator[str]:
+    scale = getattr(experiment.network, "scale", None)
+    for part in experiment.criteria()[1].modules():
+        given = part.describe().get("crop_border") if isinstance(part, ScoringProtocol) else None
+        if given and str(part.name).startswith("sr-y") and scale not in (None, given):
+            yield (
+                f"The protocol {part.name} has scale {given}, but the model has {scale}, so its "
+                f"scores cannot be compared with published ones. Give it scale: {scale}."
+            )
