@@ -227,3 +227,22 @@ def test_the_command_runs_unchanged_under_torchrun(project):
     errors = [(experiment.model(b.lr) - b.hr).abs().mean() for b in experiment.validation_batches]
     summary = json.loads((RUN / "summary.json").read_text())
     assert summary["best_losses"]["raw"]["L1"] == pytest.approx(sum(errors).item() / 3, rel=1e-5)
+
+
+@pytest.mark.parametrize("deleted", ["checkpoint_last.pth", "checkpoint_*.pth"])
+def test_a_run_without_its_checkpoint_is_not_overwritten(project, deleted):
+    train(project())
+    for path in RUN.glob(deleted):
+        path.unlink()
+    before = {path: path.read_bytes() for path in RUN.iterdir()}
+    with pytest.raises(UserError, match=r"no checkpoint_last\.pth"):
+        train(project(), ["training.epochs=3"])
+    assert {path: path.read_bytes() for path in RUN.iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["summary.json", "metrics.jsonl", "report.html"])
+def test_another_program_s_results_are_not_overwritten(project, name):
+    Path("data", name).write_text("{}")
+    with pytest.raises(UserError, match=name):
+        train(project(), out="data")
+    assert Path("data", name).read_text() == "{}"

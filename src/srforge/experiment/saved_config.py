@@ -19,6 +19,7 @@ from srforge.files.atomic import replacing
 
 CONFIG = "config.yaml"
 FINGERPRINT = "_fingerprint"
+_WRITTEN = (CONFIG, "summary.json", "metrics.jsonl", "report.html")
 
 MAY_CHANGE = (
     ("training", "epochs"),
@@ -54,14 +55,14 @@ def modules_folder(experiment: Experiment, tree: Any) -> str | None:
 
 
 def refuse_another_run(experiment: Experiment) -> None:
-    """Refuse a folder that holds a different run, or a config.yaml that no run wrote."""
+    """Refuse a folder that holds a different run, or files of the same names that no run wrote."""
     out, path = experiment.out, experiment.out / CONFIG
     started = any(out.glob("checkpoint_*.pth")) or any(out.glob("model_*.safetensors"))
     saved = ConfigResolver(load(path), Problems()).values if path.is_file() else {}
     if FINGERPRINT not in saved:
-        if started or path.exists():
+        if taken := ["model files"] * started + [f"a {n}" for n in _WRITTEN if (out / n).exists()]:
             raise BadFileError(
-                f"{out} holds {'model files' if started else f'a {CONFIG}'} that `srforge train` "
+                f"{out} holds {taken[0]} that `srforge train` "
                 "did not write, and would overwrite. Choose another folder with --out."
             )
         return

@@ -8,7 +8,8 @@ from filelock import FileLock, Timeout
 
 from srforge.distributed import World
 from srforge.errors import BadFileError
-from srforge.training.checkpoint import LAST_CHECKPOINT, read_checkpoint
+from srforge.files.weights import BEST_MODEL, LAST_MODEL
+from srforge.training.checkpoint import BEST_CHECKPOINT, LAST_CHECKPOINT, read_checkpoint
 
 
 class RunFolder:
@@ -36,7 +37,17 @@ class RunFolder:
     def checkpoint(self) -> dict[str, Any] | None:
         """The state after the last finished epoch, if there is one."""
         path = self.path / LAST_CHECKPOINT
-        return read_checkpoint(path) if path.exists() else None
+        if path.exists():
+            return read_checkpoint(path)
+        # These are written after the last checkpoint, so someone has removed it.
+        for kept in (BEST_CHECKPOINT, BEST_MODEL, LAST_MODEL):
+            if (self.path / kept).exists():
+                remedy = f"copy {kept} to that name" if kept == BEST_CHECKPOINT else "restore it"
+                raise BadFileError(
+                    f"{self.path} holds {kept}, which starting afresh would overwrite, but no "
+                    f"{LAST_CHECKPOINT}. To go on, {remedy}. Or choose another output folder."
+                )
+        return None
 
     def _claim(self) -> None:
         try:
