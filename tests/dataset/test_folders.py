@@ -234,3 +234,10 @@ def test_a_max_value_that_scales_nothing_gets_a_warning(tmp_path, caplog):
     write_image(tmp_path / "a.tif", torch.full((1, 2, 2), 5000.0))
     assert ImageFolders({"hr": tmp_path}, max_value=10000)[0].hr.max() == 5000
     assert caplog.text.count("max_value has no effect") == 1
+
+
+def test_a_jpeg_mask_gets_a_warning(tmp_path, caplog):
+    write_image(tmp_path / "a.jpg", torch.zeros(1, 8, 8, dtype=torch.uint8), quality=90)
+    assert ImageFolders({"m": tmp_path}).problems() == caplog.messages == []
+    assert ImageFolders({"m": tmp_path}, masks=["m"]).problems() == []
+    assert "a.jpg is a JPEG file" in caplog.text

@@ -5,7 +5,7 @@ import torch
 
 from srforge.errors import UserError
 from srforge.experiment import Experiment, check, train
-from srforge.files import write_image
+from srforge.files import read_image, write_image
 
 
 def refusals(call, *args):
@@ -189,6 +189,19 @@ def test_no_data_is_followed_through_transforms(project, step, mask, place):
     [(_, text)] = refusals(check, config, [change])
     assert f"y_mask: {mask} " in text
     check(config, [change, f"validation_metrics.io.inputs.y_mask={mask}"])
+
+
+@pytest.mark.parametrize("planes", [[0], [0, 1, 2, 0]], ids=["grey", "rgba"])
+def test_a_whole_set_of_grey_or_rgba_photographs_suits_an_rgb_model(project, planes):
+    for path in Path("data").glob("*/*.png"):
+        write_image(path, read_image(path).pixels[planes])
+
+    def channels(*overrides):
+        fields = check(project(), overrides).fields
+        return {shape[0] for each in fields.values() for f in each.values() for shape in f.shapes}
+
+    assert channels() == {3}
+    assert channels(f"model.params.channels={len(planes)}") == {len(planes)}
 
 
 GAN = [

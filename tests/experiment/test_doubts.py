@@ -1,6 +1,8 @@
 import pytest
+import torch
 
 from srforge.experiment import check, train
+from srforge.files import list_images, read_image, write_image
 
 TRAINING = "dataset.training.params"
 SR_Y = "validation_metrics={_target: protocol, params: {name: sr-y}, io: {inputs: {x: sr, y: hr}}}"
@@ -43,3 +45,13 @@ def test_a_sound_config_gets_none(project, caplog):
     parts = [split.format("training", "stop"), split.format("validation", "start")]
     check(project(tiles), [*parts, SR_Y, "validation_metrics.params.scale=2"])
     assert caplog.messages == []
+
+
+def test_16_bit_targets_need_finer_levels(project, caplog):
+    for path in list_images("data/hr"):
+        write_image(path, (read_image(path).pixels.int() * 257).to(torch.uint16))
+    scored = [SR_Y, "validation_metrics.params.scale=2"]
+    check(project(), [*scored, "validation_metrics.params.levels=65535"])
+    assert caplog.messages == []
+    check(project(), scored)
+    assert "levels: 65535" in caplog.text

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import operator
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -138,6 +138,9 @@ class Dataset:
         """The fields of a sample whose file is grey, and was repeated to RGB."""
         return []
 
+    def read_as_rgb(self, fields: Collection[str]) -> None:
+        """Repeat grey and drop alpha in these fields' photographs, unless `channels` was given."""
+
     def problems(self) -> list[UserError]:
         """Every unreadable or misfit file that headers reveal."""
         return [problem for index in range(len(self)) for problem in self._problems_at(index)]
@@ -211,8 +214,11 @@ class View(Dataset):
         if type(self)._start is not Dataset._start:
             self.random = not all(map(is_repeatable, self.datasets))
 
-    def _asked(self, method: str) -> list[Any]:
-        return [getattr(each, method)() for each in self.datasets if isinstance(each, Dataset)]
+    def _asked(self, method: str, *args: Any) -> list[Any]:
+        return [getattr(each, method)(*args) for each in self.datasets if isinstance(each, Dataset)]
+
+    def read_as_rgb(self, fields: Collection[str]) -> None:
+        self._asked("read_as_rgb", fields)
 
     def scaling(self) -> dict[str, dict[str, Any]]:
         found = {f: how for each in reversed(self._asked("scaling")) for f, how in each.items()}

@@ -1,7 +1,8 @@
 """What the datasets that read image files share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -111,6 +112,19 @@ class FileDataset(Dataset):
 
     def grey_fields(self, index: int) -> list[str]:
         return list(self._survey.repeated.get(index, ()))
+
+    def read_as_rgb(self, fields: Collection[str]) -> None:
+        changed = {
+            field: replace(reader, channels=3)
+            for field, reader in self._readers.items()
+            if field in fields and reader.kind == "image" and reader.channels is None
+            if (info := self._survey.typical.get((field,))) and info.photograph
+            if self._survey.channels[(field,)] != 3
+        }
+        if changed:
+            self._readers = {**self._readers, **changed}
+            for cached in ("_survey", "_recipe"):
+                vars(self).pop(cached, None)
 
     def scaling(self) -> dict[str, dict[str, Any]]:
         described: dict[str, dict[str, Any]] = {}

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -62,6 +62,10 @@ class PatchedDataset(View):
 
     def _locate(self, index: int) -> tuple[Samples, int]:
         return self.datasets[0], bisect.bisect_right(self._starts, index) - 1
+
+    def read_as_rgb(self, fields: Collection[str]) -> None:
+        super().read_as_rgb(fields)
+        self._last = None
 
     def problems(self) -> list[UserError]:
         return list(itertools.chain(*self._asked("problems")))

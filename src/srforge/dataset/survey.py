@@ -10,6 +10,7 @@ from srforge.dataset.reading import FieldReader
 from srforge.dataset.staged import Key, dotted
 from srforge.errors import BadFileError, UserError
 from srforge.files import ImageInfo, matched_channels, probe, read_image
+from srforge.files.folders import SUFFIXES
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,17 @@ class Survey:
         if ratios is not None:
             self._check_sizes(headers, ratios)
         self._check_frames(headers)
+        self._warn(readers)
+
+    def _warn(self, readers: Mapping[str, FieldReader]) -> None:
+        for key, info in self.typical.items():
+            if readers[key[0]].kind != "image" and SUFFIXES.get(info.path.suffix.lower()) == "JPEG":
+                log.warning(
+                    "%s is a JPEG file, whose noise will count as true, or as further classes. "
+                    "Read the field %r as an image, and add a Threshold transform.",
+                    info.path,
+                    key[0],
+                )
         scaled = [info for key, info in self.typical.items() if readers[key[0]].max_value]
         if scaled and all(info.dtype.is_floating_point for info in scaled):
             log.warning(

@@ -14,11 +14,12 @@ from srforge.config.builder import Supplies
 from srforge.config.loading import read
 from srforge.config.source import KeyPath, Problems, dotted
 from srforge.config.tree import at, is_object, walk
-from srforge.dataset import EvaluationBatches, TrainingBatches
+from srforge.dataset import Dataset, EvaluationBatches, TrainingBatches
 from srforge.distributed import World, pick_device
 from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean
 from srforge.experiment.defaults import refuse_unknown_keys, with_defaults
 from srforge.experiment.settings import System, Training, read_settings
+from srforge.experiment.units import colour_sources
 from srforge.metrics import Criterion
 from srforge.models import GANModel, Model, as_model
 from srforge.tracking import LocalTracker
@@ -147,7 +148,18 @@ class Experiment(ConfigResolver):
             raise self.source.place(BadTypeError(message), path)
         if not len(dataset):
             raise self.source.error(path, "This dataset has no samples.")
+        if isinstance(dataset, Dataset):
+            dataset.read_as_rgb(colour_sources(dataset, self._rgb_fields()))
         return dataset
+
+    def _rgb_fields(self) -> list[str]:
+        """The inputs of a model of three channels and, if it enlarges them, its targets."""
+        if not self.has_trainer or getattr(self.network, "channels", None) != 3:
+            return []
+        reads = [m.binding.fields() for each in self.criteria() for m in each.metrics()]
+        result = self.network.output_fields()[0]
+        targets = [fields["y"] for fields in reads if "y" in fields and fields.get("x") == result]
+        return self.network.input_fields() + targets * bool(getattr(self.network, "scale", None))
 
     @cached_property
     def training_batches(self) -> TrainingBatches:

@@ -10,7 +10,7 @@ from srforge.dataset import Dataset, PatchedDataset
 from srforge.dataset.base import View
 from srforge.experiment.assembly import Experiment
 from srforge.experiment.units import OPPOSITES, lineage, transforms_of
-from srforge.metrics.protocols import ScoringProtocol
+from srforge.metrics.protocols import PHOTOGRAPHIC_PROTOCOLS, ScoringProtocol
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +49,11 @@ def _samples(dataset: Any) -> Iterator[tuple[tuple[Path, ...], tuple[int, ...]]]
 
 def _of_units(experiment: Experiment, path: KeyPath) -> Iterator[str]:
     for field in experiment.model.input_fields():
-        (stored, trained), (kind, judged) = (
+        (stored, trained), (other, judged) = (
             _units(experiment.dataset(each), field) for each in (_TRAINING, path)
         )
         # Files of another type have another full scale, and may need other steps.
-        if stored == kind and trained != judged:
+        if stored.get("dtype") == other.get("dtype") and trained != judged:
             was, now = (", ".join(map(str, steps)) or "unscaled" for steps in (trained, judged))
             yield (
                 f"The model's input {field!r} is scaled differently in dataset.training ({was}) "
@@ -61,13 +61,13 @@ def _of_units(experiment: Experiment, path: KeyPath) -> Iterator[str]:
             )
 
 
-def _units(dataset: Any, field: str) -> tuple[str | None, list[str]]:
-    """The stored type of a field, and the ways in which its values are scaled."""
+def _units(dataset: Any, field: str) -> tuple[dict[str, Any], list[str]]:
+    """How a field is stored, and the ways in which its values are scaled."""
     source, passed = lineage(field, transforms_of(dataset))
     how = (dataset.scaling() if isinstance(dataset, Dataset) else {}).get(source, {})
     steps = [repr(step).rpartition("[{")[0][:120] for step in passed if type(step) in OPPOSITES]
     peak = [f"max_value {how['max_value']:g}"] if how.get("max_value") else []
-    return how.get("dtype"), peak + steps
+    return how, peak + steps
 
 
 def _of_metrics(experiment: Experiment) -> Iterator[str]:
@@ -85,10 +85,21 @@ def _of_metrics(experiment: Experiment) -> Iterator[str]:
 
 def _of_protocols(experiment: Experiment) -> Iterator[str]:
     scale = getattr(experiment.network, "scale", None)
+    dataset = experiment.dataset(("dataset", "validation"))
     for part in experiment.criteria()[1].modules():
-        given = part.describe().get("crop_border") if isinstance(part, ScoringProtocol) else None
-        if given and str(part.name).startswith("sr-y") and scale not in (None, given):
+        if not isinstance(part, ScoringProtocol) or part.name not in PHOTOGRAPHIC_PROTOCOLS:
+            continue
+        facts = part.describe()
+        if facts["crop_border"] and scale not in (None, facts["scale"]):
             yield (
-                f"The protocol {part.name} has scale {given}, but the model has {scale}, so its "
-                f"scores cannot be compared with published ones. Give it scale: {scale}."
+                f"The protocol {part.name} has scale {facts['scale']}, but the model has {scale}, "
+                f"so its scores cannot be compared with published ones. Give it scale: {scale}."
+            )
+        stored, _ = _units(dataset, part.metrics()[0].binding.fields()["y"])
+        if facts["levels"] == 255 and stored.get("dtype", "uint8") != "uint8":
+            levels = 0 if stored["dtype"].startswith("float") else round(stored["max_value"] or 0)
+            yield (
+                f"The protocol {part.name} rounds predictions to 8 bits, but the targets are "
+                f"{stored['dtype']}, so saved predictions will score otherwise. Give it "
+                f"levels: {levels}."
             )

@@ -1,7 +1,7 @@
 """What transforms do to the values of one field, and how a prediction gets its units back."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from srforge import transform
@@ -38,6 +38,15 @@ def lineage(field: str, steps: Sequence[Any]) -> tuple[str, list[Any]]:
                     passed.append(step)
                     field = next(iter(bound_inputs(step, call).values()), field)
     return field, passed[::-1]
+
+
+def colour_sources(dataset: Any, fields: Iterable[str]) -> set[str]:
+    """The stored fields whose channels are known to reach `fields` as they are."""
+    steps = transforms_of(dataset)
+    if not all(type(step).__module__.startswith("srforge.") for step in steps):
+        return set()
+    traced = (lineage(field, steps) for field in fields)
+    return {f for f, passed in traced if not any(isinstance(s, _REGROUPING) for s in passed)}
 
 
 def undoing(passed: Sequence[Any], output: str, node_of: Callable[[Any], Node]) -> list[Node]:
