@@ -72,3 +72,13 @@ def test_one_image_or_an_infinite_score_has_no_interval_and_nan_never_wins():
     assert "includes 0" in as_table(compared("bicubic", a=[1, 5, 1], bicubic=[3, 3, 3]))
     assert "includes 0" not in as_table(compared("bicubic", a=[1, 2, 1], bicubic=[3, 3, 3]))
     assert "| bicubic | 2.5000 |" in as_table(evaluation, "markdown")
+
+
+def test_nothing_loses_to_a_baseline_without_a_score():
+    table = as_table(compared("bicubic", a=[1, 2], bicubic=[3, math.nan]))
+    assert "loses" not in table
+    assert "+nan" not in table
+
+
+def test_a_small_difference_is_not_shown_as_zero():
+    assert "+2.000e-05" in as_table(compared(a=[3e-5, 5e-5], b=[1e-5, 3e-5]), per_image=True)

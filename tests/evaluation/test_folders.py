@@ -116,3 +116,64 @@ def test_mistakes_name_their_files(folders, two_threads):
     Path("far/c.png").write_bytes(Path("far/c.png").read_bytes()[:80])
     with pytest.raises(UserError, match=r"far/c\.png"):
         score("far", "hr")
+
+
+def test_floats_in_stored_units_are_refused_against_integers(tmp_path):
+    image = photograph()
+    write_image(tmp_path / "y.png", image)
+    write_image(tmp_path / "x.tif", image.float())
+    with pytest.raises(UserError, match=r"x\.tif holds floats far above 1"):
+        score(tmp_path / "x.tif", tmp_path / "y.png")
+    stray = image / 255
+    stray[0, 0, 0] = 50
+    write_image(tmp_path / "x.tif", stray)
+    (result,) = score(tmp_path / "x.tif", tmp_path / "y.png").results.values()
+    assert result.summary["PSNR"] > 30
+
+
+def test_a_list_of_metrics_states_its_options_and_ignores_none(folders):
+    folders("a")
+    with pytest.raises(UserError, match="would ignore it"):
+        score("near", "hr", metrics=[PSNR()], scale=4)
+    with pytest.raises(UserError, match="--max-value 1"):
+        score("near", "hr", metrics=[PSNR(data_range=255)])
+    scored = score("near", "hr", metrics=[PSNR(data_range=255, crop_border=2)], max_value=1)
+    assert scored.results["near"].summary["PSNR"] == pytest.approx(20 * math.log10(255))
+    assert "PSNR (crop_border 2, data_range 255)" in scored.protocol["description"]
+
+
+def test_the_caption_counts_the_targets_left_out(folders):
+    folders()
+    Path("near/b.png").unlink()
+    assert "1 of 4 targets" in score("near", "hr", allow_missing=True).protocol["description"]
+
+
+@pytest.mark.parametrize(("dtype", "nodata"), [(torch.int16, -9999), (torch.float32, math.nan)])
+def test_no_data_in_the_inputs_does_not_handicap_bicubic(tmp_path, dtype, nodata):
+    for name, side in ("lr", 12), ("hr", 24):
+        flat = files.to_stored(torch.full((1, side, side), 0.25), dtype)
+        flat[:, :, : side // 3] = nodata
+        write_image(tmp_path / name / "a.tif", flat, nodata=nodata)
+    scored = score(tmp_path / "hr", tmp_path / "hr", lr=tmp_path / "lr", metrics=[L1()])
+    assert scored.results["bicubic"].summary["L1"] == pytest.approx(0, abs=1e-7)
+
+
+def test_no_band_drops_out_unnoticed(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    image = photograph(1).clamp(0, 200)
+    for scene in "st":
+        for error, band in enumerate(["B02", "B03", "B8A"]):
+            write_image(f"hr/{scene}/{scene}_{band}_10m.tif", image + error)
+        for band in "B02", "B03":
+            write_image(f"ours/{scene}/{band}.tif", image)
+            write_image(f"theirs/{scene}/{band}.tif", image)
+    scored = score(["ours", "theirs"], "hr", metrics=[L1()])
+    assert scored.results["ours"].summary["L1.B03"] == pytest.approx(1 / 255, rel=1e-4)
+    assert "left out: the bands B8A_10m" in scored.protocol["description"]
+    assert caplog.text.count("B8A") == 1
+    Path("theirs/t/B03.tif").rename("theirs/t/B8A.tif")
+    with pytest.raises(UserError, match="has no file, or several, for the band B03"):
+        score("theirs", "hr")
+    write_image("theirs/t/B03.tif", image)
+    with pytest.raises(UserError, match=r"B8A\.tif is a band that ours.s lacks"):
+        score(["ours", "theirs"], "hr")

@@ -13,13 +13,14 @@ from srforge import files
 from srforge.data import map_tensors
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadValueError, UserError
-from srforge.evaluation.listing import Sample, find_samples
+from srforge.evaluation.listing import LR, MASK, TARGET, Sample, find_samples
 from srforge.evaluation.results import BASELINE, Evaluation, Result, View, described
-from srforge.evaluation.stored import LR, MASK, TARGET, Stored, read_sample
+from srforge.evaluation.stored import Stored, read_sample
 from srforge.evaluation.views import view_of
 from srforge.metrics import PHOTOGRAPHIC_PROTOCOLS, Criterion, LossCombiner, MetricScores
 from srforge.metrics import protocol as named_protocol
 from srforge.metrics.classification.confusion import ConfusionMetric
+from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
 from srforge.metrics.preparation import YesOrNo
 
 Place = str | Path
@@ -61,7 +62,8 @@ def score(
         raise BadValueError(f"The inputs add a result called {BASELINE}. Write ./{BASELINE}.")
     scorer = _Scorer(protocol, scale, metrics, max_value)
     extra = {key: place for key, place in ((MASK, mask), (LR, lr)) if place is not None}
-    samples = find_samples({TARGET: target, **{m: m for m in methods}, **extra}, allow_missing)
+    sources = {TARGET: target, **{method: method for method in methods}, **extra}
+    samples, omissions = find_samples(sources, allow_missing)
 
     results = {name: Result() for name in [*methods, *[BASELINE] * (lr is not None)]}
     with closing(scorer.stream(list(samples.values()))) as stream:
@@ -71,9 +73,9 @@ def score(
             if progress:
                 progress(done, len(samples))
     baseline = None if lr is None else BASELINE
-    return Evaluation(
-        scorer.describe(), results, str(target), baseline, lambda name: scorer.view(samples[name])
-    )
+    about = scorer.describe()
+    about["description"] = " ".join([about["description"], *omissions])
+    return Evaluation(about, results, str(target), baseline, lambda n: scorer.view(samples[n]))
 
 
 class _Scorer:
@@ -84,6 +86,12 @@ class _Scorer:
     ) -> None:
         if protocol is not None and metrics is not None:
             raise BadValueError("Give a protocol or a list of metrics, not both.")
+        if scale is not None and metrics is not None:
+            raise BadValueError(
+                "The scale belongs to a protocol, and a list of metrics would ignore it. Give them "
+                "their own options, such as '{_target: PSNR, params: {crop_border: 4}}' or "
+                "'{_target: ERGAS, params: {scale: 4}}'."
+            )
         files.full_scale(torch.uint8, max_value)
         self.name, self.scale, self.max_value = protocol or "rgb", scale, max_value
         self.own: Criterion | None = None
@@ -92,6 +100,7 @@ class _Scorer:
         members = (self.own or named_protocol(self.name, scale, max_value)).metrics()
         self.classes = all(isinstance(metric, ConfusionMetric) for metric in members)
         self.unmasked = [m.name for m in members if "y_mask" not in m.binding.parameters.names]
+        self.ranges = {m.name: getattr(m, "data_range", None) or 1 for m in members}
         self.protocols: dict[int | None, Criterion] = {}
         self.masked = False
 
@@ -127,6 +136,7 @@ class _Scorer:
         if self.own is None:
             criterion = self._protocol(stored.target)
         else:
+            map_tensors(self._check_ranges, stored.target)
             criterion, stored = self.own, self._as_numbers(stored)
         fields = {"y": stored.target}
         if stored.valid is not None:
@@ -145,6 +155,18 @@ class _Scorer:
                 message = f"Cannot score {path} against {sample[TARGET]}:\n{error}"
                 raise BadValueError(message) from error
         return scored
+
+    def _check_ranges(self, target: Tensor) -> Tensor:
+        """A `data_range` of 255, on values already divided by it, would add 48 dB."""
+        white = files.full_scale(target.dtype, self.max_value)
+        for name, data_range in self.ranges.items():
+            if white > 1 and data_range > LARGEST_UNIT_VALUE:
+                raise BadValueError(
+                    f"{name} has a data_range of {data_range:g}, but the files are divided by "
+                    f"{white:g} first. Leave data_range out, or keep the stored values with "
+                    "--max-value 1."
+                )
+        return target
 
     def _protocol(self, target: Any) -> Criterion:
         levels = self.max_value

@@ -5,21 +5,26 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+from srforge.dataset.sample_folders import _band_files as files_of_band
 from srforge.errors import BadFileError
 from srforge.files import is_image, list_images, pair_by_name
 
 log = logging.getLogger(__name__)
 
+TARGET, MASK, LR = "the targets", "the masks", "the inputs"
+
 Sample = dict[str, Path]
 """For each source, an image file or a folder with a file for each band."""
 
 
-def find_samples(sources: Mapping[str, str | Path], allow_missing: bool) -> dict[str, Sample]:
-    """The samples that all sources share, under the names that the first gives them."""
+def find_samples(
+    sources: Mapping[str, str | Path], allow_missing: bool
+) -> tuple[dict[str, Sample], list[str]]:
+    """The samples that all sources share, by the targets' names, and what that leaves out."""
     paths = {key: Path(source).expanduser() for key, source in sources.items()}
     first = next(iter(paths))
     if all(path.is_file() for path in paths.values()):
-        return {paths[first].stem: paths}
+        return {paths[first].stem: paths}, []
     listed = {key: _listed(path) for key, path in paths.items()}
     if len({next(iter(each.values())).is_dir() for each in listed.values()}) > 1:
         folders = next(k for k, each in listed.items() if next(iter(each.values())).is_dir())
@@ -35,24 +40,58 @@ def find_samples(sources: Mapping[str, str | Path], allow_missing: bool) -> dict
         raise BadFileError(
             f"{error}\nTo score only those that pair, add --allow-missing."
         ) from None
+    samples = {n: {key: listed[key][p] for key, p in pair.items()} for n, pair in pairs.items()}
+    omissions = []
     if left_out := len(listed[first]) - len(pairs):
-        log.warning("%d of %d targets have no partner: left out.", left_out, len(listed[first]))
-    return {name: {key: listed[key][p] for key, p in pair.items()} for name, pair in pairs.items()}
+        omissions.append(f"{left_out} of {len(listed[first])} targets have no partner: left out.")
+    if bands := _unscored_bands(samples):
+        omissions.append(f"Not predicted, and left out: the bands {', '.join(bands)}.")
+    for omission in omissions:
+        log.warning("%s", omission)
+    return samples, omissions
 
 
-def band_files(sample: Sample, target: str) -> dict[str, Sample]:
+def band_files(sample: Sample) -> dict[str, Sample]:
     """The files of each band that is predicted."""
-    bands = {
-        key: {path.stem: path for path in list_images(folder)} for key, folder in sample.items()
+    listed = {key: list_images(folder) for key, folder in sample.items()}
+    methods = [key for key in sample if key not in (TARGET, MASK, LR)]
+    return {
+        band: {key: _band_file(band, images, sample[methods[0]]) for key, images in listed.items()}
+        for band in _band_names(listed[methods[0]])
     }
-    wanted = next(files for key, files in bands.items() if key != target)
-    for key, files in bands.items():
-        if missing := [band for band in wanted if band not in files]:
+
+
+def _unscored_bands(samples: Mapping[str, Sample]) -> list[str]:
+    """The targets' bands that nothing predicts. Every prediction must have the same bands."""
+    first = next(iter(samples.values()))
+    if not first[TARGET].is_dir():
+        return []
+    scored = band_files(first)
+    folders = [f for s in samples.values() for k, f in s.items() if k not in (TARGET, MASK, LR)]
+    for folder in folders:
+        images = list_images(folder)
+        used = {_band_file(band, images, folders[0]) for band in scored}
+        if extra := [image for image in images if image not in used]:
             raise BadFileError(
-                f"{sample[key]} has no file for the predicted band {missing[0]}. "
-                "Give the bands the same names in every folder."
+                f"{extra[0]} is a band that {folders[0]} lacks, so their scores would not be "
+                "alike. Give every prediction the same bands."
             )
-    return {band: {key: files[band] for key, files in bands.items()} for band in wanted}
+    used = {files[TARGET] for files in scored.values()}
+    return _band_names([path for path in list_images(first[TARGET]) if path not in used])
+
+
+def _band_names(images: list[Path]) -> list[str]:
+    return [path.stem.removeprefix(f"{path.parent.name}_") for path in images]
+
+
+def _band_file(band: str, images: list[Path], predicted_in: Path) -> Path:
+    try:
+        return files_of_band("", band, images)[0]
+    except BadFileError:
+        raise BadFileError(
+            f"{images[0].parent} has no file, or several, for the band {band} that is predicted "
+            f"in {predicted_in}. Give each band one file, with the same name in every folder."
+        ) from None
 
 
 def _listed(source: Path) -> dict[Path, Path]:

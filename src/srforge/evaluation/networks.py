@@ -1,5 +1,6 @@
 """Score a model on a dataset, beside bicubic enlargement of the same inputs."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,15 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from srforge.data import Entry
+from srforge.data import Entry, named_tensors
 from srforge.dataset import Dataset, EvaluationBatches
 from srforge.distributed import pick_device
-from srforge.evaluation.results import BASELINE, MODEL, Evaluation, Result, View, described
+from srforge.evaluation.results import (
+    BASELINE,
+    MEAN_FRAME,
+    MODEL,
+    Evaluation,
+    Result,
+    View,
+    described,
+)
 from srforge.evaluation.views import frames_merged, view_of
 from srforge.metrics import Criterion, MetricScores
 from srforge.metrics.classification.confusion import ConfusionMetric
 from srforge.ops.color import quantize
+from srforge.ops.fill import continued
 from srforge.ops.resize import resize
+
+log = logging.getLogger(__name__)
 
 
 def score_model(
@@ -31,11 +43,12 @@ def score_model(
     """Score each sample as validation does. The model is moved to `device`, in eval mode.
 
     Where the model enlarges its first input, the bicubic enlargement of that input (of the mean
-    frame, for a stack) is scored as well.
+    frame, for a stack) is scored as well, provided that it is in the target's units.
     """
     trial = _Trial(model, dataset, criterion, postprocessing, pick_device(device))
-    results = {MODEL: Result(), BASELINE: Result()}
+    results = {MODEL: Result()}
     indices: dict[str, int] = {}
+    sums = torch.zeros(4, dtype=torch.float64)
     with torch.no_grad():
         for index, batch in enumerate(trial.batches()):
             name = str(batch.name[0]) if batch.name else f"sample {index}"
@@ -43,17 +56,35 @@ def score_model(
             indices[name] = index
             for method, entry in trial.predictions(batch).items():
                 scores = criterion(entry).detached()
-                results[method].add(name, scores if method == MODEL else trial.comparable(scores))
+                if method != MODEL:
+                    scores = trial.comparable(scores)
+                    sums += trial.sums(entry)
+                results.setdefault(method, Result()).add(name, scores)
             if progress:
                 progress(index + 1, len(dataset))
-    has_baseline = len(results[BASELINE].images) == len(indices) and len(results[BASELINE].scores)
-    if not has_baseline:
-        del results[BASELINE]
-    baseline = BASELINE if has_baseline else None
+    baseline = _fair_baseline(results, sums)
+    results = {name: results[name] for name in (MODEL, baseline) if name}
     about = described(criterion)
     # The dataset has scaled the files, so what a protocol would do to integers does not apply.
     about["description"] = re.sub(r", with integers divided by [^.]*", "", about["description"])
+    if baseline == MEAN_FRAME:
+        about["description"] += " The baseline enlarges the plain mean of the model's input frames."
+        if about["name"] == "probav":
+            about["description"] += " It is not ESA's baseline, which takes only the clearest."
     return Evaluation(about, results, title, baseline, lambda name: trial.view(indices[name]))
+
+
+def _fair_baseline(results: Mapping[str, Result], sums: Tensor) -> str | None:
+    """The baseline that scored every image, unless its `sums` show it to be in other units."""
+    name, result = list(results.items())[-1]
+    if name == MODEL or len(result.images) < len(results[MODEL].images) or not len(result.scores):
+        return None
+    # An enlargement keeps the brightness, even where it is hardly nearer than black.
+    bias, brightness, error, signal = sums.abs().tolist()
+    if bias > 0.5 * brightness and error > 0.8 * signal:
+        log.warning("There is no bicubic row: the model's input is not in its target's units.")
+        return None
+    return name
 
 
 class _Trial:
@@ -87,15 +118,28 @@ class _Trial:
 
     def predictions(self, batch: Entry) -> dict[str, Entry]:
         """The entry as the model leaves it, and as the baseline would in its place."""
-        source = batch.get(self.model.input_fields()[0])
+        field = self.model.input_fields()[0]
+        source = _without_gaps(batch.get(field), batch.get(f"{field}_mask"))
         entries = {MODEL: self.model(batch)}
         output = self.model.output_fields()[0]
         enlarged = None if self.classes else _bicubic(source, entries[MODEL][output], batch)
         if enlarged is not None:
-            entries[BASELINE] = Entry(entries[MODEL] | {output: enlarged})
+            stacked = any(frames.ndim == 5 for _, frames in named_tensors({"": source}))
+            entries[MEAN_FRAME if stacked else BASELINE] = Entry(
+                entries[MODEL] | {output: enlarged}
+            )
         for step in self.postprocessing:
             entries = {method: step(entry) for method, entry in entries.items()}
         return entries
+
+    def sums(self, entry: Entry) -> Tensor:
+        """The error, the target and the squares of both, summed over a picture's valid pixels."""
+        x, y, valid = (entry.get(self.reads.get(key, "")) for key in ("x", "y", "y_mask"))
+        if (view := view_of(y, {BASELINE: x}, valid, False)) is None:
+            return torch.zeros(4)
+        both = torch.stack([view.predictions[BASELINE] - view.target, view.target])
+        both = both if view.valid is None else both * view.valid
+        return torch.cat([both.nansum((1, 2, 3)), both.square_().nansum((1, 2, 3))])
 
     def comparable(self, scores: MetricScores) -> MetricScores:
         """Without the metrics that read what only the model gives, such as its uncertainty."""
@@ -118,6 +162,14 @@ class _Trial:
             target = target[:, :1]
         inputs = {field: batch.get(field) for field in self.model.input_fields()}
         return view_of(target, predictions, made.get(reads.get("y_mask", "")), self.classes, inputs)
+
+
+def _without_gaps(source: Any, valid: Any) -> Any:
+    """The zeros that stand for no-data would give the baseline dark fringes."""
+    if isinstance(source, Mapping) and isinstance(valid, Mapping):
+        return {band: _without_gaps(each, valid.get(band)) for band, each in source.items()}
+    fits = isinstance(source, Tensor) and isinstance(valid, Tensor) and valid.shape == source.shape
+    return continued(source, valid != 0) if fits and source.ndim == 4 else source
 
 
 def _bicubic(source: Any, output: Any, batch: Entry) -> Any:

@@ -46,9 +46,10 @@ def write_report(
         facts=facts,
         curves=curves(history, kept_epoch, baseline),
         kept_epoch=kept_epoch,
+        baseline=first and first.baseline,
         sections=[_section(_shortened(evaluation)) for evaluation in listed],
     )
-    with tables.writing(path) as temporary:
+    with tables.writing(path, tables.HTML) as temporary:
         temporary.write_bytes(page.encode(errors="backslashreplace"))
 
 

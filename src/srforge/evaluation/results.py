@@ -8,14 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from srforge.metrics import Criterion, MetricScores
+from srforge.metrics import Criterion, Metric, MetricScores
 from srforge.metrics.metric_entry import MetricEntry
 from srforge.metrics.protocols import ScoringProtocol
 
 Values = dict[str, float | None]
 """Scores under `metric` and `metric.band`. None stands where nothing was valid to score."""
 
-MODEL, BASELINE = "model", "bicubic"
+MODEL, BASELINE, MEAN_FRAME = "model", "bicubic", "bicubic of mean frame"
+
+_TELLING_OPTIONS = ("luma", "crop_border", "data_range", "scale")
 
 
 class Result:
@@ -113,7 +115,15 @@ def described(criterion: Criterion, remark: str = "") -> dict[str, Any]:
     if isinstance(criterion, ScoringProtocol):
         return criterion.describe()
     names = list(dict.fromkeys(metric.name for metric in criterion.metrics()))
-    return {"name": None, "metrics": names, "description": f"{', '.join(names)}{remark}."}
+    stated = dict.fromkeys(map(_with_settings, criterion.metrics()))
+    return {"name": None, "metrics": names, "description": f"{', '.join(stated)}{remark}."}
+
+
+def _with_settings(metric: Metric) -> str:
+    """Its name, and the options by which two people's figures for it most often differ."""
+    options = {key: getattr(metric, key, None) for key in _TELLING_OPTIONS}
+    given = [f"{key} {v}" for key, v in options.items() if v and isinstance(v, str | int | float)]
+    return f"{metric.name} ({', '.join(given)})" if given else metric.name
 
 
 def _values(scores: MetricScores) -> Values:

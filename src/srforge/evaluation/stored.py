@@ -9,11 +9,11 @@ from torch import Tensor
 
 from srforge import files
 from srforge.errors import BadFileError
-from srforge.evaluation.listing import Sample, band_files
+from srforge.evaluation.listing import LR, MASK, TARGET, Sample, band_files
 from srforge.evaluation.results import BASELINE
+from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
+from srforge.ops.fill import continued
 from srforge.ops.resize import resize
-
-TARGET, MASK, LR = "the targets", "the masks", "the inputs"
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def read_sample(sample: Sample, kind: files.Kind, scale: int | None) -> Stored:
     """Decode each file once. An input becomes the prediction of the bicubic baseline."""
     if not sample[TARGET].is_dir():
         return _read(sample, kind, scale)
-    bands = {band: _read(each, kind, scale) for band, each in band_files(sample, TARGET).items()}
+    bands = {band: _read(each, kind, scale) for band, each in band_files(sample).items()}
     valid = None
     if any(each.valid is not None for each in bands.values()):
         valid = {
@@ -66,7 +66,9 @@ def _read(sample: Mapping[str, Any], kind: files.Kind, scale: int | None) -> Sto
         source = files.read_image(path, kind)
         pixels = _colour(source)
         if key == LR:
-            key, pixels = BASELINE, _enlarged(pixels, scale or target.shape[1] // pixels.shape[1])
+            key, pixels = BASELINE, _enlarged(source, scale or target.shape[1] // pixels.shape[1])
+        if kind == "image":
+            _check_units(source, raster)
         if source.info.photograph and raster.info.photograph and len(pixels) != len(target):
             pixels = files.to_grey(pixels) if len(target) == 1 else pixels.expand(3, -1, -1)
         predictions[key] = pixels[None]
@@ -77,8 +79,28 @@ def _colour(raster: files.Raster) -> Tensor:
     return files.split_alpha(raster.pixels, raster.info)[0]
 
 
-def _enlarged(pixels: Tensor, scale: int) -> Tensor:
-    """As `srforge predict bicubic` saves it: 8 bits are rounded after each axis, others once."""
-    if pixels.dtype == torch.uint8:
-        return resize(pixels, max(scale, 1))
-    return files.to_stored(resize(files.to_float(pixels), max(scale, 1)), pixels.dtype)
+def _check_units(prediction: files.Raster, target: files.Raster) -> None:
+    """Floats from 0 to 255, or to 10000, would be scored as if nearly all of them were white."""
+    pixels = prediction.pixels
+    if not pixels.is_floating_point() or files.full_scale(target.info.dtype) == 1:
+        return
+    large = pixels > LARGEST_UNIT_VALUE
+    for valid in prediction.valid(), target.valid():
+        if valid is not None and valid.shape == large.shape:
+            large &= valid
+    if large.sum() > large.numel() / 100:
+        raise BadFileError(
+            f"{prediction.info.path} holds floats far above 1, but floats are scored with white "
+            f"as 1 against the integers of {target.info.path}. Save it in the target's type, or "
+            "divide it by the value of white."
+        )
+
+
+def _enlarged(source: files.Raster, scale: int) -> Tensor:
+    """As `srforge predict bicubic` does: 8 bits are rounded after each axis, others once."""
+    pixels, valid = _colour(source), source.valid()
+    image = files.to_float(pixels)
+    if valid is not None:
+        image = continued(image, valid[: len(image)].expand_as(image))
+    levels = 255 if pixels.dtype == torch.uint8 else None
+    return files.to_stored(resize(image, max(scale, 1), levels=levels), pixels.dtype)

@@ -17,14 +17,20 @@ from srforge.tracking import strict_json
 
 Evaluations = Evaluation | Sequence[Evaluation]
 
+CSV, HTML = (".csv",), (".html", ".htm")
+
 
 def figure(metric: str, value: float | None, sign: str = "") -> str:
     """A score with the digits that papers give it."""
     if value is None:
         return "n/a"
+    if math.isnan(value):
+        return "nan"
     if "PSNR" in metric:
         return f"{value:{sign}.3f}"
-    return f"{value:{sign}.3e}" if 0 < abs(value) < 1e-3 and not sign else f"{value:{sign}.4f}"
+    # Differences keep to four places unless those would show nothing.
+    small = 0 < abs(value) < (5e-5 if sign else 1e-3)
+    return f"{value:{sign}.3e}" if small else f"{value:{sign}.4f}"
 
 
 def summary_table(evaluation: Evaluation) -> Table:
@@ -103,7 +109,7 @@ def verdicts(evaluation: Evaluation) -> list[tuple[bool, str]]:
         if (each.reference, each.metric) != (evaluation.baseline, metric):
             continue
         ours, base = (evaluation.results[n].summary[metric] for n in (each.method, each.reference))
-        if ours is None or base is None:
+        if ours is None or base is None or math.isnan(base):
             continue
         wins = entry.sign * ours < entry.sign * base
         subject = "The model" if each.method == MODEL else each.method
@@ -151,7 +157,7 @@ def write_csv(evaluations: Evaluations, path: str | Path) -> None:
     """A row for each method and image, at full precision."""
     results = _results(several(evaluations))
     columns = list({key: None for r in results.values() for key in r.summary})
-    with writing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
+    with writing(path, CSV) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file)
         rows.writerow(["method", "image", *map(_cell, columns)])
         for method, result in results.items():
@@ -163,10 +169,21 @@ def several(evaluations: Evaluations) -> list[Evaluation]:
     return [evaluations] if isinstance(evaluations, Evaluation) else list(evaluations)
 
 
-@contextmanager
-def writing(path: str | Path) -> Iterator[Path]:
-    """Replace a file whole, making its folder if need be."""
+def checked_destination(path: str | Path, suffixes: Sequence[str]) -> Path:
+    """Refuse to replace anything but a file of the same kind, such as an image that was scored."""
     path = Path(path).expanduser()
+    if path.is_dir() or (path.exists() and path.suffix.lower() not in suffixes):
+        raise BadFileError(
+            f"{path} exists and is not a {suffixes[0]} file, so it will not be replaced. "
+            f"Name a file such as scores{suffixes[0]}."
+        )
+    return path
+
+
+@contextmanager
+def writing(path: str | Path, suffixes: Sequence[str]) -> Iterator[Path]:
+    """Replace a file whole, making its folder if need be."""
+    path = checked_destination(path, suffixes)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:
