@@ -156,3 +156,43 @@ def test_a_score_that_cannot_be_saved_is_still_printed(srforge, tmp_path):
     assert status == 2
     assert "1.0000" in out
     assert "Cannot write" in errors
+
+
+@pytest.mark.parametrize(
+    "options",
+    [("--csv", "hr/a.png"), ("--report", "near/a.png"), ("--csv", "."), ("--csv=x", "--report=x")],
+)
+def test_scores_replace_no_other_file(srforge, folders, options):  # noqa: F811
+    folders("a")
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    assert srforge("score", "near", "--target", "hr", *options)[:2] == (2, "")
+    assert before == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    for _ in range(2):
+        assert srforge("score", "near", "--target", "hr", "--csv", "again.csv")[0] == 0
+
+
+def test_test_builds_no_foreign_code_without_trust(srforge, project):
+    config = project("optimizer: {_target: torch.optim.Adam}\n")
+    srforge("train", config, "dataset.test=${ref:dataset.validation}", "--out", "run")
+    # Modules in the run's folder are not looked at, even under a library's name.
+    for module in "torch", "their_loss":
+        Path(f"run/{module}.py").write_text(
+            "from srforge.metrics import L1\nopen('imported', 'w').close()\n"
+        )
+    assert srforge("test", "run")[0] == 0
+    Path("run/torch.py").unlink()
+
+    saved = Path("run/config.yaml").read_text()
+    for old, new in [
+        ("_target: L1", "_target: srforge.metrics.regression.torch.load"),
+        ("seed: 0", "seed: {_target: their_loss.L1}"),
+        ("seed: 0", "seed: '${ref:model}.share_memory()'"),
+        ("_target: L1", "_target: their_loss.L1"),
+    ]:
+        assert old in saved
+        Path("run/config.yaml").write_text(saved.replace(old, new))
+        status, _, errors = srforge("test", "run")
+        assert (status, Path("imported").exists()) == (2, False)
+        assert "srforge test run --trust" in errors
+    assert srforge("test", "run", "--trust")[0] == 0
+    assert Path("imported").exists()

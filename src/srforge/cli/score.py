@@ -12,6 +12,7 @@ from cyclopts import Parameter
 
 from srforge.cli.progress import progress_bar
 from srforge.cli.train import Overrides
+from srforge.errors import BadValueError
 
 if TYPE_CHECKING:
     from srforge.evaluation import Evaluation
@@ -66,6 +67,7 @@ def score(
     """
     from srforge import evaluation
 
+    _check_outputs(csv, report)
     criterion = None
     if metrics is not None:
         from srforge.experiment import build_metrics
@@ -95,6 +97,7 @@ def test(
     json: bool = False,
     csv: Path | None = None,
     report: Path | None = None,
+    trust: bool = False,
 ) -> None:
     """Score a run's best model on its test sets, beside bicubic.
 
@@ -105,12 +108,25 @@ def test(
         json: Print every score as JSON instead.
         csv: Write each image's scores to this file.
         report: Write an HTML report to this file.
+        trust: Let the run's config import and run code that is not SR-Forge's own.
     """
     from srforge import experiment
 
+    _check_outputs(csv, report)
     with progress_bar("Testing") as progress:
-        scored = experiment.evaluate_run(run, overrides, progress)
+        scored = experiment.evaluate_run(run, overrides, progress, trust)
     _deliver(scored, f"Test of {run}", format, json, csv, report, per_image=True)
+
+
+def _check_outputs(csv: Path | None, report: Path | None) -> None:
+    """Before the work, which may be long."""
+    from srforge.evaluation.tables import CSV, HTML, checked_destination
+
+    if csv is not None and csv == report:
+        raise BadValueError(f"The CSV and the report cannot both be {csv}. Name two files.")
+    for path, suffixes in (csv, CSV), (report, HTML):
+        if path is not None:
+            checked_destination(path, suffixes)
 
 
 def _deliver(
