@@ -1,8 +1,10 @@
+import signal
+
 import numpy as np
 import pytest
 import torch
 
-from srforge import files, models
+from srforge import experiment, files, models
 from srforge.errors import UserError
 from srforge.inference import Predictor, geotiff, predict
 from srforge.ops.resize import resize
@@ -104,3 +106,17 @@ def test_a_cut_off_scene_and_a_format_without_coordinates_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"Cannot read .*a\.tif"):
         predict(bicubic(), source, tmp_path / "b.tif")
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_sigterm_leaves_no_partial_file(tmp_path):
+    def terminate(done, total):
+        assert list((tmp_path / "out").iterdir())
+        assert callable(signal.getsignal(signal.SIGTERM))
+        signal.raise_signal(signal.SIGTERM)
+
+    source = scene(tmp_path / "a.tif", np.ones((1, 40, 50), "uint16"))
+    with pytest.raises(SystemExit):
+        experiment.predict(
+            "bicubic", source, tmp_path / "out", scale=2, tile=16, progress=terminate
+        )
+    assert not list((tmp_path / "out").iterdir())

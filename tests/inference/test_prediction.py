@@ -135,3 +135,25 @@ def test_colliding_names_and_wrong_bands_are_refused(tmp_path):
         predict(on_cpu(models.Compact(2)), tmp_path / "in", tmp_path / "out")
     with pytest.raises(UserError, match=r"a\.tif has 5 channel"):
         predict(on_cpu(models.Compact(2)), tmp_path / "in/a.tif", tmp_path / "out")
+
+
+def test_a_trained_range_holds_for_other_types_or_is_refused(tmp_path):
+    class Square(torch.nn.Module):
+        def forward(self, image):
+            return image**2
+
+    scaling = {"image": {"kind": "image", "dtype": "uint16", "max_value": 10000}}
+    predictor, path = on_cpu(Square(), scaling), tmp_path / "a.tif"
+    for dtype, value in (torch.int16, 5000), (torch.int32, 5000), (torch.float32, 0.5):
+        files.write_image(path, torch.full((1, 4, 4), value, dtype=dtype))
+        (result,) = predict(predictor, path, tmp_path / "out")
+        assert_holds(result, torch.full((1, 4, 4), value / 2).to(dtype))
+    files.write_image(path, torch.full((1, 4, 4), 5000.0))
+    with pytest.raises(UserError, match="floats divided by 10000"):
+        predict(predictor, path, tmp_path / "out")
+
+
+def test_a_format_that_cannot_be_written_is_not_taken_for_a_folder(tmp_path):
+    saved(tmp_path / "a.png")
+    with pytest.raises(UserError, match=r"one of \.png"):
+        predict(on_cpu(models.Bicubic(2)), tmp_path / "a.png", tmp_path / "large.gif")

@@ -12,6 +12,7 @@ from srforge.experiment.model_file import load_model
 from srforge.inference import Predictor
 from srforge.inference.samples import Source
 from srforge.models import Bicubic, Pretrained
+from srforge.training.signals import sigterm_as_exit
 
 
 def load_predictor(
@@ -65,7 +66,8 @@ def predict(
     predictor = load_predictor(
         model, scale=scale, tile=tile, self_ensemble=self_ensemble, device=device, trust=trust
     )
-    return inference.predict(predictor, source, destination, progress)
+    with sigterm_as_exit():  # So that a job's time limit leaves no partial file behind.
+        return inference.predict(predictor, source, destination, progress)
 
 
 def export(

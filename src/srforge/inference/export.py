@@ -36,7 +36,9 @@ def export_onnx(model: Predictor | nn.Module, path: str | Path, frames: int = 8)
     """
     for library in "onnx", "onnxscript", "onnxruntime":
         require(library, "Exporting to ONNX")
-    path = Path(path)
+    if not isinstance(frames, int) or frames < 1:
+        raise BadValueError(f"frames must be a whole number of at least 1, not {frames!r}.")
+    path = Path(path).expanduser()
     if path.suffix.lower() != ".onnx":
         raise BadFileError(f"Cannot export to {path}: its name must end in .onnx.")
     predictor = model if isinstance(model, Predictor) else Predictor(model, device="cpu")

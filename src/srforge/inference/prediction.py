@@ -1,6 +1,7 @@
 """From files to files."""
 
 import copy
+import mimetypes
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from srforge.errors import BadFileError
-from srforge.files import is_image
+from srforge.files import SUFFIXES, is_image
 from srforge.inference.predictor import Predictor
 from srforge.inference.result_file import ResultFile
 from srforge.inference.samples import Files, Source, find_samples
@@ -90,6 +91,11 @@ class _Names:
         self._is_file = single and is_image(destination) and not destination.is_dir()
         inputs = [p for sample in samples.values() for frames in sample.values() for p in frames]
         self._inputs = {_identity(path) for path in inputs} - {None}
+        kind = mimetypes.guess_type(destination.name)[0] or ""
+        if kind.startswith("image/") and not (is_image(destination) or destination.is_dir()):
+            raise BadFileError(
+                f"Cannot write {destination}. Name a folder, or one of {', '.join(SUFFIXES)}."
+            )
         if self._is_file:
             self._checked(destination)
         elif destination.is_file() or (is_image(destination) and not destination.is_dir()):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from srforge import files
 from srforge.data import Entry
@@ -17,9 +16,9 @@ from srforge.errors import BadFileError
 from srforge.inference.geotiff import open_georeferenced, read_window
 from srforge.inference.samples import Files
 from srforge.inference.tiling import Window
+from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
+from srforge.ops.fill import FILL_PIXELS, continued
 from srforge.transform.geometry import Grid
-
-FILL_PIXELS = 6
 
 
 class Layer:
@@ -32,10 +31,27 @@ class Layer:
         windowed = self.geo and self.kind == "image" and self.geo.colorinterp[0].name != "palette"
         self._pixels = None if windowed else files.read_image(path, self.kind).pixels
         self.channels = files.matched_channels(self.info, how.get("channels") or self.info.channels)
-        # A range such as 10000 belongs to the type it was given for: 8-bit files still span 255.
         self.as_trained = how.get("dtype") in (None, str(self.info.dtype).removeprefix("torch."))
-        self.max_value = how.get("max_value") if self.as_trained else None
+        self.max_value = how.get("max_value") if self.as_trained or self._same_range() else None
         self.ratio = 1
+
+    def _same_range(self) -> bool:
+        """A range such as 10000 holds for any wide integers, but 8-bit files still span 255."""
+        trained = getattr(torch, self.how["dtype"])
+        wide = all(t.itemsize > 1 and not t.is_floating_point for t in (trained, self.info.dtype))
+        return wide and self.how.get("max_value") != files.full_scale(trained)
+
+    def _check_units(self, image: Tensor) -> None:
+        """Refuse values that nothing has scaled, for a model that learnt on scaled ones."""
+        white = self.how.get("max_value") or 1
+        if self.as_trained or white == 1 or files.full_scale(self.info.dtype, self.max_value) > 1:
+            return
+        if (image > LARGEST_UNIT_VALUE).sum() > image.numel() / 100:
+            raise BadFileError(
+                f"{self.info.path} holds values far above 1, but the model was trained on "
+                f"{self.how['dtype']} files divided by {white:g}. Save it as {self.how['dtype']}, "
+                f"or as floats divided by {white:g}."
+            )
 
     def stored(self, window: Window) -> Tensor:
         """The file's own values `[C, H, W]`."""
@@ -63,19 +79,12 @@ class Layer:
             values = values.masked_fill(~valid, 0)
             # A model that was trained or validated on zeros there must get them again.
             if self.kind == "image" and not self.how.get("nodata", "kind" in self.how):
-                values = _continued(values, valid)
+                values = continued(values, valid)
         values = values[:, *inner.slices(window.height * self.ratio, window.width * self.ratio)]
         if self.kind == "labels":
             return files.to_labels(values, self.how.get("label_map"))
+        self._check_units(values)
         return files.match_channels(values, self.channels, self.info)
-
-
-def _continued(image: Tensor, valid: Tensor) -> Tensor:
-    """Grow the valid area by the means of neighbours, so that its edge is not drawn towards 0."""
-    for _ in range(FILL_PIXELS if valid.any() else 0):
-        share, total = (functional.avg_pool2d(t, 3, 1, 1) for t in (valid.float(), image))
-        image, valid = torch.where(valid | (share == 0), image, total / share), share > 0
-    return image
 
 
 class Scene:
