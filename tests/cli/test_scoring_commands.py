@@ -146,6 +146,8 @@ def test_test_takes_named_sets_and_the_best_epoch(srforge, project):
     assert "<h2>Two</h2>" in Path("test.html").read_text()
     assert before == {path: path.read_bytes() for path in Path("run").iterdir() if path.is_file()}
     assert "has no dataset.test" in srforge("test", "run", "dataset.test=null")[2]
+    Path("run/summary.json").write_text("{")
+    assert "does not name the best epoch" in srforge("test", "run")[2]
     assert "is not a run" in srforge("test", "data")[2]
 
 

@@ -177,3 +177,29 @@ def test_no_band_drops_out_unnoticed(tmp_path, monkeypatch, caplog):
     write_image("theirs/t/B03.tif", image)
     with pytest.raises(UserError, match=r"B8A\.tif is a band that ours.s lacks"):
         score(["ours", "theirs"], "hr")
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "options", "max_value"),
+    [
+        ([0, 0, 2], torch.uint8, {"protocol": "binary"}, 2),
+        ([0, 0, 255], torch.uint16, {"protocol": "binary"}, 255),
+        ([0, 1, 255], torch.uint8, {"protocol": "binary"}, 255),
+        ([0, 0, 1], torch.uint8, {"metrics": [F1Score(), L1()]}, 1),
+    ],
+)
+def test_a_map_that_would_be_misread_is_refused(tmp_path, values, dtype, options, max_value):
+    path = tmp_path / "a.png"
+    write_image(path, torch.tensor([values], dtype=dtype))
+    with pytest.raises(UserError, match=r"a\.png .*--max-value"):
+        score(path, path, **options)
+    (result,) = score(path, path, **options, max_value=max_value).results.values()
+    assert result.summary["F1Score"] == pytest.approx(1)
+
+
+def test_masked_labels_and_faint_predictions_are_scored(tmp_path):
+    for name, values in {"y": [0, 1, 1, 255], "x": [0, 9, 90, 0], "m": [1, 1, 1, 0]}.items():
+        write_image(tmp_path / f"{name}.png", torch.tensor([values], dtype=torch.uint8))
+    x, y, mask = (tmp_path / f"{name}.png" for name in "xym")
+    results = score([x, y], y, mask=mask, protocol="binary").results.values()
+    assert [result.summary["Recall"] for result in results] == pytest.approx([0, 1])

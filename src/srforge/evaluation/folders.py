@@ -13,6 +13,7 @@ from srforge import files
 from srforge.data import map_tensors
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadValueError, UserError
+from srforge.evaluation.label_maps import check_survives_scaling, check_yes_or_no
 from srforge.evaluation.listing import LR, MASK, TARGET, Sample, find_samples
 from srforge.evaluation.results import BASELINE, Evaluation, Result, View, described
 from srforge.evaluation.stored import Stored, read_sample
@@ -99,6 +100,7 @@ class _Scorer:
             self.own = metrics if isinstance(metrics, Criterion) else LossCombiner(list(metrics))
         members = (self.own or named_protocol(self.name, scale, max_value)).metrics()
         self.classes = all(isinstance(metric, ConfusionMetric) for metric in members)
+        self.counts = any(isinstance(metric, ConfusionMetric) for metric in members)
         self.unmasked = [m.name for m in members if "y_mask" not in m.binding.parameters.names]
         self.ranges = {m.name: getattr(m, "data_range", None) or 1 for m in members}
         self.protocols: dict[int | None, Criterion] = {}
@@ -129,7 +131,15 @@ class _Scorer:
         return view_of(stored.target, stored.predictions, stored.valid, self.classes)
 
     def _read(self, sample: Sample) -> Stored:
-        return read_sample(sample, "labels" if self.classes else "image", self.scale)
+        stored = read_sample(sample, "labels" if self.classes else "image", self.scale)
+        if self.counts and not self.max_value and isinstance(stored.target, Tensor):
+            for key, labels in {TARGET: stored.target, **stored.predictions}.items():
+                path = sample.get(key) or sample[LR]
+                if self.classes:
+                    check_yes_or_no(labels, stored.valid, path, key == TARGET)
+                else:
+                    check_survives_scaling(labels, path)
+        return stored
 
     @torch.no_grad()
     def _score(self, sample: Sample, stored: Stored) -> dict[str, MetricScores]:

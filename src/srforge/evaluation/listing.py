@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from srforge.dataset.sample_folders import _band_files as files_of_band
+from srforge.dataset.sample_folders import band_files as files_of_band
 from srforge.errors import BadFileError
 from srforge.files import is_image, list_images, pair_by_name
 

@@ -45,7 +45,7 @@ def evaluate_run(
             "  'dataset.test={_target: ImageFolders, params: {folders: {hr: FOLDER}, scale: 2}}'"
         )
     with experiment.locating():
-        _restore_best(experiment, json.loads((run / SUMMARY).read_bytes()))
+        _restore_best(experiment, _summary(run / SUMMARY))
         for path in paths:
             for metric in experiment.criteria()[1].metrics():
                 refuse_unmasked(metric, experiment, path)
@@ -77,6 +77,13 @@ def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | Non
         path.unlink(missing_ok=True)
         return None
     return path
+
+
+def _summary(path: Path) -> dict[str, Any]:
+    try:
+        return {"best_epoch": json.loads(path.read_bytes())["best_epoch"]}
+    except (ValueError, LookupError, TypeError) as error:
+        raise BadFileError(f"{path} does not name the best epoch. Copy the run again.") from error
 
 
 def _restore_best(experiment: Experiment, summary: Mapping[str, Any]) -> None:
