@@ -198,3 +198,14 @@ def test_test_builds_no_foreign_code_without_trust(srforge, project):
         assert "srforge test run --trust" in errors
     assert srforge("test", "run", "--trust")[0] == 0
     assert Path("imported").exists()
+
+
+def test_a_test_set_that_is_prepared_otherwise_is_pointed_out(srforge, project):
+    step = "{_target: Multiply, params: {value: 0.9}, io: {inputs: {image: lr}}}"
+    prepared = f"lr: data/lr}}, max_value: 250, transforms: [{step}]}}"
+    config = project(replace={"lr: data/lr}}": prepared})
+    status, _, errors = srforge("train", config, "--out", "run")
+    assert status == 0, errors
+    assert srforge("test", "run", "dataset.test=${ref:dataset.validation}")[::2] == (0, "")
+    plain = "dataset.test={_target: ImageFolders, params: {folders: {hr: data/hr}, scale: 2}}"
+    assert "lacks the transform Multiply and max_value: 250" in srforge("test", "run", plain)[2]

@@ -50,6 +50,16 @@ def test_the_default_tile_is_within_a_grey_level(network):
     assert_close(tiled, model(image=image), atol=1 / 255, rtol=0)
 
 
+def test_a_deep_rrdbnet_is_blended_within_a_grey_level():
+    model, image = models.RRDBNet(2, features=4, blocks=23, growth=2), torch.rand(1, 3, 3, 600)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, a=1)
+    whole = model(image)
+    assert whole.std() > 0.1
+    assert_close(Predictor(model, device="cpu")(image), whole, atol=1 / 255, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("build", "fields"),
     [

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from srforge.config.source import KeyPath
+from srforge.config.source import KeyPath, dotted
+from srforge.dataset import Dataset
 from srforge.errors import BadFileError, BadValueError, UserError
 from srforge.evaluation import Evaluation, score_model, write_report
 from srforge.experiment.assembly import Experiment
 from srforge.experiment.no_data import refuse_unmasked
 from srforge.experiment.saved_config import CONFIG
 from srforge.experiment.trust import UntrustedExperiment
-from srforge.files.weights import load_weights
+from srforge.experiment.units import transforms_of
+from srforge.files.weights import load_weights, model_file, read_description
 from srforge.metrics import LossScheduler
 from srforge.tracking import read_history
 from srforge.training.hooks.saver import SUMMARY
@@ -46,7 +48,9 @@ def evaluate_run(
         )
     with experiment.locating():
         _restore_best(experiment, _summary(run / SUMMARY))
+        description = read_description(model_file(run))
         for path in paths:
+            _warn_if_prepared_otherwise(experiment, path, description)
             for metric in experiment.criteria()[1].metrics():
                 refuse_unmasked(metric, experiment, path)
         return [_scored(experiment, path, progress) for path in paths]
@@ -77,6 +81,31 @@ def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | Non
         path.unlink(missing_ok=True)
         return None
     return path
+
+
+def _warn_if_prepared_otherwise(
+    experiment: Experiment, path: KeyPath, description: Mapping[str, Any]
+) -> None:
+    """A test set that is given later easily lacks a step or a range that the model is used to."""
+    dataset, lacking = experiment.dataset(path), []
+    if "prediction_transforms" not in experiment.tree:
+        # Model files add copies of their own, to give each input one name.
+        present = {"CopyFields", *(type(step).__name__ for step in transforms_of(dataset))}
+        used = (node["_target"].rpartition(".")[2] for node in description.get("transforms", ()))
+        lacking += [f"the transform {name}" for name in used if name not in present]
+    for field, how in dataset.scaling().items() if isinstance(dataset, Dataset) else ():
+        then = description.get("scaling", {}).get(field, {})
+        if then.get("dtype") == how["dtype"] and then.get("max_value") not in (
+            None,
+            how["max_value"],
+        ):
+            lacking.append(f"max_value: {then['max_value']}")
+    if lacking:
+        log.warning(
+            "%s lacks %s, with which the model was validated. Its scores may mislead.",
+            dotted(path),
+            " and ".join(dict.fromkeys(lacking)),
+        )
 
 
 def _summary(path: Path) -> dict[str, Any]:
