@@ -64,6 +64,11 @@ class FidelityMetric(Metric):
             inner = (..., slice(border, -border), slice(border, -border))
             x, y, mask = x[inner], y[inner], None if mask is None else mask[inner]
         if self.luma and x.ndim > 3:
+            if x.ndim > 4 and x.shape[-3] == 3:
+                raise BadValueError(
+                    f"{self.name} cannot tell colours from frames in shape {list(x.shape)}. For "
+                    "luma, fold the frames into the batch: [B · T, 3, H, W]."
+                ).at(self, "params.luma")
             rounded = self.luma == "matlab"
             try:
                 x, y = (color.luma(image, data_range, rounded, axis=1) for image in (x, y))

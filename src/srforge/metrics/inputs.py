@@ -41,8 +41,10 @@ def join_bands(split: dict[str, dict[str, Any]], banded: list[str]) -> dict[str,
     return first | {name: {band: each[name] for band, each in split.items()} for name in banded}
 
 
-def prepare(inputs: dict[str, Any], labels: Collection[str], hide_all: bool) -> dict[str, Any]:
-    """Promote the tensors to their working type, and hide what lies under a zero mask.
+def prepare(
+    inputs: dict[str, Any], labels: Collection[str], fill: float, hide_all: bool
+) -> dict[str, Any]:
+    """Promote the tensors to their working type, and put `fill` under a zero mask.
 
     Without `hide_all`, only values that would poison `mask · error` are replaced, since a metric
     that applies its own mask may have a use for the rest. A boolean mask is left as it is with
@@ -50,7 +52,9 @@ def prepare(inputs: dict[str, Any], labels: Collection[str], hide_all: bool) -> 
     """
     mask = inputs.get(MASK)
     tensors = {n: v for n, v in inputs.items() if isinstance(v, Tensor) and n != MASK}
-    numbers = [value for name, value in tensors.items() if name not in labels]
+    numbers = [
+        value for name, value in tensors.items() if name not in labels and not value.is_complex()
+    ]
     dtype = working_dtype(*numbers) if numbers else torch.float32
     prepared = dict(inputs)
     for name, value in tensors.items():
@@ -59,7 +63,7 @@ def prepare(inputs: dict[str, Any], labels: Collection[str], hide_all: bool) -> 
         covering = None if mask is None else _mask_for_input(mask, value)
         if covering is not None and not hide_all:
             covering = covering.bool() | (value.abs() < _LARGEST_HARMLESS)
-        prepared[name] = blank(value, covering)
+        prepared[name] = blank(value, covering, fill if hide_all and name not in labels else 0)
     if mask is not None and not (hide_all and mask.dtype == torch.bool):
         prepared[MASK] = weights(mask, dtype)
     return prepared

@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from srforge.data import Bindable, Binding, Entry, map_tensors, named_tensors
+from srforge.data import Bindable, Binding, Entry, named_tensors
 from srforge.errors import BadTypeError, BadValueError, did_you_mean, one_of
 from srforge.metrics.checks import Check
 from srforge.metrics.criterion import Criterion, fields_of_call
@@ -16,18 +16,10 @@ from srforge.metrics.masks import check_weights, fit_mask, mask_for_map, sum_and
 from srforge.metrics.memo import Memo, SharedFields, once
 from srforge.metrics.metric_entry import POOLED_RULES, MetricEntry, mean_of_parts
 from srforge.metrics.scores import MetricScores
+from srforge.metrics.stages import Measurement, note_support, run_stages
 from srforge.metrics.traits import MASK, Inputs, Traits, constructor_options
-from srforge.ops.masking import blank, valid_count, weigh
+from srforge.ops.masking import valid_count, weigh
 from srforge.ops.precision import divide_or_zero, working_dtype
-
-
-class Measurement(NamedTuple):
-    """A metric's result for one band of one batch."""
-
-    raw: Any
-    support: Tensor | None = None
-    """`[B]`: 0 for each sample with nothing valid to score, whose `raw` is then 0 too."""
-    checks: tuple[Check, ...] = ()
 
 
 def _not_written(self: "Metric", *args: Any, **kwargs: Any) -> Any:
@@ -60,6 +52,10 @@ class Metric(Bindable, Criterion):
     declares_inputs: ClassVar[bool] = False
     """Whether instances call `declare_inputs`, so that the scoring method may take `**inputs`."""
     traits: ClassVar[Traits]
+    masked_value: float = 0.5
+    """What `pointwise` sees under a zero mask: harmless to a logarithm or a quotient."""
+    scales_integers: bool = False
+    """Whether integer images are divided by their type's maximum before they are scored."""
     preparation: Any = None
     """What a protocol does to the inputs first. It returns them, and checks on their values."""
 
@@ -120,12 +116,15 @@ class Metric(Bindable, Criterion):
 
     def reduce(self, score_map: Tensor, mask: Tensor | None = None) -> Tensor:
         """Apply the mask and `reduction` to a map."""
+        mask = mask_for_map(mask, score_map, self._name)
         if self.reduction == "none":
-            mask = mask_for_map(mask, score_map, self._name)
+            note_support(None if mask is None else valid_count(mask, mask), decisive=False)
             return weigh(score_map.to(working_dtype(score_map)), mask)
         if mask is None and self.reduction == "mean" and score_map.ndim > 1:
+            note_support(None, decisive=False)
             return score_map.mean(tuple(range(1, score_map.ndim)), dtype=working_dtype(score_map))
-        parts = sum_and_count(score_map, mask_for_map(mask, score_map, self._name))
+        parts = sum_and_count(score_map, mask)
+        note_support(parts["count"], decisive=False)
         return parts["sum"] if self.reduction == "sum" else divide_or_zero(*parts.values())
 
     def finalize(self, raw: Any) -> Any:
@@ -143,13 +142,18 @@ class Metric(Bindable, Criterion):
                 ).at(self, "io")
         else:
             x = self._first_tensor(inputs)
+        if not x.ndim or not x.numel():
+            raise BadValueError(
+                f"{self._name} needs a batch, [B, ...], with at least one value, but got shape "
+                f"{list(x.shape)}."
+            ).at(self, "io")
         mask = inputs.get(MASK)
         if mask is None:
             return inputs
         return inputs | {MASK: fit_mask(mask, x.shape, self._name)}
 
     def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
-        """Checks on the range of the inputs, in which masked values are 0: see `check_range`."""
+        """Checks on the range of the inputs, with masked values replaced: see `check_range`."""
         return ()
 
     def gather_bands(self, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -196,7 +200,7 @@ class Metric(Bindable, Criterion):
 
     def score_by_stages(self, inputs: dict[str, Any]) -> Measurement:
         """The result of `pointwise` or `calculate_score` for settled tensors."""
-        return self._run_stages(prepare(inputs, self.labels, not self.traits.calculate_score))
+        return run_stages(self, self._prepared(inputs))
 
     def _entry(self, inputs: dict[str, Any], memo: Memo) -> MetricEntry:
         banded = [
@@ -246,48 +250,15 @@ class Metric(Bindable, Criterion):
         if self.traits.measure:
             result = self.measure(**join_bands(split, banded))
         else:
-            hide_all = not self.traits.calculate_score
-            prepared = {band: prepare(each, self.labels, hide_all) for band, each in split.items()}
-            result = self._run_stages(join_bands(prepared, banded))
+            prepared = {band: self._prepared(each) for band, each in split.items()}
+            result = run_stages(self, join_bands(prepared, banded))
         checks = result.checks
         for _, mask in named_tensors({MASK: inputs.get(MASK)}):
             checks += check_weights(mask, self._name) if mask.is_floating_point() else ()
         return result._replace(checks=checks)
 
-    def _run_stages(self, inputs: dict[str, Any]) -> Measurement:
-        """Call the methods that the class writes, on prepared inputs."""
-        checks = self.check_values(inputs)
-        masks = [mask for _, mask in named_tensors({MASK: inputs.get(MASK)})]
-        if self.traits.calculate_score:
-            raw = self._checked(self.calculate_score(**inputs), inputs)
-            support = sum(valid_count(mask, mask) for mask in masks) if masks else None
-            if isinstance(valid := support, Tensor):
-                raw = map_tensors(lambda t: blank(t, valid.view(-1, *[1] * (t.ndim - 1))), raw)
-            return Measurement(raw, support, checks)  # type: ignore[arg-type]
-
-        score_map = self.pointwise(**{n: value for n, value in inputs.items() if n != MASK})
-        self._checked(score_map, inputs, is_map=True)
-        mask = None
-        for each in masks:
-            fitted = mask_for_map(each, score_map, self._name)
-            mask = fitted if mask is None or fitted is None else torch.minimum(mask, fitted)
-        raw = (self.reduce if self.aggregate == "macro" else sum_and_count)(score_map, mask)
-        return Measurement(raw, None if mask is None else valid_count(mask, mask), checks)
-
-    def _checked(self, result: Any, inputs: dict[str, Any], is_map: bool = False) -> Any:
-        size = Entry(inputs).batch_size
-        has_parts = not is_map and self.aggregate != "macro"
-        is_score = not is_map and not has_parts and self.reduction != "none"
-        for part in result.values() if has_parts and isinstance(result, dict) else [result]:
-            shape = list(part.shape) if isinstance(part, Tensor) else type(part).__name__
-            if shape[:1] != [size] or (is_score and len(shape) > 1):
-                method = "pointwise" if is_map else "calculate_score"
-                raise BadValueError(
-                    f"{type(self).__name__}.{method} must return a tensor of shape "
-                    f"[{size}{'' if is_score else ', ...'}], with a row for each sample, but "
-                    f"returned {shape}. Do not reduce over the batch."
-                )
-        return result
+    def _prepared(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return prepare(inputs, self.labels, self.masked_value, not self.traits.calculate_score)
 
     def _split(self, inputs: dict[str, Any], banded: list[str]) -> dict[str, dict[str, Any]]:
         split, unmatched = split_bands(inputs, banded, self._name)

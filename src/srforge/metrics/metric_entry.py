@@ -213,8 +213,10 @@ class MetricEntry:
         return self._with((t.samples().map(function) for t in self._tallies.values()), checks)
 
     def for_accumulation(self, batch_size: int) -> "MetricEntry":
-        """A new entry without a graph. A macro one gets exactly one number for each sample."""
-        chunks = [tally.samples().map(Tensor.detach) for tally in self._tallies.values()]
+        """A copy without a graph. A macro one gets exactly one number for each sample."""
+        chunks = [
+            tally.samples().map(lambda t: t.detach().clone()) for tally in self._tallies.values()
+        ]
         if self.aggregate == "macro":
             chunks = [_one_per_sample(chunk, batch_size) for chunk in chunks]
         return self._with(chunks, self._checks)
@@ -270,7 +272,7 @@ class MetricEntry:
             return collapsed.mean().to(working_dtype(parts[0])), scored
         if tallies[0].keeps_samples() and scored == 0:
             return parts[0].new_zeros((), dtype=working_dtype(parts[0])), scored
-        value = torch.as_tensor((self.finalize or mean_of_parts)(collapsed))
+        value = _as_tensor((self.finalize or mean_of_parts)(collapsed))
         if value.numel() != 1:
             raise BadValueError(
                 f"finalize must return one number, but returned shape {list(value.shape)}. "
@@ -293,10 +295,15 @@ def _checked_rules(reductions: Rules | None, aggregate: str) -> Rules:
 
 def _chunk(raw: Any, support: Tensor | None, size: int | None) -> Chunk:
     if size is None:
-        raw = raw if isinstance(raw, dict) else torch.as_tensor(raw)
+        raw = raw if isinstance(raw, dict) else _as_tensor(raw)
         first = next(iter(parts_of(raw).values()))
         size = len(first) if first.ndim else 1
     return Chunk(raw, support, size)
+
+
+def _as_tensor(value: Any) -> Tensor:
+    # torch.as_tensor would move a tensor to the default device.
+    return value if isinstance(value, Tensor) else torch.as_tensor(value)
 
 
 def _scores(raw: Tensor) -> Tensor:

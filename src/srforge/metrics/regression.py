@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from srforge.metrics.fidelity import FidelityMetric
-from srforge.metrics.metric import Measurement, Metric
+from srforge.metrics.metric import Metric
 from srforge.metrics.metric_entry import mean_of_parts
 from srforge.metrics.options import check_positive
+from srforge.metrics.stages import Measurement, scores_of
 from srforge.ops.error_sums import ABSOLUTE, CHARBONNIER, SQUARED, MeanError
 from srforge.ops.masking import blank, valid_count, weigh
 from srforge.ops.precision import promote
@@ -90,7 +91,7 @@ class PSNR(FidelityMetric):
     error = MeanError(SQUARED)
 
     def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Any:
-        return self.measure(x, y, y_mask).raw
+        return scores_of(self.measure(x, y, y_mask))
 
     def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
         x, y, mask, data_range = self.frame(x, y, y_mask, smallest=1)
@@ -99,6 +100,10 @@ class PSNR(FidelityMetric):
         if self.aggregate != "macro":
             error["sum"] = error["sum"] / data_range**2
             return Measurement(error, result.count, checks)
+        if not self.traits.measure:  # A subclass may have its own `reduce`.
+            error = self.reduce(
+                self.error.pointwise(*(blank(t, mask) for t in promote(x, y))), mask
+            )
         decibels = _decibels(error if data_range == 1 else error / data_range**2)
         scored = mask if self.reduction == "none" else result.count
         return Measurement(

@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.errors import BadValueError, one_of
+from srforge.metrics.masks import mask_for_map
 from srforge.metrics.metric import Metric
 from srforge.metrics.options import check_positive
+from srforge.metrics.traits import MASK
 from srforge.ops.masking import blank
 
 _PENALTIES: dict[str, Callable[[Tensor, float], Tensor]] = {
@@ -47,6 +49,12 @@ class Regularizer(Metric):
             one_of("Regularizer", "penalty", penalty, _PENALTIES)
         check_positive("Regularizer", "huber_delta", huber_delta)
         self.penalty, self.huber_delta = penalty, huber_delta
+
+    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        x, mask = inputs["x"], inputs.get(MASK)
+        if isinstance(x, Tensor) and isinstance(mask, Tensor):  # It may be that of a wider target.
+            inputs = inputs | {MASK: mask_for_map(mask, x, self.name)}
+        return super().settle(inputs)
 
     def pointwise(self, x: Tensor) -> Tensor:
         if isinstance(self.penalty, str):

@@ -81,6 +81,8 @@ def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleTy
             and working_dtype(x, y) != torch.float32
         )
         or x.numel() == 0
+        or x.is_neg()
+        or y.is_neg()
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
@@ -117,7 +119,9 @@ class _KernelGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor, call: tuple[Any, ...]) -> Tensor:
         ctx.primitive, ctx.kernel, mask, result, kept = call
-        ctx.save_for_backward(x, y, mask, result.count, kept)
+        # A teacher's output may come from inference mode, whose tensors cannot be saved.
+        inputs = (t.clone() if t is not None and t.is_inference() else t for t in (x, y, mask))
+        ctx.save_for_backward(*inputs, result.count, kept)
         return result.value
 
     @staticmethod

@@ -29,10 +29,10 @@ def class_counts(
     >>> class_counts([{"target": torch.tensor([0, 1, 1, 255])}], ignore_index=255)
     tensor([1., 2.], dtype=torch.float64)
     """
-    if num_classes < 1:
-        raise BadValueError(f"num_classes must be at least 1, not {num_classes}.").at(
-            None, "params.num_classes"
-        )
+    if not isinstance(num_classes, int | np.integer) or num_classes < 1:
+        raise BadValueError(
+            f"num_classes must be a whole number, at least 1, not {num_classes!r}."
+        ).at(None, "params.num_classes")
     counts = np.zeros(num_classes, np.int64)
     for sample in walk(dataset):
         labels = sample.array(field)

@@ -102,9 +102,10 @@ def value_range(
     They come from about `max_values` values per channel, drawn equally from the entries.
     The percentiles 0 and 100 are the exact extremes.
     """
-    if len(percentiles) != 2 or not 0 <= percentiles[0] < percentiles[1] <= 100:
+    is_pair = np.shape(percentiles) == (2,)
+    if not is_pair or not 0 <= percentiles[0] < percentiles[1] <= 100:
         raise BadValueError(
-            f"percentiles must be [low, high] with 0 ≤ low < high ≤ 100, not {list(percentiles)}."
+            f"percentiles must be [low, high] with 0 ≤ low < high ≤ 100, not {percentiles!r}."
         ).at(None, "params.percentiles")
     if max_values < 1:
         raise BadValueError(f"max_values must be at least 1, not {max_values}.").at(

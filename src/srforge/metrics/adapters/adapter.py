@@ -9,7 +9,8 @@ from torch import Tensor
 from srforge.data import Parameters
 from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean, require
 from srforge.metrics.memo import Memo
-from srforge.metrics.metric import Measurement, Metric
+from srforge.metrics.metric import Metric
+from srforge.metrics.stages import Measurement
 from srforge.metrics.traits import MASK, Inputs
 from srforge.ops.precision import promote
 

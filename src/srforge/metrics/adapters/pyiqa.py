@@ -16,6 +16,7 @@ class PyIQAAdapter(Adapter):
     """
 
     library, wrapped = "pyiqa", "InferenceModel"
+    scales_integers = True
     aggregation_note = "pyiqa keeps no totals that could be pooled."
 
     def __init__(self, inner: Any, **options: Any) -> None:

@@ -1,6 +1,7 @@
 """The adapter of torchmetrics' metrics."""
 
 import inspect
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ from srforge.errors import BadValueError
 from srforge.metrics.adapters.adapter import Adapter
 
 _RULES = {f"dim_zero_{rule}": rule for rule in ("sum", "mean", "min", "max")}
+_STATE_IN_USE = threading.RLock()  # One for all, since a lock in the adapter would not pickle.
 _OF_IMAGES = ("torchmetrics.image", "torchmetrics.regression")
 
 
@@ -85,12 +87,13 @@ class TorchMetricAdapter(Adapter):
 
     @contextmanager
     def _blank(self) -> Iterator[Any]:
-        if self.inner.update_count:
-            self.inner.reset()
-        try:
-            yield self.inner
-        finally:
-            self.inner.reset()
+        with _STATE_IN_USE:
+            if self.inner.update_count:
+                self.inner.reset()
+            try:
+                yield self.inner
+            finally:
+                self.inner.reset()
 
     def _state_rules(self) -> dict[str, str]:
         rules = {}

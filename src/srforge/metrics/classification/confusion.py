@@ -10,7 +10,8 @@ from srforge.errors import BadValueError
 from srforge.metrics.classification.probabilities import check_probabilities, extremes
 from srforge.metrics.masks import fit_mask
 from srforge.metrics.memo import Memo, once
-from srforge.metrics.metric import Measurement, Metric
+from srforge.metrics.metric import Metric
+from srforge.metrics.stages import Measurement
 from srforge.metrics.traits import MASK
 from srforge.ops.confusion import Cells, count_cells
 from srforge.ops.masking import blank

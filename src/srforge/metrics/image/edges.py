@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.metrics.masks import across_channels
-from srforge.metrics.metric import Measurement, Metric
+from srforge.metrics.metric import Metric
 from srforge.metrics.options import check_not_negative, check_size
 from srforge.metrics.roots import root
+from srforge.metrics.stages import Measurement, scores_of
 from srforge.ops.error_sums import ABSOLUTE, SQUARED, MeanError
 from srforge.ops.masking import blank, erode_mask, sample_sums, valid_count, weigh, weights
 from srforge.ops.precision import divide_or_zero, promote
@@ -37,7 +38,7 @@ class MGE(Metric):
         self.per_channel, self.square_diff, self.eps = per_channel, square_diff, eps
 
     def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Tensor:
-        return self.measure(x, y, y_mask).raw
+        return scores_of(self.measure(x, y, y_mask))
 
     def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
         check_size(self.name, x, 2)
@@ -85,7 +86,7 @@ class TotalVariation(Metric):
     def calculate_score(
         self, x: Tensor, y: Tensor | None = None, y_mask: Tensor | None = None
     ) -> Tensor:
-        return self.measure(x, y, y_mask).raw
+        return scores_of(self.measure(x, y, y_mask))
 
     def measure(self, x: Tensor, y: Tensor | None, y_mask: Tensor | None) -> Measurement:
         if not (self.anisotropic and x.ndim > 2 and max(x.shape[-2:]) > 1):

@@ -17,9 +17,10 @@ from srforge.metrics.constant import Constant
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
 from srforge.metrics.image.backbone import Backbone
 from srforge.metrics.memo import Memo
-from srforge.metrics.metric import Measurement, Metric
+from srforge.metrics.metric import Metric
 from srforge.metrics.options import check_positive, check_size
 from srforge.metrics.roots import root
+from srforge.metrics.stages import Measurement
 from srforge.metrics.traits import MASK
 from srforge.ops.precision import promote
 
@@ -36,6 +37,8 @@ class _FeatureDistance(Metric):
     """A sum of distances at several depths. Its map spreads each over the pixels that it covers."""
 
     best_min = True
+    masked_value = 0.0
+    scales_integers = True
     backbone: Backbone
     smallest: int
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from srforge.errors import BadTypeError, BadValueError, one_of
 from srforge.metrics.masks import across_channels, fit_mask
-from srforge.metrics.metric import Measurement, Metric
+from srforge.metrics.metric import Metric
 from srforge.metrics.options import check_positive
 from srforge.metrics.roots import root
+from srforge.metrics.stages import Measurement, scores_of
 from srforge.metrics.traits import MASK
 from srforge.ops.error_sums import SQUARED, MeanError
 from srforge.ops.masking import valid_count, weigh, weights
@@ -101,7 +102,7 @@ class ERGAS(Metric):
         y: Tensor | dict[str, Tensor],
         y_mask: Tensor | dict[str, Tensor] | None = None,
     ) -> Tensor:
-        return self.measure(x, y, y_mask).raw
+        return scores_of(self.measure(x, y, y_mask))
 
     def measure(self, x: Any, y: Any, y_mask: Any) -> Measurement:
         if any(isinstance(each, dict) for each in (x, y, y_mask)):

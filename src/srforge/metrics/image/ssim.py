@@ -8,18 +8,32 @@ from torch import Tensor
 
 from srforge.errors import BadValueError
 from srforge.metrics.fidelity import FidelityMetric
-from srforge.metrics.metric import Measurement
 from srforge.metrics.options import check_whole
+from srforge.metrics.stages import Measurement, scores_of
 from srforge.ops.masking import blank, weights
 from srforge.ops.precision import divide_or_zero, promote
-from srforge.ops.primitive import as_planes, run
+from srforge.ops.primitive import Reduced, as_planes, run
 from srforge.ops.ssim import Similarity
 
 _SCALE_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
 _WINDOW = 11
+_FAR = 16
 
 
-class SSIM(FidelityMetric):
+class _Structural(FidelityMetric):
+    def _similarity(
+        self, similarity: Similarity, x: Tensor, y: Tensor, mask: Tensor | None
+    ) -> Reduced:
+        result = run(similarity, x, y, mask)
+        peaks = result.extremes
+        # Kernels take an offset out of each tile, but not a step that dwarfs the range.
+        if self.data_range and isinstance(peaks, tuple) and max(peaks) > _FAR * self.data_range:
+            value, count, _ = run(similarity, x.double(), y.double(), mask)
+            return Reduced(value.float(), count, peaks)
+        return result
+
+
+class SSIM(_Structural):
     """Structural similarity (Wang et al. 2004), from −1 to 1.
 
     Per channel, `(2μxμy + C1)(2σxy + C2) / ((μx² + μy² + C1)(σx² + σy² + C2))` in a Gaussian
@@ -48,15 +62,15 @@ class SSIM(FidelityMetric):
         self.window_size = window_size
 
     def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Tensor:
-        return self.measure(x, y, y_mask).raw
+        return scores_of(self.measure(x, y, y_mask))
 
     def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
         x, y, mask, data_range = self.frame(x, y, y_mask, smallest=self.window_size)
-        value, count, peaks = run(Similarity(self.window_size, data_range), x, y, mask)
+        value, count, peaks = self._similarity(Similarity(self.window_size, data_range), x, y, mask)
         return Measurement(value, count, self.check_peak(peaks, data_range))
 
 
-class MSSSIM(FidelityMetric):
+class MSSSIM(_Structural):
     """Multi-scale SSIM (Wang et al. 2003), from 0 to 1, for images of 161 pixels a side or more.
 
     Per channel, the weighted product of SSIM's structure term at four scales and of SSIM at the
@@ -65,7 +79,7 @@ class MSSSIM(FidelityMetric):
     """
 
     def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Tensor:
-        return self.measure(x, y, y_mask).raw
+        return scores_of(self.measure(x, y, y_mask))
 
     def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
         coarsest = len(_SCALE_WEIGHTS) - 1
@@ -78,13 +92,13 @@ class MSSSIM(FidelityMetric):
                 if mask is not None:
                     mask = -F.max_pool2d(-weights(mask, x.dtype), 2, ceil_mode=True)
             similarity = Similarity(_WINDOW, data_range, scale < coarsest, per_channel=True)
-            results.append(run(similarity, x, y, mask))
+            results.append(self._similarity(similarity, x, y, mask))
 
         terms = torch.stack([result.value for result in results])
         vanishes = terms <= 0
         logs = terms.masked_fill(vanishes, 1).log()
-        exponent = sum(weight * log for weight, log in zip(_SCALE_WEIGHTS, logs, strict=True))
-        channels = (torch.as_tensor(exponent).exp() * ~vanishes.any(0)).view(len(x), -1)
+        weighted = [weight * log for weight, log in zip(_SCALE_WEIGHTS, logs, strict=True)]
+        channels = (sum(weighted[1:], weighted[0]).exp() * ~vanishes.any(0)).view(len(x), -1)
         checks = self.check_peak(results[0].extremes, data_range)
         if results[-1].count is None:
             return Measurement(channels.mean(1), None, checks)

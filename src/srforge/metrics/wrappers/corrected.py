@@ -8,9 +8,11 @@ from torch import Tensor
 
 from srforge.data import Parameters, map_tensors, named_tensors
 from srforge.errors import BadTypeError, BadValueError
+from srforge.files import to_float
 from srforge.metrics.adapters import adapt
-from srforge.metrics.metric import Measurement, Metric
+from srforge.metrics.metric import Metric
 from srforge.metrics.options import check_size, check_whole
+from srforge.metrics.stages import Measurement, scores_of
 from srforge.metrics.traits import MASK, Inputs
 from srforge.ops import shift_search
 from srforge.ops.error_sums import SIGNED, MeanError
@@ -57,8 +59,15 @@ class CorrectedLoss(Metric):
     def differentiable(self) -> bool:
         return self.base_metric.differentiable
 
+    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        inputs = super().settle(inputs)
+        if not self.base_metric.scales_integers:
+            return inputs
+        # The correction makes x a float, which the base would then take for a scaled one.
+        return inputs | {n: to_float(inputs[n]) for n in "xy" if not inputs[n].is_floating_point()}
+
     def calculate_score(self, x: Any, y: Any, y_mask: Any = None) -> Tensor:
-        return self.measure(x, y, y_mask).raw
+        return scores_of(self.measure(x, y, y_mask))
 
     def measure(self, x: Any, y: Any, y_mask: Any) -> Measurement:
         if y_mask is not None and MASK not in self.base_metric.binding.fields().values():

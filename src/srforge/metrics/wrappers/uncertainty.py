@@ -40,6 +40,7 @@ class UncertaintyLoss(Metric):
         self.base_metric = base = _checked_base(adapt(base_metric))
         self.family, self.logvar_clamp = family, _checked_bounds(logvar_clamp)
         self.labels, self.differentiable = base.labels, base.differentiable
+        self.masked_value = base.masked_value
 
         of_base = Inputs.of(base.pointwise, append_mask=False)
         self._no_mask = {MASK: None} if MASK in of_base.parameters.names else {}

@@ -20,12 +20,12 @@ def means(
     samples, channels, height, width = x.shape
     side = 2 * border + 1
     programs = ceil_div(channels * height * width, _BLOCK.value)
-    partials = x.new_empty((2, samples * side * side, programs), dtype=torch.float64)
+    partials = x.new_empty((2, samples * side * side, programs), dtype=torch.float32)
     strides = x.stride(), y.stride(), mask_strides(mask)
     scalars = (strides, channels, height, width, side, programs, *error)
     launch(_shifted_sums, samples * programs, (x, y, mask, offsets, partials), scalars, warps=1)
     errors = x.new_empty((samples, side * side), dtype=torch.float32)
-    counts = partials.new_empty(errors.shape)
+    counts = torch.empty_like(errors, dtype=torch.float64)
     launch(_means, errors.numel(), (partials, errors, counts), (programs,), warps=1)
     return errors, counts
 
@@ -78,7 +78,5 @@ def _shifted_sums(
             weight *= as_weight(tl.load(mask + (top * strides[2][2] + left * strides[2][3])))
         errors = weight * error_of(kind, epsilon, tl.where(weight > 0, difference, 0))
         result = partials + group * programs + part
-        tl.store(result, tl.sum(errors).to(tl.float64))
-        tl.store(
-            result + tl.num_programs(0).to(tl.int64) * side * side, tl.sum(weight).to(tl.float64)
-        )
+        tl.store(result, tl.sum(errors))
+        tl.store(result + tl.num_programs(0).to(tl.int64) * side * side, tl.sum(weight))
