@@ -21,7 +21,8 @@ class Net(nn.Module):
         self.up = nn.ConvTranspose2d(3, 3, 2, 2)
 
     def forward(self, image):
-        return self.up(image)
+        # Such a view fails on the channels-last batches that built-in networks are given.
+        return self.up(image - image.view(len(image), -1).mean(1).view(-1, 1, 1, 1))
 """
 
 

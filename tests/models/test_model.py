@@ -69,3 +69,14 @@ def test_a_gan_runs_its_generator(on_pair):
     entry = Entry(lr=torch.rand(1, 3, 4, 4))
     assert_close(pair(entry).sr, generator(entry).sr)
     assert (pair.scale, pair.input_fields()) == (2, ["lr"])
+
+
+@pytest.mark.parametrize("any_layout", [False, True])
+def test_a_module_gets_contiguous_inputs_unless_it_takes_any_layout(any_layout):
+    module = nn.Identity()
+    module.any_layout = any_layout
+    model = as_model(module).set_io({"inputs": {"input": "lr"}, "outputs": "sr"})
+    image = torch.rand(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    for result in (model(image), model(Entry(lr=image)).sr):
+        assert torch.equal(result, image)
+        assert result.is_contiguous() != any_layout

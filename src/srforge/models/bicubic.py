@@ -18,6 +18,7 @@ class Bicubic(Model):
         levels: With 255, rounds and clips after each axis, as MATLAB does on 8-bit files.
     """
 
+    any_layout = True
     reach = 2
 
     def __init__(self, scale: int, levels: int | None = None) -> None:

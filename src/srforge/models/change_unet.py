@@ -24,6 +24,7 @@ class ChangeUNet(Model):
         dropout: The share of channels dropped after each layer while training.
     """
 
+    any_layout = True
     learning_rate = 1e-3
     reach = 128
     size_multiple = 16

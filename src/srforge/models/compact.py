@@ -26,6 +26,7 @@ class Compact(Model):
         log_var: Also return a log-variance for each output value, as a second result.
     """
 
+    any_layout = True
     learning_rate = 3e-3
     phases: Tensor
 

@@ -20,6 +20,8 @@ class VGGStyleDiscriminator(Model):
         features: The width of the first layers, which grows to eight times that.
     """
 
+    any_layout = True
+
     def __init__(self, channels: int = 3, features: int = 64) -> None:
         super().__init__()
         check_counts(self, channels=channels, features=features)
@@ -53,6 +55,8 @@ class UNetDiscriminatorSN(Model):
         channels: Channels of the image.
         features: The width of the first layers, which grows to eight times that.
     """
+
+    any_layout = True
 
     def __init__(self, channels: int = 3, features: int = 64) -> None:
         super().__init__()

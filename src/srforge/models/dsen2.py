@@ -33,6 +33,8 @@ class DSen2(Model):
         blocks: Residual blocks in each network. VDSen2 has 32.
     """
 
+    any_layout = True
+
     def __init__(
         self,
         bands_10m: Sequence[str],

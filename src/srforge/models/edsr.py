@@ -21,6 +21,8 @@ class EDSR(Model):
         residual_scale: The factor on each block's residual.
     """
 
+    any_layout = True
+
     def __init__(
         self,
         scale: int,

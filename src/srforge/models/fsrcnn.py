@@ -22,6 +22,7 @@ class FSRCNN(Model):
         depth: The paper's m.
     """
 
+    any_layout = True
     learning_rate = 2e-3
 
     def __init__(

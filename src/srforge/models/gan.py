@@ -15,6 +15,8 @@ class GANModel(Model):
     An `io` block may stand on the generator or on the pair: both bind the generator.
     """
 
+    any_layout = True
+
     def __init__(self, generator: nn.Module, discriminator: nn.Module) -> None:
         # The binding is the generator's, which `Model.__init__` would replace.
         nn.Module.__init__(self)

@@ -25,6 +25,7 @@ class HighResNet(Model):
             The paper's network does not.
     """
 
+    any_layout = True
     learning_rate = 7e-4
 
     def __init__(

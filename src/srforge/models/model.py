@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from srforge.data import Bindable, Binding, Entry, Parameters
+from srforge.data import Bindable, Binding, Entry, Parameters, map_tensors
 from srforge.errors import BadTypeError
 
 
@@ -29,11 +29,14 @@ class Model(Bindable, nn.Module):
         reach: How many input pixels away a pixel can still affect the output, if that is known.
             Tiles that overlap by this much give the same result as the whole image.
         size_multiple: The stride of the coarsest feature map, to which tiles are aligned.
+        any_layout: True takes channels-last batches as they come, which is faster. Otherwise they
+            are made contiguous first, as `Tensor.view` needs.
     """
 
     learning_rate: float = 2e-4
     reach: int | None = None
     size_multiple: int = 1
+    any_layout: bool = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,11 +45,16 @@ class Model(Bindable, nn.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and isinstance(args[0], Entry):
             return self.run(args[0])
+        return self._on_tensors(*args, **kwargs)
+
+    def _on_tensors(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.any_layout:
+            args, kwargs = map_tensors(Tensor.contiguous, (args, kwargs))
         return super().__call__(*args, **kwargs)
 
     def run(self, entry: Entry) -> Entry:
         """A new entry with the outputs added."""
-        return self.binding.apply(super().__call__, entry, self)
+        return self.binding.apply(self._on_tensors, entry, self)
 
     def input_fields(self) -> list[str]:
         """The fields without which the model cannot run."""
@@ -75,7 +83,7 @@ class PlainModel(Model):
         tables = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
         vars(self).update({name: vars(module)[name] for name in tables}, wrapped=module)
         self.training = module.training
-        for trait in ("scale", "channels", "learning_rate", "reach", "size_multiple"):
+        for trait in ("scale", "channels", "learning_rate", "reach", "size_multiple", "any_layout"):
             if isinstance(value := getattr(module, trait, None), int | float):
                 vars(self)[trait] = value
 

@@ -42,6 +42,8 @@ class RRDBNet(Model):
         growth: The channels that each layer of a dense block adds.
     """
 
+    any_layout = True
+
     def __init__(
         self, scale: int, channels: int = 3, features: int = 64, blocks: int = 23, growth: int = 32
     ) -> None:

@@ -39,6 +39,8 @@ class SequentialModel(Model):
         flow: A list of lines, or one text with a line for each step.
     """
 
+    any_layout = True
+
     def __init__(self, modules: Mapping[str, Any], flow: str | Sequence[str]) -> None:
         super().__init__()
         if not isinstance(modules, Mapping) or not all(map(callable, modules.values())):
