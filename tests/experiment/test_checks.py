@@ -204,6 +204,17 @@ def test_a_whole_set_of_grey_or_rgba_photographs_suits_an_rgb_model(project, pla
     assert channels(f"model.params.channels={len(planes)}") == {len(planes)}
 
 
+def test_a_patch_too_large_for_a_dataset_of_one_s_own_gets_its_line(project):
+    Path("own.py").write_text(
+        "import torch\n"
+        "class Noise:\n"
+        "    def __len__(self): return 2\n"
+        "    def __getitem__(self, i): return dict(lr=torch.rand(3,4,4), hr=torch.rand(3,8,8))\n"
+    )
+    [(place, _)] = refusals(train, project(), ["dataset.training._target=own.Noise"])
+    assert place == "train.yaml:15: training.patch_size"
+
+
 GAN = [
     "model={_target: GANModel, params: {generator: {_target: Compact, params: {scale: 2}}, "
     "discriminator: {_target: UNetDiscriminatorSN, params: {features: 2}}}}",

@@ -141,7 +141,8 @@ def _try_trainer(experiment: Experiment) -> Exception | None:
 
 def _prepare(experiment: Experiment) -> None:
     try:
-        experiment.training_batches.prepare()
+        # A dataset that is read anew for each use shows its faults only in a batch.
+        next(iter(experiment.training_batches))
     except UserError as error:
         if error.component is None and error.key == "patch_size":
             experiment.source.place(error, ("training", "patch_size"))

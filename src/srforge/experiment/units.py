@@ -25,7 +25,7 @@ def transforms_of(dataset: Any) -> list[Any]:
 
 def lineage(field: str, steps: Sequence[Any]) -> tuple[str, list[Any]]:
     """The field that `field` starts as, and those of the steps that change it, in their order."""
-    passed = []
+    passed: list[Any] = []
     for step in reversed(steps):
         if isinstance(step, transform.RenameFields | transform.CopyFields):
             field = next((old for old, new in step.mapping.items() if new == field), field)
