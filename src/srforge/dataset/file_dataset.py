@@ -27,7 +27,7 @@ class FileDataset(Dataset):
     """Named samples with one file, or a stack of frames, for each field or band."""
 
     random = False
-    _not_in_key = Dataset._not_in_key | {"names", "_files", "_survey"}
+    _not_in_key = Dataset._not_in_key | {"names", "files", "_survey"}
 
     def __init__(
         self,
@@ -38,9 +38,9 @@ class FileDataset(Dataset):
         cache_dir: str | Path | None,
     ) -> None:
         super().__init__(transforms, cache_dir)
-        self.names, self._files, self._readers = list(samples), list(samples.values()), readers
+        self.names, self.files, self._readers = list(samples), list(samples.values()), readers
         self.aligned = aligned
-        counts = [(key, len(paths)) for files in self._files for key, paths in files.items()]
+        counts = [(key, len(paths)) for files in self.files for key, paths in files.items()]
         self._stacks = {key for key, count in counts if count > 1}
         self._frames = max(count for _, count in counts)
 
@@ -59,7 +59,7 @@ class FileDataset(Dataset):
         values: dict[Key, Any] = {("name",): self.names[index]}
         codings: dict[Key, Coding] = {}
         valid: dict[Key, Tensor] = {}
-        for key, paths in self._files[index].items():
+        for key, paths in self.files[index].items():
             reader, channels = self._readers[key[0]], self._survey.channels[key]
             if key in self._stacks:
                 read = reader.read_frames(paths, channels, self._frames)
@@ -93,19 +93,19 @@ class FileDataset(Dataset):
     @cached_property
     def _survey(self) -> Survey:
         ratios = self._prescribed_ratios() if self.aligned else None
-        return Survey(self._files, self._readers, ratios)
+        return Survey(self.files, self._readers, ratios)
 
     def _problems_at(self, index: int) -> Sequence[UserError]:
         # Copies, since callers add their own context to an error.
         return [copy(problem).at(self) for problem in self._survey.problems.get(index, ())]
 
     def sources(self, index: int) -> list[Path]:
-        return [path for paths in self._files[index].values() for path in paths]
+        return [path for paths in self.files[index].values() for path in paths]
 
     def _identity(self, index: int) -> object:
         # Channels and masks depend on the other files of the dataset as well.
         shared = self._survey.channels, self._survey.masked
-        return self.names[index], self._files[index], shared
+        return self.names[index], self.files[index], shared
 
     def masked_fields(self) -> list[str]:
         return list(self._survey.masked)

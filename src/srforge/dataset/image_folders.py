@@ -86,7 +86,7 @@ class ImageFolders(FileDataset):
         sizes = spatial_sizes(staged.entry)
         if min(sizes["hr"]) < self.scale:
             raise BadFileError(
-                f"{self._files[index][('hr',)][0]} is smaller than the scale, {self.scale}. "
+                f"{self.files[index][('hr',)][0]} is smaller than the scale, {self.scale}. "
                 "Remove it."
             ).at(self)
         entry = _whole_cells(staged.entry, sizes, self.scale)

@@ -66,7 +66,7 @@ class LazyDataset(FileDataset):
             samples[name] = files
         super().__init__(samples, readers, aligned, transforms, cache_dir)
         for name, files in samples.items():
-            _check_bands(folders[name], files, folders[self.names[0]], self._files[0])
+            _check_bands(folders[name], files, folders[self.names[0]], self.files[0])
             _check_frames(folders[name], {k: v for k, v in files.items() if k in self._stacks})
 
     def _find(self, field: str, spec: Bands, find: Finder, folder: Path) -> dict[Key, list[Path]]:
@@ -102,7 +102,7 @@ class LazyMultiSpectralDataset(LazyDataset):
                 bands.setdefault((field, band), []).append(path)
             return bands
         if isinstance(spec, Sequence) and spec:
-            return {(field, str(band)): _band_files(field, str(band), find("*")) for band in spec}
+            return {(field, str(band)): band_files(field, str(band), find("*")) for band in spec}
         raise BadTypeError(
             f"The field {field!r} needs a list of bands, a pattern or {{band: pattern}}, "
             f"not {spec!r}."
@@ -174,7 +174,7 @@ def _fits(name: str, pattern: str) -> bool:
     return pattern in spellings or any(fnmatchcase(each, pattern) for each in spellings)
 
 
-def _band_files(field: str, band: str, images: list[Path]) -> list[Path]:
+def band_files(field: str, band: str, images: list[Path]) -> list[Path]:
     word = re.compile(rf"(?:^|[{_SEPARATORS}]){re.escape(band)}(?:$|[{_SEPARATORS}])")
     found = [p for p in images if p.stem == band] or [p for p in images if word.search(p.stem)]
     if len(found) != 1:

@@ -94,4 +94,4 @@ def _sample_folders(
         dataset = layout(root.parent, mappings, include=glob.escape(root.name))
     else:
         dataset = layout(root, mappings, depth)
-    return dict(zip(dataset.names, dataset._files, strict=True)), depth < 0
+    return dict(zip(dataset.names, dataset.files, strict=True)), depth < 0
