@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from srforge.ops.confusion import Cells
-from srforge.ops.cpu import launch
+from srforge.ops.cpu import compiling
 from srforge.ops.error_sums import ABSOLUTE, CHARBONNIER, SQUARED, MeanError
 from srforge.ops.primitive import kernel_for, run
 from srforge.ops.ssim import Similarity
@@ -138,7 +138,7 @@ def test_kernels_compile_where_nothing_can_be_cached():
     exec("def double(value): return 2 * value", namespace)  # Has no folder for a cache.
     with pytest.raises(RuntimeError, match="no locator"):
         numba.njit(namespace["double"], cache=True)
-    assert launch.kernel(namespace["double"])(21) == 42
+    assert compiling.kernel(namespace["double"])(21) == 42
 
 
 def test_counts_stay_exact_past_the_range_of_float32(device):

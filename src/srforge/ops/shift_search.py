@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from srforge.ops.error_sums import SIGNED, MeanError
+from srforge.ops.error_sums import SIGNED, SQUARED, MeanError
 from srforge.ops.precision import working_dtype
 from srforge.ops.primitive import as_planes, kernel_for, run
 
@@ -67,27 +67,43 @@ def shift_costs(
 ) -> tuple[Tensor, Tensor]:
     """The mean error and the valid weight of every shift, each as `[B, shifts]`.
 
-    With `correct`, each shift's mean difference is first taken from `x`. That is a pass of its
-    own, since a variance from one pass cancels when the difference is larger than the error.
+    With `correct`, each shift's mean difference is first taken from `x`.
     """
     x, y, mask = as_planes(x, y, mask)
     x = crop(x, border)
     kernel = kernel_for("shift_search", x, y, mask)
     means = definition if kernel is None else kernel.means
-    offsets = means(MeanError(SIGNED), x, y, mask, border, None)[0] if correct else None
-    return means(error, x, y, mask, border, offsets)
+    offsets = None
+    if correct and error.kind == SQUARED:
+        # A variance needs one pass, about a value near enough to its mean that nothing cancels.
+        centre = run(
+            MeanError(SIGNED), x, crop(y, border), None if mask is None else crop(mask, border)
+        )
+        offsets = centre.value.nan_to_num(0, 0, 0)[:, None].expand(-1, (2 * border + 1) ** 2)
+        errors, differences, counts = means(error, x, y, mask, border, offsets)
+        return errors.addcmul(differences, differences, value=-1), counts
+    if correct:
+        offsets = means(MeanError(SIGNED), x, y, mask, border, None)[1]
+    errors, _, counts = means(error, x, y, mask, border, offsets)
+    return errors, counts
 
 
 def definition(
     error: MeanError, x: Tensor, y: Tensor, mask: Tensor | None, border: int, offsets: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """For a cropped `x`, each shift's mean error of `x − offset − y`, and its valid weight."""
+) -> tuple[Tensor, ...]:
+    """For a cropped `x`, each shift's mean error, mean difference and valid weight.
+
+    The difference is `x − offset − y`, with `[B, shifts]` offsets.
+    """
     x = x.to(working_dtype(x, y))
-    means, counts = [], []
+    results = []
     for shift, (top, left) in enumerate(shifts(border)):
-        moved = None if mask is None else window(mask, border, top, left)
+        moved = (
+            window(y, border, top, left),
+            None if mask is None else window(mask, border, top, left),
+        )
         corrected = x if offsets is None else x - offsets[:, shift, None, None, None]
-        mean, count, _ = run(error, corrected, window(y, border, top, left), moved)
-        means.append(mean)
-        counts.append(torch.full_like(mean, x[0].numel()) if count is None else count)
-    return torch.stack(means, 1), torch.stack(counts, 1)
+        mean, count, _ = run(error, corrected, *moved)
+        count = torch.full_like(mean, x[0].numel()) if count is None else count
+        results.append((mean, run(MeanError(SIGNED), corrected, *moved).value, count))
+    return tuple(torch.stack(each, 1) for each in zip(*results, strict=True))

@@ -1,33 +1,36 @@
 """One pass over two images and a mask: sums of errors or of confusion cells, or their gradient."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from srforge.ops.cpu import simd
-from srforge.ops.cpu.launch import aligned, inline, kernel, launch, next_task, subroutine
+from srforge.ops.cpu.compiling import inline, kernel, subroutine
 from srforge.ops.cpu.rows import (
     ADDRESS,
     CHANNEL,
     Image,
+    address_of,
     buffer,
     fill,
     image_of,
-    mask_image_of,
     read_row,
-    readable,
     write_row,
 )
-from srforge.ops.cpu.simd import LANES, Pointer, Vector, full, load_within, total, where
+from srforge.ops.cpu.simd import LANES, Pointer, Vector, advance, full, load_within, total, where
+from srforge.ops.cpu.threads import Workspace, launch, next_task, on_team, own_scratch
 from srforge.ops.error_sums import ABSOLUTE, CHARBONNIER, SIGNED, SQUARED
 from srforge.ops.layout import NO_STRIDES, longest_rows, mask_strides
 
 HARD_CELLS, SOFT_CELLS = CHARBONNIER + 1, CHARBONNIER + 2
 
 _RESULTS = 6
-_SEGMENT = 1024  # Sums leave float32 after this many elements.
+_SEGMENT = 4096  # Sums leave float32 after this many elements.
+_AHEAD = 256  # The processor's own prefetching stops at the end of a page.
 _TASK_ELEMENTS = 1 << 15
-_THREAD_ELEMENTS = 1 << 18
+_THREAD_ELEMENTS = 1 << 16
 _NO_SLOPES = np.empty((0, 2))
 _NO_RESULTS = np.empty((0, 0, _RESULTS))
 
@@ -63,12 +66,11 @@ def _launch(
     slopes: np.ndarray,
     partials: np.ndarray,
 ) -> None:
-    x, y, mask = readable(x, y, mask)
     out_strides = NO_STRIDES if out is None else out.stride()
     shape, steps = longest_rows(shape, x.stride(), y.stride(), mask_strides(mask), out_strides)
-    images = image_of(x, steps[0]), image_of(y, steps[1]), mask_image_of(mask, steps[2])
+    images = image_of(x, steps[0]), image_of(y, steps[1]), image_of(mask, steps[2], True)
     arguments = kind, option, shape, tasks, *images, image_of(out, steps[3]), slopes, partials
-    launch(_walk, 4 * _SEGMENT, x.numel() // _THREAD_ELEMENTS, *arguments)
+    launch(_start, 4 * _SEGMENT, x.numel() >= _THREAD_ELEMENTS, *arguments)
 
 
 @inline
@@ -89,6 +91,8 @@ def _error_sums(
     """The weighted error, the weight and the peak of `y`."""
     errors = count = peak = full(0)
     for j in range(0, length, LANES):
+        simd.prefetch(advance(x, j + _AHEAD))
+        simd.prefetch(advance(y, j + _AHEAD))
         weight, target = load_within(mask, j, length), load_within(y, j, length)
         difference = load_within(x, j, length) - target
         errors += weight * error(kind, epsilon, where(weight > 0, difference, 0))
@@ -169,10 +173,9 @@ def _gradients(
         simd.store(out, j, where(weight > 0, weight * slope, 0))
 
 
-@kernel
+@subroutine
 def _walk(
-    counter: np.ndarray,
-    scratch: np.ndarray,
+    workspace: Workspace,
     kind: int,
     option: float,
     shape: tuple[int, int, int, int],
@@ -185,7 +188,7 @@ def _walk(
     partials: np.ndarray,
 ) -> None:
     samples, channels, height, width = shape
-    x_buffer = aligned(scratch)
+    x_buffer = own_scratch(workspace)
     y_buffer, mask_buffer = buffer(x_buffer, 1, _SEGMENT), buffer(x_buffer, 2, _SEGMENT)
     out_buffer = buffer(x_buffer, 3, _SEGMENT)
     weights = mask_buffer
@@ -193,7 +196,7 @@ def _walk(
     per_row = -(-width // _SEGMENT)
     segments = height * per_row
     while True:
-        task = next_task(counter)
+        task = next_task(workspace)
         if task >= samples * tasks:
             return
         sample, part = divmod(task, tasks)
@@ -203,12 +206,24 @@ def _walk(
             length = min(_SEGMENT, width - column)
             for channel in range(channels):
                 if mask[ADDRESS] and (channel == 0 or mask[CHANNEL]):
-                    weights = read_row(mask, sample, channel, row, column, length, mask_buffer)
-                xs = read_row(x, sample, channel, row, column, length, x_buffer)
-                ys = read_row(y, sample, channel, row, column, length, y_buffer)
+                    weights = read_row(
+                        mask, address_of(mask, sample, channel, row, column), length, mask_buffer
+                    )
+                xs = read_row(x, address_of(x, sample, channel, row, column), length, x_buffer)
+                ys = read_row(y, address_of(y, sample, channel, row, column), length, y_buffer)
                 if out[ADDRESS]:
                     pair = slopes[sample, 0], slopes[sample, 1]
                     _gradients(kind, option, (xs, ys, weights), length, pair, out_buffer)
-                    write_row(out, sample, channel, row, column, length, out_buffer)
+                    write_row(
+                        out, address_of(out, sample, channel, row, column), length, out_buffer
+                    )
                 else:
                     _add_sums(kind, option, xs, ys, weights, length, results)
+
+
+_walk_on_team = on_team(_walk)
+
+
+@kernel
+def _start(team: int, workspace: Workspace, arguments: tuple[Any, ...]) -> None:
+    _walk_on_team(team, workspace, arguments)

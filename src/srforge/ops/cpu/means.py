@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from srforge.ops.cpu.launch import kernel
+from srforge.ops.cpu.compiling import kernel
 from srforge.ops.primitive import Reduced
 
 SUM, COUNT, PEAK = range(3)

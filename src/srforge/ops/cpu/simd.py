@@ -10,14 +10,16 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 16
 
 Vector = Any
 Pointer = Any
+# An intrinsic is written with a typing context first, and called without it.
+intrinsic: Any = extending.intrinsic
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _BITS = ir.VectorType(ir.IntType(1), LANES)
@@ -149,12 +151,6 @@ def largest(_: Any, a: Any) -> Any:
     return types.float64(a), _fold(_pick(">"))
 
 
-@intrinsic
-def lane_numbers(_: Any) -> Any:
-    """0, 1, … 15."""
-    return _vector(), _emitter(lambda b: ir.Constant(_FLOATS, [float(i) for i in range(LANES)]))
-
-
 def _address(builder: Any, pointer: Any, index: Any) -> Any:
     return builder.bitcast(builder.gep(pointer, [index]), _FLOATS.as_pointer())
 
@@ -225,12 +221,12 @@ def advance(_: Any, elements: Any, count: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    """Start to bring an address into the cache. It need not be valid."""
+def prefetch(_: Any, elements: Any) -> Any:
+    """Start to bring the first element into the cache. It need not exist."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        target = builder.inttoptr(values[0], cgutils.voidptr_t)
+        target = builder.bitcast(values[0], cgutils.voidptr_t)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), target, *map(_INT32, (0, 2, 1)))
         return context.get_dummy_value()
 
-    return types.none(types.intp), generate
+    return types.none(elements), generate

@@ -12,32 +12,25 @@ import torch
 from torch import Tensor
 
 from srforge.ops.cpu import simd
-from srforge.ops.cpu.launch import (
-    aligned,
-    inline,
-    kernel,
-    launch,
-    next_task,
-    subroutine,
-    whole_vectors,
-)
+from srforge.ops.cpu.compiling import inline, kernel, subroutine
+from srforge.ops.cpu.filters import Taps, blur, erode
 from srforge.ops.cpu.means import COUNT, PEAK, SUM, gradient_of_sums, means_of
 from srforge.ops.cpu.rows import (
     ADDRESS,
+    BYTES,
+    COLUMN,
     Image,
     address_of,
     buffer,
     fill,
     image_of,
-    mask_image_of,
     read_row,
-    readable,
+    whole_vectors,
     write_row,
 )
 from srforge.ops.cpu.simd import (
     LANES,
     Pointer,
-    Vector,
     advance,
     full,
     load,
@@ -46,19 +39,17 @@ from srforge.ops.cpu.simd import (
     total,
     where,
 )
+from srforge.ops.cpu.threads import Workspace, launch, next_task, on_team, own_scratch
 from srforge.ops.primitive import Reduced
 from srforge.ops.ssim import Similarity, gaussian_taps
 
-Taps = tuple[float, ...]
-
-_TILE_WIDTH, _TILE_HEIGHT = 256, 256
-_THREAD_ELEMENTS = 1 << 14
+_TILE_WIDTH, _TILE_HEIGHT = 192, 256
+_THREAD_ELEMENTS = 1 << 15
 _NO_SLOPES = np.empty(0)
 _NO_RESULTS = np.empty((0, 0, 3))
 
-# Row buffers, and the vectors that a ring holds side by side for each group of columns.
+# Row buffers. Those from _X to _MAP_C have a ring each, after the rows.
 _RAW_X, _RAW_Y, _RAW_MASK, _X, _Y, _XY, _DD, _MASK, _MAP_A, _MAP_B, _MAP_C, _OUT, _ROWS = range(13)
-_MOMENTS, _MAPS = 5, 3
 
 
 def forward(
@@ -102,15 +93,14 @@ def _launch(
     gradient: Tensor | None,
     *rest: Any,
 ) -> None:
-    x, y, mask = readable(x, y, mask)
     size = similarity.window_size
     pitch = (min(x.shape[3], _TILE_WIDTH) + 2 * size) // LANES * LANES + 3 * LANES
     options = (*similarity.constants, float(similarity.structure_only))
-    images = image_of(x), image_of(y), mask_image_of(mask), image_of(gradient)
-    scratch = pitch * (_ROWS + (_MOMENTS + _MAPS) * size)
-    threads = x.numel() // _THREAD_ELEMENTS
-    taps = gaussian_taps(size)
-    launch(_walk, scratch, threads, tuple(x.shape), *images, taps, options, pitch, *rest)
+    images = image_of(x), image_of(y), image_of(mask, is_mask=True), image_of(gradient)
+    scratch = pitch * (_ROWS + (_OUT - _X) * size)
+    threaded = x.numel() >= _THREAD_ELEMENTS
+    taps, binary = gaussian_taps(size), mask is None or not mask.is_floating_point()
+    launch(_start, scratch, threaded, tuple(x.shape), *images, taps, options, pitch, binary, *rest)
 
 
 class _Tile(NamedTuple):
@@ -126,45 +116,14 @@ class _Tile(NamedTuple):
 
 
 @inline
-def _across(row: Pointer, j: int, taps: Taps) -> Vector:
-    """The horizontal filter, with its equal taps folded."""
-    middle = len(taps) // 2
-    result = load(row, j + middle) * taps[middle]
-    for k in range(middle):
-        result += (load(row, j + k) + load(row, j + 2 * middle - k)) * taps[k]
-    return result
-
-
-@inline
-def _slot(newest: int, age: int, size: int, slot_floats: int) -> int:
-    """Where, in a ring, the row lies that came `age` rows before the one in slot `newest`."""
-    return (newest - age + (size if newest < age else 0)) * slot_floats
-
-
-@inline
-def _down(ring: Pointer, newest: int, slot_floats: int, row: Vector, taps: Taps) -> Vector:
-    """Put a row into a ring and return the vertical filter of the ring."""
-    size, middle = len(taps), len(taps) // 2
-    store(ring, newest * slot_floats, row)
-    result = load(ring, _slot(newest, middle, size, slot_floats)) * taps[middle]
-    for k in range(1, middle):
-        pair = load(ring, _slot(newest, k, size, slot_floats))
-        result += (pair + load(ring, _slot(newest, size - 1 - k, size, slot_floats))) * taps[k]
-    return result + (row + load(ring, _slot(newest, size - 1, size, slot_floats))) * taps[0]
-
-
-@inline
-def _eroded(
-    ring: Pointer, newest: int, slot_floats: int, row: Pointer, j: int, size: int
-) -> Vector:
-    """The minimum of the mask in each window."""
-    result = load(row, j)
-    for k in range(1, size):
-        result = simd.minimum(result, load(row, j + k))
-    store(ring, newest * slot_floats, result)
-    for age in range(1, size):
-        result = simd.minimum(result, load(ring, _slot(newest, age, size, slot_floats)))
-    return result
+def _filter(
+    tile: _Tile, first: int, last: int, length: int, row: int, complete: bool, taps: Taps
+) -> None:
+    """Blur a run of row buffers, each with its own ring."""
+    size, pitch = len(taps), tile.pitch
+    for number in range(first, last + 1):
+        ring = buffer(tile.rows, _ROWS + (number - _X) * size, pitch)
+        blur(buffer(tile.rows, number, pitch), length, ring, pitch, row % size, complete, taps)
 
 
 @inline
@@ -189,38 +148,18 @@ def _take_row(tile: _Tile, x: Pointer, y: Pointer, mask: Pointer, size: int) -> 
 
 @inline
 def _score_row(
-    tile: _Tile,
-    newest: int,
-    complete: bool,
-    taps: Taps,
-    options: tuple[float, float, float],
-    maps: Pointer,
-    with_maps: bool,
+    tile: _Tile, options: tuple[float, float, float], maps: Pointer, with_maps: bool
 ) -> tuple[float, float]:
-    """Filter the row buffers. Once windows are `complete`, return their sum and their weight.
+    """The sum and the weight of a row of windows, from the filtered row buffers.
 
     A window that touches a masked pixel is dropped whole, so that pixel may hold anything.
     """
     rows, pitch, (c1, c2, structure_only) = tile.rows, tile.pitch, options
-    slot = _MOMENTS * pitch
     scores = count = full(0)
     for j in range(0, tile.windows, LANES):
-        ring = advance(buffer(rows, _ROWS, pitch), _MOMENTS * j)
-        mean_x = _down(ring, newest, slot, _across(buffer(rows, _X, pitch), j, taps), taps)
-        ring = advance(ring, LANES)
-        mean_y = _down(ring, newest, slot, _across(buffer(rows, _Y, pitch), j, taps), taps)
-        ring = advance(ring, LANES)
-        mean_xy = _down(ring, newest, slot, _across(buffer(rows, _XY, pitch), j, taps), taps)
-        ring = advance(ring, LANES)
-        mean_dd = _down(ring, newest, slot, _across(buffer(rows, _DD, pitch), j, taps), taps)
-        if tile.masked:
-            mask = buffer(rows, _MASK, pitch)
-            weight = _eroded(advance(ring, LANES), newest, slot, mask, j, len(taps))
-        else:
-            weight = where(simd.lane_numbers() < tile.windows - j, 1, 0)
-        if not complete:
-            continue
-
+        mean_x, mean_y = load(rows, _X * pitch + j), load(rows, _Y * pitch + j)
+        mean_xy, mean_dd = load(rows, _XY * pitch + j), load(rows, _DD * pitch + j)
+        weight = load(rows, _MASK * pitch + j)
         mean_d = mean_x - mean_y
         covariance = 2 * (mean_xy - mean_x * mean_y) + c2
         contrast = covariance + (mean_dd - mean_d * mean_d)
@@ -245,20 +184,13 @@ def _score_row(
     return total(scores), total(count)
 
 
-@subroutine
-def _gradient_row(
-    tile: _Tile, newest: int, raw: tuple[Pointer, ...], length: int, slope: float, taps: Taps
-) -> None:
-    """Filter the maps of derivatives into the gradient of one row."""
+@inline
+def _gradient_row(tile: _Tile, raw: tuple[Pointer, ...], length: int, slope: float) -> None:
+    """The gradient of one row, from the filtered maps of derivatives."""
     rows, pitch, (x, y, mask) = tile.rows, tile.pitch, raw
-    slot = _MAPS * pitch
     for j in range(0, length, LANES):
-        ring = advance(buffer(rows, _ROWS + _MOMENTS * len(taps), pitch), _MAPS * j)
-        a = _down(ring, newest, slot, _across(buffer(rows, _MAP_A, pitch), j, taps), taps)
-        ring = advance(ring, LANES)
-        b = _down(ring, newest, slot, _across(buffer(rows, _MAP_B, pitch), j, taps), taps)
-        ring = advance(ring, LANES)
-        c = _down(ring, newest, slot, _across(buffer(rows, _MAP_C, pitch), j, taps), taps)
+        a, b = load(rows, _MAP_A * pitch + j), load(rows, _MAP_B * pitch + j)
+        c = load(rows, _MAP_C * pitch + j)
         target = load_within(y, j, length) - tile.centre_y
         difference = load_within(x, j, length) - tile.centre_x - target
         gradient = (a + b * target + c * difference) * slope
@@ -274,14 +206,19 @@ def _read(
     (x, y, mask), (sample, channel, row, column) = images, at
     weights = buffer(rows, _RAW_MASK, pitch)
     if mask[ADDRESS]:
-        weights = read_row(mask, sample, channel, row, column, length, weights)
+        weights = read_row(mask, address_of(mask, sample, channel, row, column), length, weights)
     # The rows of a tile are too short for the processor to foresee the next ones.
-    for j in range(0, length, LANES):
-        simd.prefetch(address_of(x, sample, channel, row + 2, column + j))
-        simd.prefetch(address_of(y, sample, channel, row + 2, column + j))
+    for image in x, y:
+        ahead = address_of(image, sample, channel, row + 2, column)
+        for j in range(0, length, LANES):
+            simd.prefetch(simd.pointer(ahead + j * image[COLUMN] * image[BYTES], np.uint8))
     return (
-        read_row(x, sample, channel, row, column, length, buffer(rows, _RAW_X, pitch)),
-        read_row(y, sample, channel, row, column, length, buffer(rows, _RAW_Y, pitch)),
+        read_row(
+            x, address_of(x, sample, channel, row, column), length, buffer(rows, _RAW_X, pitch)
+        ),
+        read_row(
+            y, address_of(y, sample, channel, row, column), length, buffer(rows, _RAW_Y, pitch)
+        ),
         weights,
     )
 
@@ -313,10 +250,9 @@ def _share(length: int, parts: int, part: int, multiple: int) -> tuple[int, int]
     return min(part * step, length), min((part + 1) * step, length)
 
 
-@kernel
+@subroutine
 def _walk(
-    counter: np.ndarray,
-    scratch: np.ndarray,
+    workspace: Workspace,
     shape: tuple[int, int, int, int],
     x: Image,
     y: Image,
@@ -325,19 +261,19 @@ def _walk(
     taps: Taps,
     options: tuple[float, float, float],
     pitch: int,
+    binary: bool,
     tiles: tuple[int, int],
     slopes: np.ndarray,
     partials: np.ndarray,
 ) -> None:
     samples, channels, height, width = shape
-    size, images, rows = len(taps), (x, y, mask), aligned(scratch)
+    size, images, rows = len(taps), (x, y, mask), own_scratch(workspace)
     margin, per_plane = size - 1, tiles[0] * tiles[1]
     is_backward = out[ADDRESS] != 0
     # Forward, tiles divide the windows. Backward they divide the pixels, and share some windows.
     reach = margin if is_backward else 0
-    fill(buffer(rows, _ROWS, pitch), _MOMENTS * size * pitch, 0)
     while True:
-        task = next_task(counter)
+        task = next_task(workspace)
         if task >= samples * channels * per_plane:
             return
         plane, part = divmod(task, per_plane)
@@ -351,32 +287,45 @@ def _walk(
         centre_x, centre_y = _centres(images, at, (end_row - first_row, length), rows, pitch)
         tile = _Tile(rows, pitch, length - margin, mask[ADDRESS] != 0, centre_x, centre_y)
         maps = advance(buffer(rows, _MAP_A, pitch), first_column - left + reach)
+        weights = buffer(rows, _MASK, pitch)
+        fill(weights, pitch, 0)
+        fill(weights, tile.windows, 1)
+        mask_ring = buffer(rows, _ROWS + (_MASK - _X) * size, pitch)
+        fill(mask_ring, size * pitch if tile.masked else 0, 0)
         if is_backward:
-            fill(buffer(rows, _MAP_A, pitch), _MAPS * pitch, 0)
-            fill(buffer(rows, _ROWS + _MOMENTS * size, pitch), _MAPS * size * pitch, 0)
+            fill(buffer(rows, _ROWS + (_MAP_A - _X) * size, pitch), 3 * size * pitch, 0)
 
         scores = count = peak = 0.0
         for row in range(first_row, bottom + margin):
             complete = row >= first_row + margin
+            if is_backward:
+                fill(buffer(rows, _MAP_A, pitch), 3 * pitch, 0)
             if row < end_row:
-                xs, ys, weights = _read(
-                    images, (sample, channel, row, first_column), length, rows, pitch
-                )
-                peak = max(peak, _take_row(tile, xs, ys, weights, size))
-                sums = _score_row(tile, row % size, complete, taps, options, maps, is_backward)
-                scores, count = scores + sums[0], count + sums[1]
-            elif row == end_row:
-                fill(buffer(rows, _MAP_A, pitch), _MAPS * pitch, 0)
+                raw = _read(images, (sample, channel, row, first_column), length, rows, pitch)
+                peak = max(peak, _take_row(tile, raw[0], raw[1], raw[2], size))
+                _filter(tile, _X, _DD, tile.windows, row, complete, taps)
+                if tile.masked:
+                    erode(weights, tile.windows, mask_ring, pitch, row % size, size, binary)
+                if complete:
+                    sums = _score_row(tile, options, maps, is_backward)
+                    scores, count = scores + sums[0], count + sums[1]
             if is_backward and complete:
-                raw = _read(
-                    images, (sample, channel, row - margin, left), right - left, rows, pitch
-                )
-                _gradient_row(tile, row % size, raw, right - left, slopes[plane], taps)
+                _filter(tile, _MAP_A, _MAP_C, right - left, row, row - margin >= top, taps)
                 if row - margin >= top:
-                    finished = buffer(rows, _OUT, pitch)
-                    write_row(out, sample, channel, row - margin, left, right - left, finished)
+                    at = (sample, channel, row - margin, left)
+                    raw = _read(images, at, right - left, rows, pitch)
+                    _gradient_row(tile, raw, right - left, slopes[plane])
+                    write_row(out, address_of(out, *at), right - left, buffer(rows, _OUT, pitch))
         if not is_backward:
             group, index = divmod(task, partials.shape[1])
             partials[group, index, SUM] = scores
             partials[group, index, COUNT] = count
             partials[group, index, PEAK] = peak
+
+
+_walk_on_team = on_team(_walk)
+
+
+@kernel
+def _start(team: int, workspace: Workspace, arguments: tuple[Any, ...]) -> None:
+    _walk_on_team(team, workspace, arguments)

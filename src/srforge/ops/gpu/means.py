@@ -5,6 +5,7 @@ fixed order, so one launch gives a repeatable result.
 """
 
 import functools
+from typing import TypeAlias
 
 import torch
 import triton
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from srforge.ops.gpu.launch import current_stream
 
-Block = tl.tensor
+Block: TypeAlias = tl.tensor
 _BLOCK = tl.constexpr(256)
 _USUAL_GROUPS = 4096
 
@@ -90,5 +91,5 @@ def as_weight(mask_values: Block) -> Block:
     if mask_values.dtype.is_floating():
         weight = mask_values.to(tl.float32)
     else:
-        weight = (mask_values != 0).to(tl.float32)
+        weight = tl.where(mask_values != 0, 1.0, 0.0)
     return weight

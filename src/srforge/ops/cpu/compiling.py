@@ -1,0 +1,28 @@
+"""How the CPU kernels and their parts are compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+subroutine: Any = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls."""
+    return _cached(lambda cache: numba.njit(function, nogil=True, cache=cache, **_OPTIONS))
+
+
+def callback(function: Callable[..., Any], signature: Any) -> Any:
+    """Compile a function that kernels call by its `address`, and so need not compile again."""
+    return _cached(lambda cache: numba.cfunc(signature, cache=cache, error_model="numpy")(function))
+
+
+def _cached(build: Callable[[bool], Any]) -> Any:
+    try:
+        return build(True)
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        return build(False)
