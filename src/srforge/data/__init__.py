@@ -1,6 +1,15 @@
 """The record that flows through a pipeline, and how components are bound to its fields."""
 
 from srforge.data.binding import Bindable, Binding, Call, Parameters
-from srforge.data.entry import Entry, map_tensors, named_tensors
+from srforge.data.entry import Entry, batch_size_of, map_tensors, named_tensors
 
-__all__ = ["Bindable", "Binding", "Call", "Entry", "Parameters", "map_tensors", "named_tensors"]
+__all__ = [
+    "Bindable",
+    "Binding",
+    "Call",
+    "Entry",
+    "Parameters",
+    "batch_size_of",
+    "map_tensors",
+    "named_tensors",
+]

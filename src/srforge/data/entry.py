@@ -74,14 +74,19 @@ class Entry(dict[str, Any]):
     @property
     def batch_size(self) -> int:
         """The number of samples in a batch."""
-        for _, tensor in named_tensors(self):
-            if tensor.ndim:
-                return len(tensor)
-        return next((len(value) for value in self.values() if isinstance(value, list)), 0)
+        return batch_size_of(self)
 
     def unbatch(self) -> list["Entry"]:
         """The samples of a batch: the reverse of `collate`."""
         return [Entry(_sample(self, index)) for index in range(self.batch_size)]
+
+
+def batch_size_of(fields: Mapping[str, Any]) -> int:
+    """The number of samples in the fields of a batch."""
+    for _, tensor in named_tensors(fields):
+        if tensor.ndim:
+            return tensor.shape[0]
+    return next((len(value) for value in fields.values() if isinstance(value, list)), 0)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

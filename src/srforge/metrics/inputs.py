@@ -16,10 +16,15 @@ from srforge.ops.precision import working_dtype
 _LARGEST_HARMLESS = 1e15
 
 
-def is_band_dict(value: Any) -> bool:
-    if isinstance(value, Tensor) or not isinstance(value, Mapping):
-        return False
-    return all(isinstance(band, Tensor) for band in value.values())
+def band_dicts(inputs: dict[str, Any]) -> list[str]:
+    """The inputs that are dicts of bands."""
+    names = []
+    for name, value in inputs.items():
+        if value is None or type(value) is Tensor or not isinstance(value, Mapping):
+            continue
+        if all(isinstance(band, Tensor) for band in value.values()):
+            names.append(name)
+    return names
 
 
 def split_bands(

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from srforge.data import Bindable, Binding, Entry, named_tensors
+from srforge.data import Bindable, Binding, batch_size_of, named_tensors
 from srforge.errors import BadTypeError, BadValueError, did_you_mean, one_of
 from srforge.metrics.checks import Check
 from srforge.metrics.criterion import Criterion, fields_of_call
-from srforge.metrics.inputs import is_band_dict, join_bands, prepare, split_bands
+from srforge.metrics.inputs import band_dicts, join_bands, prepare, split_bands
 from srforge.metrics.masks import check_weights, fit_mask, mask_for_map, sum_and_count
 from srforge.metrics.memo import Memo, SharedFields, once
 from srforge.metrics.metric_entry import POOLED_RULES, MetricEntry, mean_of_parts
@@ -186,11 +186,12 @@ class Metric(Bindable, Criterion):
 
     def score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         """The result for one band, or for all bands at once. Wrappers call this on their base."""
+        score = self._score if self.preparation is None else self._prepare_and_score
         if torch._C._is_any_autocast_enabled():
             device = next(named_tensors(inputs))[1].device.type
             with torch.autocast(device, enabled=False):
-                return self._score(inputs, memo)
-        return self._score(inputs, memo)
+                return score(inputs, memo)
+        return score(inputs, memo)
 
     def score_settled(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         """The result for settled tensors. `memo` is shared by the members of a combiner."""
@@ -203,9 +204,7 @@ class Metric(Bindable, Criterion):
         return run_stages(self, self._prepared(inputs))
 
     def _entry(self, inputs: dict[str, Any], memo: Memo) -> MetricEntry:
-        banded = [
-            name for name, value in inputs.items() if value is not None and is_band_dict(value)
-        ]
+        banded = band_dicts(inputs)
         by_band = bool(banded) and not self.inputs.whole
         raw: Any
         support: Any
@@ -222,21 +221,19 @@ class Metric(Bindable, Criterion):
         if rules is None and not self.traits.calculate_score:
             rules = POOLED_RULES
         options = (self.best_min, self._weight, self.finalize, rules, self.aggregate, by_band)
-        size = Entry(inputs).batch_size
+        size = batch_size_of(inputs)
         return MetricEntry(raw, *options, support=support, size=size, checks=checks)
 
-    def _score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
-        if self.preparation is None:
-            return self._score_prepared(inputs, memo)
+    def _prepare_and_score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         prepared, checks = once(memo, self.preparation, inputs, lambda: self.preparation(inputs))
-        result = self._score_prepared(prepared, memo)
+        result = self._score(prepared, memo)
         return result._replace(checks=checks + result.checks)
 
-    def _score_prepared(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
+    def _score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         if self.inputs.whole:
             if banded := self._whole_dicts(inputs):
                 inputs = self.gather_bands(join_bands(self._split(inputs, banded), banded))
-            if banded := [name for name in banded if is_band_dict(inputs[name])]:
+            if banded := band_dicts(inputs):
                 return self._score_whole(inputs, banded)
         result = self.score_settled(self.settle(inputs), memo)
         mask = inputs.get(MASK)
@@ -275,7 +272,7 @@ class Metric(Bindable, Criterion):
                     f"{self._name} needs a dict of bands for {name!r}, not a "
                     f"{type(inputs[name]).__name__}."
                 ).at(self, "io")
-        return [name for name, value in inputs.items() if is_band_dict(value)]
+        return band_dicts(inputs)
 
     def _first_tensor(self, inputs: dict[str, Any]) -> Tensor:
         tensors = [value for value in inputs.values() if isinstance(value, Tensor)]

@@ -295,9 +295,9 @@ def _checked_rules(reductions: Rules | None, aggregate: str) -> Rules:
 
 def _chunk(raw: Any, support: Tensor | None, size: int | None) -> Chunk:
     if size is None:
-        raw = raw if isinstance(raw, dict) else _as_tensor(raw)
-        first = next(iter(parts_of(raw).values()))
-        size = len(first) if first.ndim else 1
+        raw = raw if isinstance(raw, (Tensor, dict)) else torch.as_tensor(raw)
+        shape = (next(iter(raw.values())) if isinstance(raw, dict) else raw).shape
+        size = shape[0] if shape else 1
     return Chunk(raw, support, size)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from srforge.data import Entry, map_tensors, named_tensors
+from srforge.data import batch_size_of, map_tensors, named_tensors
 from srforge.errors import BadValueError
 from srforge.metrics.checks import Check
 from srforge.metrics.masks import mask_for_map, sum_and_count
@@ -96,7 +96,7 @@ def _by_image(metric: "Metric", inputs: dict[str, Any], masks: list[Tensor]) -> 
 def _check_result(
     metric: "Metric", result: Any, inputs: dict[str, Any], is_map: bool = False
 ) -> Any:
-    size = Entry(inputs).batch_size
+    size = batch_size_of(inputs)
     where = f"{type(metric).__name__}.{'pointwise' if is_map else 'calculate_score'}"
     has_parts = not is_map and metric.aggregate != "macro"
     is_score = not is_map and not has_parts and metric.reduction != "none"

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from srforge.errors import BadTypeError
 
-_WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)
+_WIDE_INTEGERS = {torch.int32, torch.int64, torch.uint32, torch.uint64}
+_COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
 
 
 def exact_dtype(tensor: Tensor) -> torch.dtype:
@@ -15,13 +16,13 @@ def exact_dtype(tensor: Tensor) -> torch.dtype:
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
     """float32, or float64 where float32 would lose digits that the inputs hold."""
-    dtypes = [tensor.dtype for tensor in tensors]
-    if any(dtype.is_complex for dtype in dtypes):
+    dtypes = {tensor.dtype for tensor in tensors}
+    if dtypes & _COMPLEX:
         raise BadTypeError(
             "Complex values cannot be scored as they are. Pass torch.view_as_real(tensor) or "
             "tensor.abs(), or write a metric whose pointwise returns (x - y).abs()."
         )
-    if torch.float64 in dtypes or all(dtype in _WIDE_INTEGERS for dtype in dtypes):
+    if torch.float64 in dtypes or dtypes <= _WIDE_INTEGERS:
         return exact_dtype(tensors[0])
     return torch.float32
 

@@ -95,15 +95,16 @@ class ConfusionMetric(Metric):
         cells = Cells(None if self.soft else self._cut())
         squash = self.soft and self.from_logits
 
-        def count() -> Reduced:
+        def count() -> tuple[Reduced, Counts]:
             given = blank(x.to(working_dtype(x, y)), y_mask).sigmoid() if squash else x
-            return run(cells, given, y, y_mask)
+            result = run(cells, given, y, y_mask)
+            return result, Counts(*result.value.unbind())
 
-        counted = once(memo, (cells, squash), {"x": x, "y": y, MASK: y_mask}, count)
+        counted, counts = once(memo, (cells, squash), {"x": x, "y": y, MASK: y_mask}, count)
         checks = (
             check_probabilities(counted.extremes, self.name) if self._takes_probabilities else ()
         )
-        raw = self._typed(self.from_counts(Counts(*counted.value.unbind())), x, y)
+        raw = self._typed(self.from_counts(counts), x, y)
         if isinstance(raw, Tensor):
             raw = blank(raw, counted.count)
         return Measurement(raw, counted.count, checks)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from srforge.ops.confusion import Cells
 from srforge.ops.cpu import elementwise
+from srforge.ops.cpu.compiling import kernel
 from srforge.ops.cpu.elementwise import HARD_CELLS, SOFT_CELLS
 from srforge.ops.primitive import Reduced
 
@@ -15,10 +16,22 @@ def forward(
 ) -> tuple[Reduced, None]:
     kind = SOFT_CELLS if cells.threshold is None else HARD_CELLS
     partials = elementwise.sums(kind, float(cells.threshold or 0), x, y, mask)
-    sums = np.ascontiguousarray(partials[:, :, :4].sum(1).T)
-    high, negated_low = partials[:, :, 4:].max((0, 1))
-    count = None if mask is None else torch.from_numpy(np.nan_to_num(sums.sum(0), nan=1))
-    return Reduced(torch.from_numpy(sums), count, (-negated_low, high)), None
+    sums, counts = np.zeros((4, len(partials))), np.zeros(len(partials))
+    extremes = _finish(partials, sums, counts)
+    count = None if mask is None else torch.from_numpy(counts)
+    return Reduced(torch.from_numpy(sums), count, extremes), None
+
+
+@kernel
+def _finish(partials: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
+    low = high = 0.0
+    for sample, tasks in enumerate(partials):
+        for task in tasks:
+            for cell in range(4):
+                sums[cell, sample] += task[cell]
+                counts[sample] += 1 if np.isnan(task[cell]) else task[cell]  # NaN is not empty.
+            low, high = min(low, -task[5]), max(high, task[4])
+    return low, high
 
 
 def backward(
