@@ -93,10 +93,8 @@ def recorded(function):
 
 def graph_rows(cases, seconds):
     for case in cases:
-        name, peer = next(iter(case.peers.items()))
-        rivals = {"ours": recorded(case.ours), name: recorded(peer)}
-        rivals |= {"masked": recorded(case.masked)} if case.masked else {}
-        yield timed_row(case, race(rivals, seconds, device="cuda"))
+        (time,) = race({"ours": recorded(case.ours)}, seconds, device="cuda").values()
+        yield case.work, "×".join(map(str, case.shape)), time * 1e3
 
 
 def overhead(device, seconds):
@@ -136,8 +134,8 @@ def main():
     if "overhead" in chosen:
         overhead(options.device, seconds)
     if options.device == "cuda":
-        replayed = graph_rows(cases(["ssim", "criterion", "corrected"]), seconds)
-        print_table(["Replayed as a CUDA graph", *header[1:]], replayed)
+        replayed = graph_rows(cases(["criterion", "corrected"]), seconds)
+        print_table(["Replayed as a CUDA graph", *header[1:3]], replayed)
     print(f"\nTook {time.perf_counter() - start:.0f} s", file=sys.stderr)
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+LONG_SECONDS = 15
+
 
 def race(
     rivals: Mapping[str, Callable[[], object]],
@@ -18,7 +20,8 @@ def race(
 ) -> dict[str, float]:
     """The median seconds per call of each rival, after a warm-up.
 
-    In each round every rival runs for about `seconds / rounds`, and at least once.
+    In each round every rival runs for about `seconds / rounds`, and at least once. One that
+    takes longer than `LONG_SECONDS` on a CPU is timed by its first call alone.
     """
 
     def clock(function: Callable[[], object], calls: int) -> float:
@@ -32,13 +35,15 @@ def race(
         return (time.perf_counter() - start) / calls
 
     calls = {}
-    for name, function in rivals.items():
-        function()
-        calls[name] = max(1, min(5000, int(seconds / rounds / clock(function, 1))))
     times: dict[str, list[float]] = {name: [] for name in rivals}
+    for name, function in rivals.items():
+        if (first := clock(function, 1)) > LONG_SECONDS and device == "cpu":
+            times[name].append(first)
+        else:
+            calls[name] = max(1, min(5000, int(seconds / rounds / clock(function, 1))))
     for _ in range(rounds):
-        for name, function in rivals.items():
-            times[name].append(clock(function, calls[name]))
+        for name, count in calls.items():
+            times[name].append(clock(rivals[name], count))
     return {name: statistics.median(each) for name, each in times.items()}
 
 

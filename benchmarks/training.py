@@ -138,7 +138,7 @@ def cpu_rows(work, quick):
         sets["T91"] = Path(data) / "t91"
     for name, photographs in sets.items():
         config = write_config(work, photographs, 2, 3 if quick else 200)
-        runs = [(our_run(config), plain_run(config)) for _ in range(1 if quick else 5)]
+        runs = [(our_run(config), plain_run(config)) for _ in range(1 if quick else 3)]
         gap = curve_gap(runs[0][0][1], runs[0][1][1], 0.02)
         ours, bare = (statistics.median(run[side][0] for run in runs) for side in (0, 1))
         files = PatchFiles(photographs, work / f"{name} reduced")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 
 def run(mode):
@@ -14,6 +14,9 @@ def run(mode):
     return done.stdout.strip()
 
 
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6"), reason="its interpreter needs an older NumPy"
+)
 def test_kernels_match_their_definitions_in_the_interpreter():
     assert run("interpret") == "interpreted 10 cases"
 

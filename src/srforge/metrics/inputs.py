@@ -65,6 +65,8 @@ def prepare(
     for name, value in tensors.items():
         if name not in labels and not value.is_complex():
             value = value.to(dtype)
+        elif not value.dtype.is_signed and value.itemsize > 1:  # Few operations take these.
+            value = value.long()
         covering = None if mask is None else _mask_for_input(mask, value)
         if covering is not None and not hide_all:
             covering = covering.bool() | (value.abs() < _LARGEST_HARMLESS)

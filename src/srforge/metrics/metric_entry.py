@@ -272,7 +272,8 @@ class MetricEntry:
             return collapsed.mean().to(working_dtype(parts[0])), scored
         if tallies[0].keeps_samples() and scored == 0:
             return parts[0].new_zeros((), dtype=working_dtype(parts[0])), scored
-        value = _as_tensor((self.finalize or mean_of_parts)(collapsed))
+        finalize = mean_of_parts if self.finalize is None else self.finalize
+        value = _as_tensor(finalize(collapsed))
         if value.numel() != 1:
             raise BadValueError(
                 f"finalize must return one number, but returned shape {list(value.shape)}. "

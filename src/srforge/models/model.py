@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from srforge.data import Bindable, Binding, Entry, Parameters, map_tensors
 from srforge.errors import BadTypeError
+from srforge.ops.precision import full_precision
 
 
 class Model(Bindable, nn.Module):
@@ -50,7 +52,9 @@ class Model(Bindable, nn.Module):
     def _on_tensors(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.any_layout:
             args, kwargs = map_tensors(Tensor.contiguous, (args, kwargs))
-        return super().__call__(*args, **kwargs)
+        # What is scored or saved must not depend on the batch, the tile or the card.
+        with full_precision(not self.training and not torch.is_grad_enabled()):
+            return super().__call__(*args, **kwargs)
 
     def run(self, entry: Entry) -> Entry:
         """A new entry with the outputs added."""

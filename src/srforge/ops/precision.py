@@ -1,5 +1,8 @@
 """The number formats in which scores are computed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -38,3 +41,17 @@ def divide_or_zero(numerator: Tensor, denominator: Tensor) -> Tensor:
     empty = denominator == 0
     quotient = numerator / denominator.masked_fill(empty, 1)
     return quotient.masked_fill(empty, 0).to(numerator.dtype)
+
+
+@contextmanager
+def full_precision(wanted: bool) -> Iterator[None]:
+    """Keep cuDNN from TF32, whose ten bits would show in a reported score."""
+    if not wanted or torch.compiler.is_compiling():
+        yield
+        return
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before

@@ -13,7 +13,7 @@ from srforge.metrics import MetricScores
 
 log = logging.getLogger(__name__)
 
-# A GPU is asked which steps it skipped only this often.
+# Steps are entered in groups: a GPU is asked which it skipped only this often.
 SETTLE_EVERY = 256
 MOST_WARNINGS = 3
 
@@ -44,7 +44,7 @@ class Ledger:
         """Record a step. `skipped`, which may still be on its device, is non-zero if it was."""
         self._steps += 1
         self._pending.append((batches, skipped))
-        if skipped.is_cpu or len(self._pending) == SETTLE_EVERY:
+        if len(self._pending) == SETTLE_EVERY:
             self.settle()
 
     def settle(self) -> MetricScores:

@@ -7,11 +7,8 @@ import torch
 from torch import Tensor
 
 from srforge.dataset.base import Samples
-from srforge.dataset.stats.samples import walk
+from srforge.dataset.stats.samples import flat, walk
 from srforge.errors import BadValueError, one_of
-
-# Up to here, a vectorised comparison per class beats one scalar histogram pass.
-_FEW_CLASSES = 20
 
 
 def class_counts(
@@ -33,47 +30,17 @@ def class_counts(
         raise BadValueError(
             f"num_classes must be a whole number, at least 1, not {num_classes!r}."
         ).at(None, "params.num_classes")
+    from srforge.ops.cpu.statistics import add_counts
+
     counts = np.zeros(num_classes, np.int64)
     for sample in walk(dataset):
         labels = sample.array(field)
         keep = None if mask_field is None else sample.valid(mask_field, labels.shape)
         if ignore_index is not None:
             keep = labels != ignore_index if keep is None else keep & (labels != ignore_index)
-        found = _count(labels, keep, num_classes)
-        if found is None:
+        if not add_counts(flat(labels), None if keep is None else flat(keep), counts):
             raise _refusal(labels if keep is None else labels[keep], num_classes, field, sample)
-        counts += found
     return torch.from_numpy(counts).double()
-
-
-def _count(labels: np.ndarray, keep: np.ndarray | None, classes: int) -> np.ndarray | None:
-    """The count of each class where `keep` holds; None if a label there is no class."""
-    with np.errstate(invalid="ignore"):
-        small = labels.astype(np.uint8 if classes <= 256 else np.int32, copy=False)
-    if labels.dtype != small.dtype and not _surely_classes(labels, classes):
-        changed = small != labels
-        if (changed if keep is None else changed & keep).any():
-            return None
-    if classes <= _FEW_CLASSES:
-        hits = (small == c if keep is None else (small == c) & keep for c in range(classes))
-        found = np.array([np.count_nonzero(hit) for hit in hits])
-        return (
-            found
-            if found.sum() == (small.size if keep is None else np.count_nonzero(keep))
-            else None
-        )
-    small = small.flatten() if keep is None else small[keep]
-    if not _surely_classes(small, classes):
-        return None
-    return torch.from_numpy(small).bincount(minlength=classes).numpy()
-
-
-def _surely_classes(labels: np.ndarray, classes: int) -> bool:
-    """A test of integers in one pass: read as unsigned, negative ones are large."""
-    if labels.dtype.kind not in "iu" or not labels.dtype.isnative:
-        return False
-    largest = labels.view(f"u{labels.itemsize}").max(initial=0)
-    return bool(largest < min(classes, np.iinfo(labels.dtype).max + 1))
 
 
 def _refusal(labels: np.ndarray, classes: int, field: str, sample: object) -> BadValueError:

@@ -78,6 +78,12 @@ def as_array(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
+def flat(array: np.ndarray) -> np.ndarray:
+    """The elements in row order, in a type that numba takes."""
+    half = array.dtype.kind == "f" and array.itemsize == 2
+    return np.ravel(array.astype(np.float32 if half else array.dtype.newbyteorder("="), copy=False))
+
+
 def nonzero(mask: np.ndarray) -> np.ndarray:
     """A mask as booleans, which NumPy counts many times faster than other types."""
     return mask if mask.dtype == bool else mask != 0

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from srforge.dataset.base import Samples
-from srforge.dataset.stats.samples import choose, walk
+from srforge.dataset.stats.samples import choose, flat, walk
 from srforge.errors import BadValueError
-
-_BLOCK = 1 << 16  # Values whose float64 copy stays in the processor's cache.
 
 
 @dataclass(frozen=True)
@@ -41,24 +39,6 @@ class ValueRange:
         return high - low
 
 
-@dataclass
-class _Moments:
-    """Merges blocks by their own means (Chan et al. 1979), so that no offset cancels."""
-
-    count: int = 0
-    mean: float = 0.0
-    squares: float = 0.0
-
-    def add(self, values: np.ndarray) -> None:
-        block = values.astype(np.float64)
-        mean = float(block.mean())
-        block -= mean
-        shift, total = mean - self.mean, self.count + block.size
-        self.squares += float(block @ block) + shift * shift * self.count * block.size / total
-        self.mean += shift * (block.size / total)
-        self.count = total
-
-
 def channel_mean_std(
     dataset: Samples,
     field: str,
@@ -73,16 +53,15 @@ def channel_mean_std(
     >>> channel_mean_std([{"hr": np.array([[1.0, 3.0]])}], "hr")
     ChannelStats(mean=[2.0], std=[1.0], count=[2])
     """
+    from srforge.ops.cpu.statistics import add_moments
+
     indices = choose(dataset, max_samples, seed)
-    moments: dict[int, _Moments] = defaultdict(_Moments)
+    moments: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
     for channel, values in _usable(dataset, indices, field, channel_dim, mask_field):
-        for start in range(0, values.size, _BLOCK):
-            moments[channel].add(values[start : start + _BLOCK])
-    found = [moments[channel] for channel in sorted(moments)]
+        add_moments(flat(values), moments[channel])
+    count, mean, squares = np.transpose([moments[channel] for channel in sorted(moments)])
     return ChannelStats(
-        mean=[each.mean for each in found],
-        std=[math.sqrt(each.squares / each.count) for each in found],
-        count=[each.count for each in found],
+        mean.tolist(), np.sqrt(squares / count).tolist(), count.astype(int).tolist()
     )
 
 

@@ -128,10 +128,10 @@ class CrossEntropy(_CrossEntropy):
         # A label out of range is reported by check_values, and must not crash a GPU before that.
         index = y.long().clamp(0, x.shape[1] - 1)
         if self.from_logits:
-            loss = F.cross_entropy(x, index[:, 0], weights, reduction="none")[:, None]
+            loss = -x.log_softmax(1).gather(1, index)
         else:
             loss = -x.gather(1, index).clamp_min(self.eps).log()
-            loss = loss if weights is None else loss * weights[index]
+        loss = loss if weights is None else loss * weights[index]
         return loss.masked_fill(y.isnan(), math.nan) if y.is_floating_point() else loss
 
     def _target(self, x: Tensor, y: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from srforge.metrics.options import check_positive, check_size
 from srforge.metrics.roots import root
 from srforge.metrics.stages import Measurement
 from srforge.metrics.traits import MASK
-from srforge.ops.precision import promote
+from srforge.ops.precision import full_precision, promote
 
 # torchvision's name for each network, the layers that are compared, and the smallest image.
 _LPIPS_NETWORKS = {
@@ -80,7 +79,7 @@ class _FeatureDistance(Metric):
 
     def _distances(self, x: Tensor, y: Tensor) -> list[Tensor]:
         trains = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)
-        with _full_precision(x.is_cuda and not trains and not torch.compiler.is_compiling()):
+        with full_precision(x.is_cuda and not trains):
             pairs = zip(self.backbone(x), self.backbone(y), strict=True)
             return [self.distance(depth, *pair) for depth, pair in enumerate(pairs)]
 
@@ -166,17 +165,3 @@ def _spread(values: Tensor, axis: int, size: int) -> Tensor:
     second = (first + 1).clamp_max(cells - 1)
     neighbours = (values.index_select(axis, index) for index in (first, second))
     return torch.lerp(next(neighbours), next(neighbours), overhang.view(-1, *[1] * (3 - axis)))
-
-
-@contextmanager
-def _full_precision(wanted: bool) -> Iterator[None]:
-    """Keep cuDNN from TF32, whose ten bits would show in a reported score."""
-    if not wanted:
-        yield
-        return
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        convolutions.fp32_precision = before

@@ -11,9 +11,10 @@ inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 subroutine: Any = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls."""
-    return _cached(lambda cache: numba.njit(function, nogil=True, cache=cache, **_OPTIONS))
+def kernel(function: Callable[..., Any], any_order: bool = False) -> Any:
+    """Compile a function that Python calls. With `any_order`, its sums may be regrouped."""
+    options = _OPTIONS | {"nogil": True, "fastmath": {"reassoc"} if any_order else False}
+    return _cached(lambda cache: numba.njit(function, cache=cache, **options))
 
 
 def callback(function: Callable[..., Any], signature: Any) -> Any:

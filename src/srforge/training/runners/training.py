@@ -221,7 +221,7 @@ class TrainingEpochRunner(EpochRunner):
         for place in range(len(batches)):
             update.accumulate(partial(loss, place), ctx.world, last=place == len(batches) - 1)
             ctx.entry = map_fields(Tensor.detach, ctx.entry)
-            ctx.scores = MetricScores({name: e.mapped(Tensor.detach) for name, e in ctx.scores})
+            ctx.scores = ctx.scores.detached(cpu=False)
             entries.append(ctx.entry)
             scores.append(ctx.scores)
         skipped = update.unscale()
