@@ -46,7 +46,7 @@ def divide_or_zero(numerator: Tensor, denominator: Tensor) -> Tensor:
 @contextmanager
 def full_precision(wanted: bool) -> Iterator[None]:
     """Keep cuDNN from TF32, whose ten bits would show in a reported score."""
-    if not wanted or torch.compiler.is_compiling():
+    if not wanted or torch.compiler.is_compiling() or not torch.cuda.is_initialized():
         yield
         return
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]

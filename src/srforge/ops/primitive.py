@@ -21,7 +21,7 @@ class Reduced(NamedTuple):
     """Per-sample results of a primitive."""
 
     value: Tensor
-    count: Tensor | None
+    count: Tensor | None  # type: ignore[assignment]
     """The weight of the valid elements; None without a mask."""
     extremes: Tensor | tuple[float, ...]
     """Numbers that include the extremes of the valid values, for a check of their range."""

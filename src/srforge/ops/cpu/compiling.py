@@ -7,14 +7,16 @@ import numba
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
-inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
-subroutine: Any = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
+_njit: Any = numba.njit  # Its type hints lack the options that make small parts compile faster.
+
+inline = _njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+subroutine = _njit(no_cpython_wrapper=True, **_OPTIONS)
 
 
 def kernel(function: Callable[..., Any], any_order: bool = False) -> Any:
     """Compile a function that Python calls. With `any_order`, its sums may be regrouped."""
     options = _OPTIONS | {"nogil": True, "fastmath": {"reassoc"} if any_order else False}
-    return _cached(lambda cache: numba.njit(function, cache=cache, **options))
+    return _cached(lambda cache: _njit(function, cache=cache, **options))
 
 
 def callback(function: Callable[..., Any], signature: Any) -> Any:

@@ -97,17 +97,17 @@ def _non_zero(value: Any) -> Any:
 
 
 @register_jitable
-def _bfloat16(bits: Any) -> Any:
-    return np.uint32(bits << 16).view(np.float32)
+def _bfloat16(value: Any) -> Any:
+    return np.uint32(value << 16).view(np.float32)
 
 
 @register_jitable
-def _float16(bits: Any) -> Any:
-    magnitude = np.int32(bits & 0x7FFF)
+def _float16(value: Any) -> Any:
+    magnitude = np.int32(value & 0x7FFF)
     exponent_shift = np.int32(0x70000000 if magnitude >= 0x7C00 else 0x38000000)
     normal = np.int32((magnitude << 13) + exponent_shift).view(np.float32)
-    value = normal if magnitude >= 0x400 else np.float32(magnitude) * np.float32(2.0**-24)
-    return -value if bits & 0x8000 else value
+    size = normal if magnitude >= 0x400 else np.float32(magnitude) * np.float32(2.0**-24)
+    return -size if value & 0x8000 else size
 
 
 @functools.cache
