@@ -27,7 +27,7 @@ from srforge.ops.layout import NO_STRIDES, longest_rows, mask_strides
 HARD_CELLS, SOFT_CELLS = CHARBONNIER + 1, CHARBONNIER + 2
 
 _RESULTS = 6
-_SEGMENT = 4096  # Sums leave float32 after this many elements.
+_SEGMENT = 1024  # Sums leave float32 after this many elements.
 _AHEAD = 256  # The processor's own prefetching stops at the end of a page.
 _TASK_ELEMENTS = 1 << 15
 _THREAD_ELEMENTS = 1 << 16
