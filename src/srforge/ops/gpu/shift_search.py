@@ -11,7 +11,7 @@ from srforge.ops.gpu.launch import ceil_div, launch
 from srforge.ops.gpu.means import Block, as_weight, store_mean
 from srforge.ops.layout import mask_strides
 
-_BLOCK = tl.constexpr(512)
+_BLOCK = tl.constexpr(256)
 
 
 def means(
