@@ -233,3 +233,14 @@ def test_refusals(call):
 def test_summary_under_another_default_device():
     with torch.device("meta"):
         assert L1()(x=X, y=Y).as_summary_dict()["total"].device == X.device
+
+
+def test_a_user_metric_may_view_channels_last_inputs():
+    class Flat(Metric):
+        best_min = True
+
+        def calculate_score(self, x, y):
+            return (x.view(len(x), -1) - y.view(len(y), -1)).abs().mean(1)
+
+    x, y = (image.contiguous(memory_format=torch.channels_last) for image in (X, Y))
+    assert value(Flat(), x=x, y=y) == pytest.approx((X - Y).abs().mean().item())

@@ -70,9 +70,10 @@ def prepare(
         covering = None if mask is None else _mask_for_input(mask, value)
         if covering is not None and not hide_all:
             covering = covering.bool() | (value.abs() < _LARGEST_HARMLESS)
-        prepared[name] = blank(value, covering, fill if hide_all and name not in labels else 0)
+        value = blank(value, covering, fill if hide_all and name not in labels else 0)
+        prepared[name] = value.contiguous()  # A user's code may call `view`.
     if mask is not None and not (hide_all and mask.dtype == torch.bool):
-        prepared[MASK] = weights(mask, dtype)
+        prepared[MASK] = weights(mask, dtype).contiguous()
     return prepared
 
 
