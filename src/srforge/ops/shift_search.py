@@ -38,8 +38,10 @@ def windows_at(shift: Tensor, border: int) -> Callable[[Tensor], Tensor]:
 
     def cut(image: Tensor) -> Tensor:
         if on_host and not image.requires_grad:
-            corners = zip(image, tops.tolist(), lefts.tolist(), strict=True)
-            return torch.stack([window(sample, border, top, left) for sample, top, left in corners])
+            windows = torch.empty_like(crop(image, border))
+            for sample, corner in enumerate(zip(tops.tolist(), lefts.tolist(), strict=True)):
+                windows[sample] = window(image[sample], border, *corner)
+            return windows
         if image.dtype == torch.uint16:  # Indexing is not implemented for it.
             return cut(image.view(torch.int16)).view(torch.uint16)
         height, width = (length - 2 * border for length in image.shape[-2:])

@@ -93,7 +93,7 @@ def _number(value: Any) -> Any:
 
 @register_jitable
 def _non_zero(value: Any) -> Any:
-    return np.uint8(value != 0)
+    return np.float32(1) if value else np.float32(0)
 
 
 @register_jitable
