@@ -122,3 +122,13 @@ def test_any_size(height, width, mask_kind, which):
     shape = (1, 1, height, width)
     mask = make_mask(mask_kind, shape)
     check(ONE_OF_EACH[which], *make_images(shape, mask), mask, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("error", ERRORS, ids=repr)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_errors_of_two_8_bit_images(error, layout, device):
+    x, y = (LAYOUTS[layout](t) for t in torch.randint(256, (2, 2, 3, 37, 53), dtype=torch.uint8))
+    x[0], y[0] = 0, 255
+    result, _ = kernel_of("error_sums", device).forward(error, x.to(device), y.to(device), None, 0)
+    expected = error.pointwise(x.double(), y.double()).mean((1, 2, 3))
+    assert_close(result.value.cpu().double(), expected, rtol=1e-5, atol=1e-5)

@@ -12,7 +12,7 @@ SIGNED, ABSOLUTE, SQUARED, CHARBONNIER = range(4)
 
 
 class MeanError(NamedTuple):
-    """Per sample, the masked mean of an error of `x − y`. The extremes are the peaks of `y`."""
+    """Per sample, the masked mean of an error of `x − y`; as extremes, the peaks of a float `y`."""
 
     kind: int
     epsilon: float = 0.0

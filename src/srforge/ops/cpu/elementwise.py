@@ -16,6 +16,7 @@ from srforge.ops.cpu.rows import (
     buffer,
     fill,
     image_of,
+    prefetch_row,
     read_row,
     write_row,
 )
@@ -70,7 +71,13 @@ def _launch(
     shape, steps = longest_rows(shape, x.stride(), y.stride(), mask_strides(mask), out_strides)
     images = image_of(x, steps[0]), image_of(y, steps[1]), image_of(mask, steps[2], True)
     arguments = kind, option, shape, tasks, *images, image_of(out, steps[3]), slopes, partials
-    launch(_start, 4 * _SEGMENT, x.numel() >= _THREAD_ELEMENTS, *arguments)
+    as_bytes = (
+        x.dtype is y.dtype is torch.uint8
+        and kind in (ABSOLUTE, SQUARED)
+        and mask is out is None
+        and steps[0][3] == steps[1][3] == 1
+    )
+    launch(_start, 4 * _SEGMENT, x.numel() >= _THREAD_ELEMENTS, *arguments, as_bytes)
 
 
 @inline
@@ -99,6 +106,19 @@ def _error_sums(
         count += weight
         peak = simd.maximum(peak, where(weight > 0, target, 0))
     return total(errors), total(count), simd.largest(peak)
+
+
+@inline
+def _add_byte_sums(kind: int, x_address: int, y_address: int, length: int, out: Pointer) -> None:
+    """Errors of two 8-bit rows, which integer instructions sum several times faster."""
+    x, y = simd.pointer(x_address, np.uint8), simd.pointer(y_address, np.uint8)
+    errors = np.int32(0)
+    for j in range(length):
+        difference = np.int32(np.int32(x[j]) - np.int32(y[j]))
+        errors = np.int32(
+            errors + (difference * difference if kind == SQUARED else abs(difference))
+        )
+    out[0], out[1] = out[0] + errors, out[1] + length
 
 
 @inline
@@ -186,6 +206,7 @@ def _walk(
     out: Image,
     slopes: np.ndarray,
     partials: np.ndarray,
+    as_bytes: bool,
 ) -> None:
     samples, channels, height, width = shape
     x_buffer = own_scratch(workspace)
@@ -205,18 +226,21 @@ def _walk(
             row, column = segment // per_row, segment % per_row * _SEGMENT
             length = min(_SEGMENT, width - column)
             for channel in range(channels):
+                at = sample, channel, row, column
+                if as_bytes:
+                    _add_byte_sums(kind, address_of(x, *at), address_of(y, *at), length, results)
+                    continue
                 if mask[ADDRESS] and (channel == 0 or mask[CHANNEL]):
-                    weights = read_row(
-                        mask, address_of(mask, sample, channel, row, column), length, mask_buffer
+                    weights = read_row(mask, address_of(mask, *at), length, mask_buffer)
+                    prefetch_row(
+                        mask, address_of(mask, sample, channel, row, column + length), length
                     )
-                xs = read_row(x, address_of(x, sample, channel, row, column), length, x_buffer)
-                ys = read_row(y, address_of(y, sample, channel, row, column), length, y_buffer)
+                xs = read_row(x, address_of(x, *at), length, x_buffer)
+                ys = read_row(y, address_of(y, *at), length, y_buffer)
                 if out[ADDRESS]:
                     pair = slopes[sample, 0], slopes[sample, 1]
                     _gradients(kind, option, (xs, ys, weights), length, pair, out_buffer)
-                    write_row(
-                        out, address_of(out, sample, channel, row, column), length, out_buffer
-                    )
+                    write_row(out, address_of(out, *at), length, out_buffer)
                 else:
                     _add_sums(kind, option, xs, ys, weights, length, results)
 

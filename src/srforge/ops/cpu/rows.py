@@ -15,7 +15,7 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from srforge.ops.cpu.compiling import callback, inline
-from srforge.ops.cpu.simd import LANES, Pointer, advance, intrinsic, pointer
+from srforge.ops.cpu.simd import LANES, Pointer, advance, intrinsic, pointer, prefetch
 from srforge.ops.layout import Strides, mask_strides
 
 Image = tuple[int, int, int, int, int, int, int]
@@ -55,6 +55,15 @@ def read_row(image: Image, address: int, length: int, buffer: Pointer) -> Pointe
         return pointer(address, np.float32)
     _call(image[CONVERTER], address, image[COLUMN], length, buffer)
     return buffer
+
+
+@inline
+def prefetch_row(image: Image, address: int, length: int) -> None:
+    """Start to bring a row into the cache. It need not exist."""
+    for offset in range(
+        0, length * image[COLUMN] * image[BYTES], max(64, image[COLUMN] * image[BYTES])
+    ):
+        prefetch(pointer(address + offset, np.uint8))
 
 
 @inline

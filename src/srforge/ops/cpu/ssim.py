@@ -17,13 +17,12 @@ from srforge.ops.cpu.filters import Taps, blur, erode
 from srforge.ops.cpu.means import COUNT, PEAK, SUM, gradient_of_sums, means_of
 from srforge.ops.cpu.rows import (
     ADDRESS,
-    BYTES,
-    COLUMN,
     Image,
     address_of,
     buffer,
     fill,
     image_of,
+    prefetch_row,
     read_row,
     whole_vectors,
     write_row,
@@ -208,10 +207,8 @@ def _read(
     if mask[ADDRESS]:
         weights = read_row(mask, address_of(mask, sample, channel, row, column), length, weights)
     # The rows of a tile are too short for the processor to foresee the next ones.
-    for image in x, y:
-        ahead = address_of(image, sample, channel, row + 2, column)
-        for j in range(0, length, LANES):
-            simd.prefetch(simd.pointer(ahead + j * image[COLUMN] * image[BYTES], np.uint8))
+    for image in images:
+        prefetch_row(image, address_of(image, sample, channel, row + 2, column), length)
     return (
         read_row(
             x, address_of(x, sample, channel, row, column), length, buffer(rows, _RAW_X, pitch)
