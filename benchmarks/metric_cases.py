@@ -243,7 +243,13 @@ def others(sizes):
         ("ERGAS", m.ERGAS(4), {"torchmetrics": lambda x, y: ergas(x, y, 4, "none")}, x, y),
         ("TotalVariation", m.TotalVariation(anisotropic=True), variation, x, y),
         ("BinaryCrossEntropy", bce, per_image(F.binary_cross_entropy), x.softmax(1), y),
-        ("The same of logits", bce_of_logits, per_image(F.binary_cross_entropy_with_logits), x, y),
+        (
+            "BinaryCrossEntropy of logits",
+            bce_of_logits,
+            per_image(F.binary_cross_entropy_with_logits),
+            x,
+            y,
+        ),
         ("CrossEntropy of logits", entropy, per_image(F.cross_entropy), x, y.argmax(1)),
     ]
     for work, metric, peers, *images in table:
