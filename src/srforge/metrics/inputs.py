@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from srforge.errors import BadValueError
+from srforge.files import to_float
 from srforge.metrics.masks import fits
 from srforge.metrics.traits import MASK
 from srforge.ops.masking import blank, weights
@@ -44,6 +45,11 @@ def join_bands(split: dict[str, dict[str, Any]], banded: list[str]) -> dict[str,
     """The reverse of `split_bands`."""
     first = next(iter(split.values()))
     return first | {name: {band: each[name] for band, each in split.items()} for name in banded}
+
+
+def scale_integers(inputs: dict[str, Any]) -> dict[str, Any]:
+    """The inputs with an integer `x` or `y` divided by the largest value of its type."""
+    return inputs | {n: to_float(inputs[n]) for n in "xy" if not inputs[n].is_floating_point()}
 
 
 def prepare(

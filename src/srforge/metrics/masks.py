@@ -7,8 +7,8 @@ from torch import Tensor
 
 from srforge.errors import BadTypeError, BadValueError
 from srforge.metrics.checks import Check, check_range
-from srforge.ops.masking import sample_sums, valid_count, weigh
-from srforge.ops.precision import working_dtype
+from srforge.ops.masking import flags_or_weights, sample_sums, valid_count, weigh
+from srforge.ops.precision import exact_dtype, working_dtype
 
 
 def fit_mask(mask: Tensor, shape: Sequence[int], owner: str, grid_axes: int = 2) -> Tensor:
@@ -56,7 +56,7 @@ def mask_for_map(mask: Tensor | None, score_map: Tensor, owner: str) -> Tensor |
 
 def across_channels(mask: Tensor) -> Tensor:
     """The minimum over channels, as one channel."""
-    return (mask if mask.is_floating_point() else mask.bool()).amin(1, keepdim=True)
+    return flags_or_weights(mask).amin(1, keepdim=True)
 
 
 def check_weights(mask: Tensor, owner: str) -> tuple[Check, ...]:
@@ -78,5 +78,5 @@ def sum_and_count(score_map: Tensor, mask: Tensor | None = None) -> dict[str, Te
     mask = mask_for_map(mask, score_map, "sum_and_count")
     weighted = weigh(score_map.to(working_dtype(score_map)), mask)
     # A count of true elements must stay exact, however many there are.
-    dtype = None if score_map.is_floating_point() else valid_count(score_map, None).dtype
+    dtype = None if score_map.is_floating_point() else exact_dtype(score_map)
     return {"sum": sample_sums(weighted, dtype), "count": valid_count(score_map, mask)}

@@ -5,9 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from srforge.ops.error_sums import CHARBONNIER
 from srforge.ops.masking import blank, sample_sums, valid_count, weigh
 from srforge.ops.precision import exact_dtype
 from srforge.ops.primitive import Reduced
+
+# Cells and errors share a kernel, which tells them apart by these numbers.
+HARD_CELLS, SOFT_CELLS = CHARBONNIER + 1, CHARBONNIER + 2
 
 
 class Cells(NamedTuple):
@@ -22,6 +26,10 @@ class Cells(NamedTuple):
     @property
     def kernel(self) -> str:
         return "confusion"
+
+    @property
+    def kind(self) -> int:
+        return SOFT_CELLS if self.threshold is None else HARD_CELLS
 
     def definition(self, x: Tensor, y: Tensor, mask: Tensor | None) -> Reduced:
         x, y = blank(x, mask), blank(y, mask)

@@ -9,9 +9,14 @@ from torch import Tensor
 from srforge.ops.precision import exact_dtype
 
 
+def flags_or_weights(mask: Tensor) -> Tensor:
+    """A float mask as it is, and any other as booleans, in which non-zero is true."""
+    return mask if mask.is_floating_point() else mask.bool()
+
+
 def weights(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """A mask as numbers in [0, 1]. In a boolean or integer mask, non-zero is 1."""
-    return (mask if mask.is_floating_point() else mask.bool()).to(dtype)
+    return flags_or_weights(mask).to(dtype)
 
 
 def blank(values: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:
@@ -43,7 +48,7 @@ def valid_count(values: Tensor, mask: Tensor | None) -> Tensor:
     size = math.prod(values.shape[1:])
     if mask is None:
         return values.new_full((len(values),), size, dtype=exact_dtype(values))
-    counted = sample_sums(mask if mask.is_floating_point() else mask.bool(), exact_dtype(values))
+    counted = sample_sums(flags_or_weights(mask), exact_dtype(values))
     return counted * (size // math.prod(mask.shape[1:]))
 
 
@@ -65,6 +70,6 @@ def erode_mask(mask: Tensor, window_size: int) -> Tensor:
     >>> erode_mask(torch.tensor([[1.0, 1.0, 1.0, 0.5]]), 3)
     tensor([[1.0000, 1.0000, 0.5000, 0.5000]])
     """
-    mask = mask if mask.is_floating_point() else mask.bool()
+    mask = flags_or_weights(mask)
     margins = (window_size // 2, (window_size - 1) // 2) * 2
     return erode(F.pad(mask, margins, value=1), window_size)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from srforge.ops.masking import blank, erode, valid_count, weigh
+from srforge.ops.masking import blank, erode, flags_or_weights, valid_count, weigh
 from srforge.ops.precision import divide_or_zero
 from srforge.ops.primitive import Reduced
 
@@ -53,7 +53,7 @@ class Similarity(NamedTuple):
             similarity = similarity * luminance / (luminance + (mean_x - mean_y).square())
 
         if mask is not None:
-            mask = erode(mask if mask.is_floating_point() else mask.bool(), self.window_size)
+            mask = erode(flags_or_weights(mask), self.window_size)
         if self.per_channel:
             mask = None if mask is None else mask.expand_as(similarity).flatten(0, 1)[:, None]
             similarity = similarity.flatten(0, 1)[:, None]

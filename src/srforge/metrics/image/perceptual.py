@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.errors import BadValueError, one_of, require
-from srforge.files import to_float
 from srforge.metrics.checks import Check, check_range
 from srforge.metrics.constant import Constant
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
 from srforge.metrics.image.backbone import Backbone
+from srforge.metrics.inputs import scale_integers
 from srforge.metrics.memo import Memo
 from srforge.metrics.metric import Metric
 from srforge.metrics.options import check_positive, check_size
@@ -54,7 +54,7 @@ class _FeatureDistance(Metric):
                 f"{self.name} takes grey or RGB images, [B, 1 or 3, H, W], but x has shape "
                 f"{list(x.shape)}. Select three channels, or pass a dict of bands."
             ).at(self, "io")
-        return inputs | {n: to_float(inputs[n]) for n in "xy" if not inputs[n].is_floating_point()}
+        return scale_integers(inputs)
 
     def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
         message = f"{self.name} takes images in [0, 1], but the target has values above 10."

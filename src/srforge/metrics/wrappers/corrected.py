@@ -8,8 +8,8 @@ from torch import Tensor
 
 from srforge.data import Parameters, map_tensors, named_tensors
 from srforge.errors import BadTypeError, BadValueError
-from srforge.files import to_float
 from srforge.metrics.adapters import adapt
+from srforge.metrics.inputs import scale_integers
 from srforge.metrics.metric import Metric
 from srforge.metrics.options import check_size, check_whole
 from srforge.metrics.stages import Measurement, scores_of
@@ -64,7 +64,7 @@ class CorrectedLoss(Metric):
         if not self.base_metric.scales_integers:
             return inputs
         # The correction makes x a float, which the base would then take for a scaled one.
-        return inputs | {n: to_float(inputs[n]) for n in "xy" if not inputs[n].is_floating_point()}
+        return scale_integers(inputs)
 
     def calculate_score(self, x: Any, y: Any, y_mask: Any = None) -> Tensor:
         return scores_of(self.measure(x, y, y_mask))

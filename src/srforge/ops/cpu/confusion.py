@@ -7,15 +7,13 @@ from torch import Tensor
 from srforge.ops.confusion import Cells
 from srforge.ops.cpu import elementwise
 from srforge.ops.cpu.compiling import kernel
-from srforge.ops.cpu.elementwise import HARD_CELLS, SOFT_CELLS
 from srforge.ops.primitive import Reduced
 
 
 def forward(
     cells: Cells, x: Tensor, y: Tensor, mask: Tensor | None, keep: bool
 ) -> tuple[Reduced, None]:
-    kind = SOFT_CELLS if cells.threshold is None else HARD_CELLS
-    partials = elementwise.sums(kind, float(cells.threshold or 0), x, y, mask)
+    partials = elementwise.sums(cells.kind, float(cells.threshold or 0), x, y, mask)
     sums, counts = np.zeros((4, len(partials))), np.zeros(len(partials))
     extremes = _finish(partials, sums, counts)
     count = None if mask is None else torch.from_numpy(counts)
@@ -47,4 +45,4 @@ def backward(
     if of_y or cells.threshold is not None:
         return None
     tp, fp, fn, tn = upstream.numpy(force=True)
-    return elementwise.gradient(SOFT_CELLS, 0.0, x, y, mask, np.stack([tp - fn, fp - tn], 1))
+    return elementwise.gradient(cells.kind, 0.0, x, y, mask, np.stack([tp - fn, fp - tn], 1))

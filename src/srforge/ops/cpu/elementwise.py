@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from srforge.ops.confusion import HARD_CELLS
 from srforge.ops.cpu import simd
 from srforge.ops.cpu.compiling import inline, kernel, subroutine
 from srforge.ops.cpu.rows import (
@@ -25,8 +26,6 @@ from srforge.ops.cpu.threads import Workspace, launch, next_task, on_team, own_s
 from srforge.ops.error_sums import ABSOLUTE, CHARBONNIER, SIGNED, SQUARED
 from srforge.ops.layout import NO_STRIDES, longest_rows, mask_strides
 
-HARD_CELLS, SOFT_CELLS = CHARBONNIER + 1, CHARBONNIER + 2
-
 _RESULTS = 6
 _SEGMENT = 1024  # Sums leave float32 after this many elements.
 _AHEAD = 256  # The processor's own prefetching stops at the end of a page.
@@ -39,9 +38,8 @@ _NO_RESULTS = np.empty((0, 0, _RESULTS))
 def sums(kind: int, option: float, x: Tensor, y: Tensor, mask: Tensor | None) -> np.ndarray:
     """`[B, tasks, results]`, as `error_sums` or `_cell_sums` returns them."""
     shape = tuple(x.shape)
-    tasks = -(-shape[1] * shape[2] * shape[3] // _TASK_ELEMENTS)
-    partials = np.zeros((shape[0], tasks, _RESULTS))
-    _launch(kind, option, shape, tasks, x, y, mask, None, _NO_SLOPES, partials)
+    partials = np.zeros((shape[0], _tasks_per_sample(shape), _RESULTS))
+    _launch(kind, option, shape, x, y, mask, None, _NO_SLOPES, partials)
     return partials
 
 
@@ -50,16 +48,18 @@ def gradient(
 ) -> Tensor:
     """The gradient of `x`. `slopes` is `[B, 2]`: see `_gradients`."""
     result = torch.empty_like(x, dtype=torch.float32)
-    tasks = -(-(x.numel() // len(x)) // _TASK_ELEMENTS)
-    _launch(kind, option, tuple(x.shape), tasks, x, y, mask, result, slopes, _NO_RESULTS)
+    _launch(kind, option, tuple(x.shape), x, y, mask, result, slopes, _NO_RESULTS)
     return result
+
+
+def _tasks_per_sample(shape: tuple[int, ...]) -> int:
+    return -(-shape[1] * shape[2] * shape[3] // _TASK_ELEMENTS)
 
 
 def _launch(
     kind: int,
     option: float,
     shape: tuple[int, ...],
-    tasks: int,
     x: Tensor,
     y: Tensor,
     mask: Tensor | None,
@@ -67,6 +67,7 @@ def _launch(
     slopes: np.ndarray,
     partials: np.ndarray,
 ) -> None:
+    tasks = _tasks_per_sample(shape)
     out_strides = NO_STRIDES if out is None else out.stride()
     shape, steps = longest_rows(shape, x.stride(), y.stride(), mask_strides(mask), out_strides)
     images = image_of(x, steps[0]), image_of(y, steps[1]), image_of(mask, steps[2], True)

@@ -5,17 +5,15 @@ from torch import Tensor
 
 from srforge.ops.confusion import Cells
 from srforge.ops.gpu import elementwise
-from srforge.ops.gpu.elementwise import HARD_CELLS, SOFT_CELLS
 from srforge.ops.primitive import Reduced
 
 
 def forward(
     cells: Cells, x: Tensor, y: Tensor, mask: Tensor | None, keep: bool
 ) -> tuple[Reduced, None]:
-    kind = SOFT_CELLS if cells.threshold is None else HARD_CELLS
     sums = x.new_empty((4, x.shape[0]), dtype=torch.float64)
     counts = None if mask is None else sums.new_empty(x.shape[0])
-    extremes = elementwise.sums(kind, float(cells.threshold or 0), x, y, mask, sums, counts)
+    extremes = elementwise.sums(cells.kind, float(cells.threshold or 0), x, y, mask, sums, counts)
     return Reduced(sums, counts, extremes), None
 
 
@@ -31,4 +29,4 @@ def backward(
 ) -> Tensor | None:
     if of_y or cells.threshold is not None:
         return None
-    return elementwise.gradient(SOFT_CELLS, 0.0, x, y, mask, None, upstream)
+    return elementwise.gradient(cells.kind, 0.0, x, y, mask, None, upstream)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from srforge.ops import error_sums
+from srforge.ops.confusion import HARD_CELLS
 from srforge.ops.gpu.launch import ceil_div, launch
 from srforge.ops.gpu.means import (
     Block,
@@ -20,8 +21,6 @@ from srforge.ops.gpu.means import (
     store_partial,
 )
 from srforge.ops.layout import NO_STRIDES, Strides, longest_rows, mask_strides
-
-HARD_CELLS, SOFT_CELLS = error_sums.CHARBONNIER + 1, error_sums.CHARBONNIER + 2
 
 _SIGNED = tl.constexpr(error_sums.SIGNED)
 _ABSOLUTE = tl.constexpr(error_sums.ABSOLUTE)
