@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 
 import numba
 import pytest
@@ -154,3 +156,27 @@ def test_any_number_of_axes(shape):
     weights = mask.expand(shape).reshape(3, -1)
     expected = ((x - y).abs().reshape(3, -1) * weights).sum(1) / weights.sum(1)
     assert_close(run(MeanError(ABSOLUTE), x, y, mask).value, expected)
+
+
+FORKED_AFTER_TORCH_USED_ITS_THREADS = """
+import multiprocessing, os, torch
+from srforge.metrics import L1
+
+torch.set_num_threads(2)
+x = torch.ones(2, 3, 400, 400)
+y = x * 3
+
+def work():
+    os._exit(int(L1()(x=x, y=y)["L1"].raw.tolist() != [2, 2]))
+
+child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+child.start()
+child.join(40)
+print(child.exitcode)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_kernel_first_used_in_a_forked_process_runs_on_several_threads():
+    command = [sys.executable, "-c", FORKED_AFTER_TORCH_USED_ITS_THREADS]
+    assert subprocess.run(command, capture_output=True, text=True).stdout.strip() == "0"

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import os
 import warnings
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +13,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from srforge.ops.precision import promote, working_dtype
+
+# Noted here, since the kernels are imported later, and perhaps only in a forked process.
+IMPORTING_PROCESS = os.getpid()
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)

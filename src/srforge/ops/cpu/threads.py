@@ -22,11 +22,10 @@ from numba.core import cgutils
 
 from srforge.ops.cpu.compiling import inline
 from srforge.ops.cpu.simd import LANES, Pointer, intrinsic, pointer
+from srforge.ops.primitive import IMPORTING_PROCESS
 
 Workspace = Any
 """Two counters, of tasks and of threads, and then equal scratch space for each thread."""
-
-_IMPORTING_PROCESS = os.getpid()
 
 
 def launch(start: Any, scratch_floats: int, threaded: bool, *arguments: Any) -> None:
@@ -36,7 +35,7 @@ def launch(start: Any, scratch_floats: int, threaded: bool, *arguments: Any) -> 
     workspace[0, 0] = workspace[0, 1] = 0
     if threads == 1:
         start(0, workspace, arguments)
-    elif (team := _openmp()) and os.getpid() == _IMPORTING_PROCESS:  # No team survives a fork.
+    elif (team := _openmp()) and os.getpid() == IMPORTING_PROCESS:  # No team survives a fork.
         start(team, workspace, arguments)
     else:
         pool = _pool(threads, os.getpid())
