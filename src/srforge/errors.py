@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
+import math
 from collections.abc import Iterable
+from numbers import Integral, Real
 from types import ModuleType
 from typing import Self
 
@@ -61,6 +63,30 @@ def one_of(owner: str, option: str, value: object, choices: Iterable[object]) ->
         raise BadValueError(
             f"{owner} does not support {option}={value!r}. "
             f"Supported: {', '.join(map(repr, choices))}.{did_you_mean(value, choices)}"
+        ).at(None, f"params.{option}")
+
+
+def check_positive(owner: str, option: str, value: object) -> None:
+    """Refuse anything but a finite number above 0."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise BadValueError(f"{owner} needs a number above 0 for {option}, not {value!r}.").at(
+            None, f"params.{option}"
+        )
+
+
+def check_not_negative(owner: str, option: str, value: object) -> None:
+    """Refuse anything but a finite number of at least 0."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise BadValueError(
+            f"{owner} needs a number of at least 0 for {option}, not {value!r}."
+        ).at(None, f"params.{option}")
+
+
+def check_whole(owner: str, option: str, value: object, minimum: int) -> None:
+    """Refuse anything but a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise BadValueError(
+            f"{owner} needs a whole number of at least {minimum} for {option}, not {value!r}."
         ).at(None, f"params.{option}")
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from srforge.errors import BadValueError, one_of
+from srforge.errors import BadValueError, check_positive, check_whole, one_of
 from srforge.metrics.checks import Check, check_range
+from srforge.metrics.inputs import check_size
 from srforge.metrics.masks import across_channels
 from srforge.metrics.metric import Metric
-from srforge.metrics.options import check_positive, check_size, check_whole
 from srforge.metrics.traits import MASK
 from srforge.ops import color
 from srforge.ops.masking import blank

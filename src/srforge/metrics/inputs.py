@@ -47,6 +47,16 @@ def join_bands(split: dict[str, dict[str, Any]], banded: list[str]) -> dict[str,
     return first | {name: {band: each[name] for band, each in split.items()} for name in banded}
 
 
+def check_size(owner: str, images: Tensor, smallest: int) -> None:
+    """Refuse anything but a batch of images of at least `smallest` pixels a side."""
+    shape = images.shape
+    if len(shape) < 3 or shape[-1] < smallest or shape[-2] < smallest:
+        raise BadValueError(
+            f"{owner} needs a batch of images, [B, C, H, W], of at least {smallest}x{smallest} "
+            f"pixels, but got shape {list(shape)}."
+        )
+
+
 def scale_integers(inputs: dict[str, Any]) -> dict[str, Any]:
     """The inputs with an integer `x` or `y` divided by the largest value of its type."""
     return inputs | {n: to_float(inputs[n]) for n in "xy" if not inputs[n].is_floating_point()}

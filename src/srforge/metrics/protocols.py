@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from srforge.errors import BadValueError, one_of
+from srforge.errors import BadValueError, check_whole, one_of
 from srforge.metrics.classification import MCC, F1Score, IoU, Precision, Recall
 from srforge.metrics.containers import LossCombiner
 from srforge.metrics.criterion import fields_of_call
 from srforge.metrics.image import ERGAS, SAM, SSIM
 from srforge.metrics.metric import Metric
-from srforge.metrics.options import check_whole
 from srforge.metrics.preparation import AsSaved, UnitRange, YesOrNo
 from srforge.metrics.regression import PSNR
 from srforge.metrics.scores import MetricScores

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from srforge.errors import check_positive
 from srforge.metrics.fidelity import FidelityMetric
 from srforge.metrics.metric import Metric
 from srforge.metrics.metric_entry import mean_of_parts
-from srforge.metrics.options import check_positive
 from srforge.metrics.stages import Measurement, scores_of
 from srforge.ops.error_sums import ABSOLUTE, CHARBONNIER, SQUARED, MeanError
 from srforge.ops.masking import blank, valid_count, weigh

@@ -6,10 +6,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from srforge.errors import BadValueError, one_of
+from srforge.errors import BadValueError, check_positive, one_of
 from srforge.metrics.masks import mask_for_map
 from srforge.metrics.metric import Metric
-from srforge.metrics.options import check_positive
 from srforge.metrics.traits import MASK
 from srforge.ops.masking import blank
 

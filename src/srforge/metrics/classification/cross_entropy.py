@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from srforge.errors import BadValueError
+from srforge.errors import BadValueError, check_not_negative, check_positive
 from srforge.metrics.checks import Check, check_range
 from srforge.metrics.classification.probabilities import check_probabilities, extremes
 from srforge.metrics.constant import Constant
 from srforge.metrics.masks import across_channels, fit_mask
 from srforge.metrics.metric import Metric
-from srforge.metrics.options import check_not_negative, check_positive
 from srforge.metrics.traits import MASK
 
 

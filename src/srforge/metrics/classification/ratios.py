@@ -4,9 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from srforge.errors import BadTypeError
+from srforge.errors import BadTypeError, check_not_negative
 from srforge.metrics.classification.confusion import ConfusionMetric, Counts
-from srforge.metrics.options import check_not_negative
 from srforge.ops.precision import divide_or_zero
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from srforge.errors import BadValueError
+from srforge.errors import BadValueError, check_whole
+from srforge.metrics.inputs import check_size
 from srforge.metrics.metric import Metric
-from srforge.metrics.options import check_size, check_whole
 
 
 class TBE(Metric):

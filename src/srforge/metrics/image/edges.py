@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from srforge.errors import check_not_negative
+from srforge.metrics.inputs import check_size
 from srforge.metrics.masks import across_channels
 from srforge.metrics.metric import Metric
-from srforge.metrics.options import check_not_negative, check_size
 from srforge.metrics.roots import root
 from srforge.metrics.stages import Measurement, scores_of
 from srforge.ops.error_sums import ABSOLUTE, SQUARED, MeanError

@@ -9,15 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from srforge.errors import BadValueError, one_of, require
+from srforge.errors import BadValueError, check_positive, one_of, require
 from srforge.metrics.checks import Check, check_range
 from srforge.metrics.constant import Constant
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
 from srforge.metrics.image.backbone import Backbone
-from srforge.metrics.inputs import scale_integers
+from srforge.metrics.inputs import check_size, scale_integers
 from srforge.metrics.memo import Memo
 from srforge.metrics.metric import Metric
-from srforge.metrics.options import check_positive, check_size
 from srforge.metrics.roots import root
 from srforge.metrics.stages import Measurement
 from srforge.metrics.traits import MASK

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from srforge.errors import BadTypeError, BadValueError, one_of
+from srforge.errors import BadTypeError, BadValueError, check_positive, one_of
 from srforge.metrics.masks import across_channels, fit_mask
 from srforge.metrics.metric import Metric
-from srforge.metrics.options import check_positive
 from srforge.metrics.roots import root
 from srforge.metrics.stages import Measurement, scores_of
 from srforge.metrics.traits import MASK

@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from srforge.errors import BadValueError
+from srforge.errors import BadValueError, check_whole
 from srforge.metrics.fidelity import FidelityMetric
-from srforge.metrics.options import check_whole
 from srforge.metrics.stages import Measurement, scores_of
 from srforge.ops.masking import blank, weights
 from srforge.ops.precision import divide_or_zero, promote

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from srforge.data import Parameters, map_tensors, named_tensors
-from srforge.errors import BadTypeError, BadValueError
+from srforge.errors import BadTypeError, BadValueError, check_whole
 from srforge.metrics.adapters import adapt
-from srforge.metrics.inputs import scale_integers
+from srforge.metrics.inputs import check_size, scale_integers
 from srforge.metrics.metric import Metric
-from srforge.metrics.options import check_size, check_whole
 from srforge.metrics.stages import Measurement, scores_of
 from srforge.metrics.traits import MASK, Inputs
 from srforge.ops import shift_search
