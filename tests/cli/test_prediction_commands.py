@@ -60,8 +60,8 @@ def test_a_model_file_alone_predicts_what_validation_scored(
     summary = json.loads(out)["results"]["out"]["summary"]
     shared = summary.keys() & validation.keys()
     assert shared
-    # The protocols for measurements score floats, which the files round to 16 bits.
-    tolerance = 0.02 if template.startswith("multi") else 1e-4
+    # This protocol scores floats, which the files round to steps of 1/10000.
+    tolerance = 1e-3 if template == "multispectral" else 1e-4
     for name in shared:
         assert summary[name] == pytest.approx(validation[name], abs=tolerance), name
 

@@ -209,3 +209,10 @@ def test_a_test_set_that_is_prepared_otherwise_is_pointed_out(srforge, project):
     assert srforge("test", "run", "dataset.test=${ref:dataset.validation}")[::2] == (0, "")
     plain = "dataset.test={_target: ImageFolders, params: {folders: {hr: data/hr}, scale: 2}}"
     assert "lacks the transform Multiply and max_value: 250" in srforge("test", "run", plain)[2]
+
+
+@pytest.mark.parametrize("command", ["score a --target b", "predict bicubic a b"])
+def test_a_fraction_is_not_rounded_to_a_whole_number(srforge, command):
+    status, _, errors = srforge(*command.split(), "--scale", "2.5")
+    assert status == 2
+    assert "'2.5' is not a whole number" in errors

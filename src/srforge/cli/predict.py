@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from srforge.cli.arguments import Count, Whole
 from srforge.cli.progress import progress_bar
 
 
@@ -11,8 +12,8 @@ def predict(
     output: Path,
     /,
     *,
-    scale: int | None = None,
-    tile: int | None = None,
+    scale: Whole = None,
+    tile: Whole = None,
     self_ensemble: bool = False,
     device: str = "auto",
     trust: bool = False,
@@ -47,7 +48,7 @@ def predict(
 
 
 def export(
-    model: str, output: Path, /, *, scale: int | None = None, frames: int = 8, trust: bool = False
+    model: str, output: Path, /, *, scale: Whole = None, frames: Count = 8, trust: bool = False
 ) -> None:
     """Save a model as ONNX, with free batch and image sizes, and check it in onnxruntime.
 

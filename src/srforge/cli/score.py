@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
+from srforge.cli.arguments import Overrides, Whole
 from srforge.cli.progress import progress_bar
-from srforge.cli.train import Overrides
 from srforge.errors import BadValueError
 
 if TYPE_CHECKING:
@@ -37,11 +37,11 @@ def score(
     *predictions: Annotated[str, Parameter(name="PRED")],
     target: str,
     protocol: str | None = None,
-    scale: int | None = None,
+    scale: Whole = None,
     metrics: Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)] = None,
     mask: str | None = None,
     lr: str | None = None,
-    max_value: int | None = None,
+    max_value: Whole = None,
     allow_missing: bool = False,
     format: Style = "text",
     json: bool = False,

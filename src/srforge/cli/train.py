@@ -1,16 +1,13 @@
 """`srforge check` and `srforge train`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from cyclopts import Parameter
-
+from srforge.cli.arguments import Overrides
 from srforge.cli.output import is_main_process, table
 
 if TYPE_CHECKING:
     from srforge.experiment import Checked, Run
-
-Overrides = Annotated[str, Parameter(name="KEY=VALUE")]
 
 
 def check(config: Path, /, *overrides: Overrides) -> None:
