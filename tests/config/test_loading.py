@@ -59,7 +59,7 @@ def test_a_windows_file_with_accents_loads_the_same(write, encoding):
         (b"a:\n\tb: 1\n", r"(?s)train.yaml:2:.*tabs"),
         (b"a: 1\nb: {c: ${a}}\n", r"(?s)train.yaml:2:.*put quotes"),
         (b'a: "C:\\data\\x"\n', r"(?s)train.yaml:1:.*single quotes"),
-        ("a: été".encode("latin-1"), "Save it as UTF-8"),
+        ("a: 1\nb: été".encode("cp1252"), r"(?s)train.yaml:2:.*Save it as UTF-8"),
         ("a: 1\nb:\xa02\n".encode(), r"(?s)train.yaml:2:.*no-break space"),
         (b"```yaml\na: 1\n```\n", "Markdown"),
         (b"", "is empty"),
@@ -105,10 +105,14 @@ def doubling(first, step):
         doubling("&k0 {a: 1}", lambda i: f"&k{i + 1} {{<<: [*k{i}, *k{i}]}}"),
         doubling("[1]", lambda i: f"['${{k{i}}}', '${{k{i}}}']"),
         doubling("''", lambda i: f"${{k{i}}}${{k{i}}}"),
+        doubling("''", lambda i: f"${{oc.select:k{i}}}" * 2),
+        "v: v\n" + doubling("{v: ''}", lambda i: "{v: '" + f"${{k{i}.${{v}}}}" * 2 + "'}"),
+        "a: " + "${" * 3000 + "a" + "}" * 3000,
+        "a: " + "${f:'x'}" * 30_000,
         "".join(f"k{i}: ${{k{i + 1}}}\n" for i in range(400)) + "k400: 1",
         "".join(f"k{i}: ${{ref:k{i + 1}}}\n" for i in range(400)) + "k400: 1",
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_a_config_past_a_limit_is_refused_quickly(write, text):
     start = time.process_time()

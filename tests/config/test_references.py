@@ -43,6 +43,11 @@ def test_methods_text_and_relative_paths(resolver):
     assert built.get("nested") == {"a": 1, "b": 1, "c": 3}
 
 
+def test_a_key_may_be_chosen_by_another(resolver):
+    built = resolver("sizes: {big: [9]}\nkind: big\na: ${sizes.${kind}}\nb: x${sizes.${kind}.0}")
+    assert (built.get("a"), built.get("b")) == ([9], "x9")
+
+
 def test_the_environment_can_be_read(resolver, monkeypatch):
     monkeypatch.setenv("SR_DATA", "/data")
     assert resolver("root: ${oc.env:SR_DATA}/t91").get("root") == "/data/t91"
@@ -61,6 +66,7 @@ def test_a_config_made_in_python_works():
         ("a: ${ref:modle}", "Did you mean 'model'"),
         ("a: ${model.param}", "Did you mean 'params'"),
         ("a: x${modle}", "Did you mean 'model'"),
+        ("a: ${model.${b}}\nb: param", "Did you mean 'params'"),
         ("a: ['${ref:a.3}']", "list of 1"),
         ("a: ${ref:a}", "refers to itself"),
         ("a: ${a}", "refers to itself"),
@@ -88,6 +94,7 @@ def test_a_missing_method_is_named(resolver):
 KEYS = st.sampled_from(["a", "b", "c"])
 PATHS = st.lists(KEYS | st.just("0"), min_size=1, max_size=3).map(".".join)
 PIECES = ["${", "}", "ref:", "a", "b", ".", "0", "[", "]", "()", ".copy()", "\\", " ", ":", "'"]
+PIECES += ["oc.select:", "oc.decode:", "${a}", ","]
 LEAVES = (
     st.integers(0, 3)
     | st.builds(

@@ -46,6 +46,8 @@ def test_a_sound_config_is_described_and_nothing_is_written(project):
         ("", {"loss:": "  tets: null\nloss:"}, "12: dataset.tets", "Did you mean 'test'"),
         ("", {"image: lr": "image: low"}, "4: model.io.inputs.image", "holds"),
         ("", {"y: hr": "y: hr, y_mask: valid_msk"}, "14: loss.io.inputs.y_mask", "valid_msk"),
+        ("", {"y: hr": "y: hr, y_mask: hrr"}, "14: loss.io.inputs.y_mask", "Did you mean 'hr'"),
+        ("", {"  params: {scale": "  parms: {scale"}, "3: model.parms", "Did you mean 'params'"),
         ("", {"x: sr": "x: rs"}, "14: loss.io.inputs.x", "'rs'"),
         ("", {"x: sr": "x: hr"}, "12: loss", "no gradient flows"),
         ("", {"scale: 2, f": "scale: 4, f"}, "14: loss.io", "one shape"),
@@ -86,7 +88,8 @@ def test_one_mistake_stops_training_before_anything_is_written(project, more, re
     assert not Path("runs").exists()
 
 
-def test_every_problem_of_config_and_data_comes_at_once(project):
+@pytest.mark.parametrize("call", [check, train])
+def test_every_problem_of_config_and_data_comes_at_once(project, call):
     write_image("data/lr/b.png", torch.zeros(3, 10, 12, dtype=torch.uint8))
     Path("data/train/c.png").write_bytes(b"")
     more = """\
@@ -94,25 +97,26 @@ validation_metrics:
   _target: LossCombiner
   params:
     losses:
-      - {_target: SSIM, params: {wieght: 0}}
+      - {_target: SSIM, params: {wieght: 0}, io: {inputs: {y: hr}}}
       - {_target: PSRN}
-      - {_target: MSE, io: {inputs: {x: sr, y: rh}}}
+      - {_target: MSE, io: {inputs: {y: rh}}}
       - ${ref:los}
+  io: {inputs: {x: sr}}
 system: {sed: 1, device: cpu, device: auto}
 trakcer: null
 """
     hard = "{_target: F1Score, params: {threshold: 0.5}, io: {inputs: {x: sr, y: hr}}}\n\n"
     old = "\n  _target: L1\n  io: {inputs: {x: sr, y: hr}}"
-    found = refusals(check, project(more, {old: f" {hard}"}))
+    found = refusals(call, project(more, {old: f" {hard}"}))
     assert sorted(place.removeprefix("train.yaml:") for place, _ in found) == [
         "12: loss.params.weight",
         "20: validation_metrics.params.losses.0.params.wieght",
         "21: validation_metrics.params.losses.1._target",
         "22: validation_metrics.params.losses.2.io.inputs.y",
         "23: validation_metrics.params.losses.3",
-        "24: system.device",
-        "24: system.sed",
-        "25: trakcer",
+        "25: system.device",
+        "25: system.sed",
+        "26: trakcer",
         "6: dataset.training",
         "9: dataset.validation",
     ]
@@ -122,19 +126,49 @@ trakcer: null
 
 
 def test_a_misspelt_field_is_found_although_the_model_cannot_be_built(project):
-    found = refusals(check, project("", {"depth": "dept", "x: sr": "x: srr"}))
+    found = refusals(check, project("", {"depth": "zzz", "x: sr": "x: srr"}))
     assert [place for place, _ in found] == [
-        "train.yaml:3: model.params.dept",
+        "train.yaml:3: model.params.zzz",
         "train.yaml:14: loss.io.inputs.x",
     ]
 
 
-def test_a_file_with_a_sound_header_is_decoded(project):
-    path = Path("data/hr/c.png")
-    path.write_bytes(path.read_bytes()[:200])
-    [(place, text)] = refusals(check, project())
-    assert place == "train.yaml:9: dataset.validation"
-    assert "c.png" in text
+def test_a_typo_hides_nothing_else_in_its_node(project):
+    typos = {"  params: {scale": "  parms: {scale", "depth": "dept", "image:": "imag:"}
+    typos |= {"data/train}, scale": "data/trian}, scael", "y: hr": "y: rh"}
+    assert {place.partition(": ")[2] for place, _ in refusals(check, project("", typos))} == {
+        "model.parms",
+        "model.parms.dept",
+        "model.io.inputs.imag",
+        "dataset.training.params.scael",
+        "dataset.training.params.folders.hr",
+        "loss.io.inputs.y",
+    }
+
+
+def test_a_file_without_a_partner_hides_no_unreadable_one(project):
+    Path("data/lr/a.png").unlink()
+    Path("data/lr/b.png").write_bytes(b"junk")
+    texts = [text for _, text in refusals(check, project())]
+    assert [("a.png" in text, "b.png" in text) for text in texts] == [(False, True), (True, False)]
+
+
+def test_an_override_that_an_alias_would_miss_is_refused(project):
+    config = project("_c: &c {seed: 3}\nsystem: *c\n")
+    [(place, text)] = refusals(check, config, ["_c.seed=5"])
+    assert place == "train.yaml (command line): _c"
+    assert "${_c}" in text
+
+
+@pytest.mark.parametrize("call", [check, train])
+@pytest.mark.parametrize("folder", ["train", "hr"])
+def test_every_file_with_a_sound_header_is_decoded(project, call, folder):
+    for path in Path("data", folder).glob("[bc].png"):
+        path.write_bytes(path.read_bytes()[:200])
+    first, second = (text for _, text in refusals(call, project()))
+    assert "b.png" in first
+    assert "c.png" in second
+    assert not Path("runs").exists()
 
 
 def float_targets(**values):
@@ -145,10 +179,11 @@ def float_targets(**values):
         write_image(f"data/hr/{name}.tif", image)
 
 
-def test_values_outside_the_assumed_range_are_found_in_any_sample(project):
+@pytest.mark.parametrize("call", [check, train])
+def test_values_outside_the_assumed_range_are_found_in_any_sample(project, call):
     float_targets(b=5000, c=5000)
     config = project("validation_metrics: {_target: PSNR, io: {inputs: {x: sr, y: hr}}}\n")
-    [(place, text)] = refusals(check, config)
+    [(place, text)] = refusals(call, config)
     assert place == "train.yaml:16: validation_metrics.params"
     assert "data_range" in text
     assert "for b in" in text

@@ -139,7 +139,9 @@ def test_interpolations_in_a_model_file_stay_text(tmp_path, trust):
     assert loaded.model.output_fields() == ["${oc.env:PATH}"]
 
 
-@pytest.mark.parametrize("changes", [{"model": 3}, {"scaling": None}, {"incomplete": "of this"}])
+@pytest.mark.parametrize(
+    "changes", [{"model": 3}, {"scaling": None}, {"incomplete": "load_weights"}]
+)
 def test_a_file_that_does_not_describe_its_model_is_refused(tmp_path, changes):
     with pytest.raises(UserError, match=r"m\.safetensors.*load_weights"):
         load_model(described(tmp_path / "m.safetensors", **changes))
@@ -156,6 +158,58 @@ def test_the_steps_before_the_model_can_be_given(project):
     run = train(project(more), ["training.epochs=1"])
     assert [type(step) for step in load_model(run.folder).transforms] == [transform.Clamp]
     assert not Experiment(run.folder / "config.yaml").problems
+
+
+OWN = """
+from srforge.transform import DataTransform, EntryTransform
+
+class Darken(DataTransform):
+    def transform(self, image):
+        return image / 2
+
+class DarkenEntry(EntryTransform):
+    def transform(self, entry):
+        entry.lr = entry.lr / 2
+        return entry
+"""
+BOTH = "io: {inputs: [{image: lr}, {image: hr}]}"
+
+
+def with_steps(project, steps):
+    Path("steps.py").write_text(OWN)
+    both = [f"dataset.{s}.params.transforms=${{_steps}}" for s in ("training", "validation")]
+    return project(f"_steps: {steps}\n"), [*both, "training.epochs=1"]
+
+
+@pytest.mark.parametrize("step", ["Darken, io: {inputs: {image: lr}}", "DarkenEntry"])
+def test_an_own_transform_of_the_input_is_not_guessed_at(project, step, caplog):
+    config, overrides = with_steps(project, f"[{{_target: steps.{step}}}]")
+    run = train(config, overrides)
+    assert "prediction_transforms" in caplog.text
+    with pytest.raises(UserError, match=r"Darken.*prediction_transforms"):
+        load_model(run.folder, trust=True)
+
+    assert train(config, [*overrides, "prediction_transforms=${_steps}"]).epochs_trained == 0
+    expected = run.summary["best_losses"]["raw"]["L1"]
+    assert validation_l1(load_model(run.folder, trust=True)) == pytest.approx(expected, rel=1e-5)
+    train(config, [*overrides, "prediction_transforms=[]"])
+    assert load_model(run.folder / "model_last.safetensors").transforms == []
+
+
+@pytest.mark.parametrize("listed", ["null", "${_steps}"])
+def test_a_transform_of_input_and_target_alike_runs_on_the_input_alone(project, listed):
+    config, overrides = with_steps(project, f"[{{_target: steps.Darken, {BOTH}}}]")
+    run = train(config, [*overrides, f"prediction_transforms={listed}"])
+    [step] = load_model(run.folder, trust=True).transforms
+    assert step(Entry(lr=torch.ones(1))).lr.item() == 0.5
+
+
+def test_an_input_made_by_a_transform_is_read_as_its_source_was(project):
+    reduce = "{_target: Resize, params: {scale: 0.5}, io: {inputs: {image: hr}, outputs: lr}}"
+    config, overrides = with_steps(project, reduce)
+    config = project(f"_steps: {reduce}\n", {", lr: data/lr}": "}, max_value: 200"})
+    run = train(config, [*overrides, "prediction_transforms=[]"])
+    assert load_model(run.folder).scaling["lr"]["max_value"] == 200
 
 
 def bound(step, *pairs):
@@ -180,6 +234,7 @@ def bound(step, *pairs):
             ["Multiply", "Divide"],
             "hr",
         ),
+        ([bound(transform.Resize(size=8), ("hr", "lr"))], [], "hr"),
         ([bound(transform.Resize(2), ("small", "lr"))], ["Resize"], "small"),
         ([bound(transform.Resize(0.5), ("lr", "lr"), ("hr", "hr"))], ["Resize"], "lr"),
         ([bound(transform.Divide(3), ("hr", "hr"))], [], "lr"),

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from srforge.config import load
 from srforge.errors import UserError
 from srforge.experiment import Experiment, train
+from srforge.files import read_image, write_image
 from srforge.files.weights import read_weights
 from srforge.tracking import read_history
 from srforge.training import GradientClip, PyTorchModelSaver
@@ -94,6 +96,30 @@ def test_a_different_config_is_refused_with_what_differs(project):
     with pytest.raises(UserError, match=r"loss.params.weight: was 1, now .*ref"):
         train(config, ["loss.params.weight=${ref:weight}"])
     assert contents(RUN) == before
+
+
+@pytest.mark.parametrize("change", ["removed", "replaced", "one bit"])
+def test_a_run_does_not_go_on_with_other_data(project, change):
+    # Files of this kind keep their size whatever they hold.
+    for path in Path("data/hr").iterdir():
+        write_image(path.with_suffix(".bmp"), read_image(path).pixels)
+        path.unlink()
+    train(project(), ["training.epochs=1"])
+    shutil.copytree("data", "copy", copy_function=shutil.copyfile)
+    if change == "removed":
+        Path("data/train/c.png").unlink()
+    elif change == "replaced":
+        write_image("data/train/c.png", torch.zeros(3, 24, 24, dtype=torch.uint8))
+    else:
+        write_image("data/hr/c.bmp", read_image("data/hr/c.bmp").pixels ^ 1)
+    before, split = contents(RUN), "validation" if change == "one bit" else "training"
+    with pytest.raises(UserError, match=rf"(?s)dataset.{split}.*has changed.*init_from"):
+        train(project())
+    assert contents(RUN) == before
+
+    shutil.rmtree("data")
+    Path("copy").rename("data")
+    assert train(project()).epochs_trained == 1
 
 
 def test_a_change_behind_a_reference_is_a_different_config(project):

@@ -1,6 +1,6 @@
 """Build the objects of a config: children first, and each path once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,11 +24,14 @@ class Builder:
     """Builds plain values in which references are `Reference` objects. It reads no `${...}`.
 
     A subclass may write `supplies` and `adjust` to fill in options, and `find` to limit targets.
+    If `typos` is set, a misspelt option or `params` is noted there and then read as the nearest
+    name, so that it hides no other mistake.
     """
 
     def __init__(self, tree: dict[Any, Any], source: Source, folders: Sequence[Path] = ()) -> None:
         self.tree, self.source, self.folders = tree, source, folders
         self.built: dict[KeyPath, Any] = {}
+        self.typos: Problems | None = None
         self._failed: dict[KeyPath, UserError] = {}
         self._active: list[KeyPath] = []
         self._paths: dict[int, tuple[KeyPath, object]] = {}  # Holding an object keeps its id.
@@ -115,11 +118,13 @@ class Builder:
         return parts if isinstance(value, dict) else list(parts.values())
 
     def _object(self, node: dict[Any, Any], path: KeyPath, extra: Supplies | None = None) -> Any:
-        problems = Problems(self.locate(error, path) for error in _stray_keys(node))
-        blocks: dict[str, Any] = {}
+        problems, blocks = Problems(), dict[str, Any]()
+        strays = [self.locate(error, path) for error in _stray_keys(node)]
+        meant = self._forgive(strays, node, ["params"], problems)
+        written_as = {name: key for key, name in meant.items()}
         for key in ("params", "io", "adapt"):
             with problems.collecting():
-                blocks[key] = self._block(node, (*path, key))
+                blocks[key] = self._block(node, (*path, written_as.get(key, key)))
         with problems.collecting(), self.locating(*path, "_target"):
             target = self.find(self.get(*path, "_target"))
             options = Options.of(target)
@@ -129,12 +134,13 @@ class Builder:
             params = dict(written or blocks.get("params") or {})
             moved = _adapter_options(target, options, params)
             own = {key: value for key, value in params.items() if key not in moved}
-            if written or ("params" in blocks and not any(_stray_keys(node))):
-                found = options.problems(own, supplies)
-                problems.add(*(self.locate(error, (*path, "params")) for error in found))
+            if written or ("params" in blocks and len(strays) == len(meant)):
+                place = (*path, written_as.get("params", "params"))
+                found = [self.locate(error, place) for error in options.problems(own, supplies)]
+                meant = self._forgive(found, own, options.parameters, problems)
         problems.raise_any()
 
-        params = dict(blocks["params"])
+        params = {meant.get(key, key): value for key, value in blocks["params"].items()}
         if twice := [key for key in moved if key in blocks["adapt"]]:
             raise BadTypeError(f"{twice[0]!r} is in both params and adapt.").at(None, "adapt")
         adapter = {key: params.pop(key) for key in moved} | blocks["adapt"]
@@ -149,6 +155,20 @@ class Builder:
             if not isinstance(part, int | float | str | None):
                 self._paths.setdefault(id(part), (path, part))
         return built
+
+    def _forgive(
+        self, errors: list[UserError], given: Collection[Any], names: Iterable[str], fatal: Problems
+    ) -> dict[Any, str]:
+        """Sort errors into `typos` and `fatal`. Returns what each typo among `given` stands for."""
+        meant, names = dict[Any, str](), list(names)
+        for error in errors:
+            name = next((name for name in names if did_you_mean(name, [name]) in str(error)), None)
+            if self.typos is None or name is None or name in [*given, *meant.values()]:
+                fatal.add(error)
+            else:
+                self.typos.add(error)
+                meant[error.key] = name
+        return meant
 
     def _block(self, node: dict[Any, Any], path: KeyPath) -> dict[Any, Any]:
         block = None if node.get(path[-1]) is None else self.get(*path)

@@ -1,6 +1,7 @@
 """YAML text to plain values and back, with the line of each key and without surprises."""
 
 import re
+from itertools import accumulate
 from typing import Any
 
 import yaml
@@ -10,6 +11,7 @@ from srforge.config.source import KeyPath, Problems, Source
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 40
 MAX_VALUES = 20_000
+PARSED_CHARACTERS_PER_VALUE = 5
 
 TOO_DEEP = f"The config is nested more than {MAX_DEPTH} levels deep, which is the limit."
 TOO_MANY = (
@@ -87,9 +89,10 @@ def parse(text: str | bytes, source: Source, problems: Problems) -> Any:
     except yaml.MarkedYAMLError as error:
         raise source.error((), _explain(error), _line(error.problem_mark)) from error
     except yaml.reader.ReaderError as error:
-        raise source.error(
-            (), f"This is not plain text ({error.reason} at {error.position}). Save it as UTF-8."
-        ) from error
+        before: Any = text[: error.position]
+        line = 1 + before.count(b"\n" if isinstance(text, bytes) else "\n")
+        message = f"This is not plain UTF-8 text ({error.reason}). Save it as UTF-8."
+        raise source.error((), message, line) from error
     return None if root is None else _Converter(source, problems).value(root, (), 0)
 
 
@@ -123,7 +126,7 @@ class _Converter:
             message = TOO_DEEP if depth > MAX_DEPTH else TOO_MANY
             raise self.source.error(path[:1], message, _line(node.start_mark))
         if (first := self.first_seen.setdefault(node, path))[:1] != path[:1]:
-            self.source.used.update(map(str, first[:1]))
+            self.source.aliased.update(map(str, first[:1]))
         if isinstance(node, yaml.MappingNode) and node.tag == _TAG + "map":
             return self._mapping(node, path, depth)
         if isinstance(node, yaml.SequenceNode) and node.tag == _TAG + "seq":
@@ -139,10 +142,19 @@ class _Converter:
             raise self.source.error(
                 path, f"The tag {node.tag} is not supported. Name objects with _target.", line
             )
+        if "${" in node.value:
+            self._count_interpolations(node.value, path, line)
         try:
             return node.value if kind == "merge" else self.constructor.construct_object(node)
         except (ValueError, LookupError) as error:
             raise self.source.error(path, f"{node.value[:40]!r} is no {kind}.", line) from error
+
+    def _count_interpolations(self, text: str, path: KeyPath, line: int) -> None:
+        """OmegaConf parses all such text as soon as it is given it, and slowly."""
+        self.values += len(text) // PARSED_CHARACTERS_PER_VALUE
+        depths = accumulate(1 if mark in "{[" else -1 for mark in re.findall(r"[][{}]", text))
+        if self.values > MAX_VALUES or max(depths) > MAX_DEPTH:
+            raise self.source.error(path, TOO_MANY if self.values > MAX_VALUES else TOO_DEEP, line)
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[Any, Any]:
         merged: dict[Any, Any] = {}

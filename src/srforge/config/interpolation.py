@@ -1,18 +1,27 @@
 """Replace each `${a.b}` by its value, within the limits on a config's size."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from srforge.config.document import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
+from srforge.config.document import (
+    MAX_DEPTH,
+    MAX_VALUES,
+    PARSED_CHARACTERS_PER_VALUE,
+    TOO_DEEP,
+    TOO_MANY,
+)
 from srforge.config.source import KeyPath, Source, dotted
-from srforge.config.tree import at, children, key_named
+from srforge.config.tree import at, children, key_named, names_in
 from srforge.errors import UserError
 
 _PLAIN = re.compile(r"(?<!\\)\$\{\s*(\.*)([^\s${}:'\"\\]+)\s*\}")
+_SELECTED = re.compile(r"\$\{\s*oc\.(?:select|dict\.\w+|deprecated):[\s'\"]*(\.*)([^\s${},'\"]+)")
+_OPEN_KEY = re.compile(r"\$\{[^\s${}:]*\Z")
 _MAX_CHAIN = 3 * MAX_DEPTH
 _CHARACTERS_PER_VALUE = 50
 _VALUES_PER_PARSE = 20  # OmegaConf parses text again at each use, which is slow.
@@ -73,13 +82,18 @@ class Interpolation:
             return Broken(self._source.place(error, path)), 1
 
     def _interpolate(self, text: str, path: KeyPath) -> tuple[Any, int]:
+        text = _PLAIN.sub(lambda match: self._as_key(match, path), text)
         if whole := _PLAIN.fullmatch(text):
             target = self._target(whole, path)
             result = self._expand(target)
             self.copies[path] = target
             return result
         parts = [self._expand(self._target(match, path)) for match in _PLAIN.finditer(text)]
-        size = _VALUES_PER_PARSE + len(text) // 5 + sum(size for _, size in parts)
+        size = sum(size for _, size in parts)
+        size += _VALUES_PER_PARSE + len(text) // PARSED_CHARACTERS_PER_VALUE
+        for match in _SELECTED.finditer(text):
+            with suppress(UserError):  # These may name a key that is not there.
+                size += self._expand(self._target(match, path))[1]
         broken = [part for part, _ in parts if isinstance(part, Broken)]
         if broken or size > MAX_VALUES:
             return (broken[0] if broken else None), size
@@ -92,12 +106,20 @@ class Interpolation:
             raise self._source.error(path, f"Cannot work out {text}: {reason}.") from error
         return value, size
 
+    def _as_key(self, match: re.Match[str], origin: KeyPath) -> str:
+        """The value of the inner part of `${a.${b}}`. Any other match stays as it is."""
+        start = match.string.rfind("${", 0, match.start())
+        if start < 0 or not _OPEN_KEY.match(match.string, start, match.start()):
+            return match[0]
+        key = self._expand(self._target(match, origin))[0]
+        return str(key) if type(key) in (str, int) else match[0]
+
     def _target(self, match: re.Match[str], origin: KeyPath) -> KeyPath:
         dots, names = match.groups()
         if len(dots) > len(origin):
             raise self._source.error(origin, f"{match[0]} has more dots than it has parents.")
         path = origin[: -len(dots)] if dots else ()
-        for name in re.findall(r"[^.\[\]]+", names):
+        for name in names_in(names):
             if isinstance(at(self.written, path), str):
                 if isinstance(found := self._expand(path)[0], Broken):
                     raise found.error

@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from srforge.config.document import MAX_BYTES, MAX_DEPTH, TOO_DEEP, parse
 from srforge.config.source import COMMAND_LINE, KeyPath, Problems, Source
-from srforge.config.tree import at, is_object, key_named, mentions, walk
+from srforge.config.tree import at, is_object, key_named, mentions, names_in, walk
 from srforge.errors import BadFileError, BadValueError, UserError, did_you_mean
 
 _SOURCE = "srforge.source"
@@ -26,12 +26,13 @@ def load(path: str | Path, overrides: Iterable[str] = ()) -> DictConfig:
 
 def read(path: str | Path, overrides: Iterable[str], problems: Problems) -> DictConfig:
     """Like `load`, but mistakes that leave the rest readable are added to `problems`."""
-    source = Source(str(path), Path(path).parent, {(): 1})
-    tree = parse(_contents(Path(path)), source, problems)
+    file = Path(path).expanduser()
+    source = Source(str(path), file.parent, {(): 1})
+    tree = parse(_contents(file), source, problems)
     if not isinstance(tree, dict):
         found = "is empty" if tree is None else "does not hold 'key: value' lines"
         raise source.error((), f"The file {found}. `srforge init` writes a config to start from.")
-    source.used |= mentions(tree)
+    source.mentioned = mentions(tree)
     # A new _target drops the old params, but not those given beside it on the command line.
     for override in sorted(overrides, key=lambda text: "._target=" not in text):
         with problems.collecting():
@@ -46,7 +47,7 @@ def create(tree: dict[Any, Any], source: Source) -> DictConfig:
         config = OmegaConf.create(tree)
     except OmegaConfBaseException as error:
         raise source.error(
-            tuple(re.findall(r"[^.\[\]]+", error.full_key or "")),
+            names_in(error.full_key or ""),
             f"This value cannot be read ({str(error).splitlines()[0]}). "
             r"Write ${a.b} for a value, ${ref:a.b} for a shared object and \${ for plain text.",
         ) from error
@@ -81,7 +82,7 @@ def _contents(path: Path) -> bytes:
 
 def _override(tree: dict[Any, Any], override: str, source: Source) -> None:
     key, equals, text = override.partition("=")
-    names = tuple(re.findall(r"[^.\[\]]+", key.strip()))
+    names = names_in(key.strip())
     if not equals or not names:
         raise BadValueError(
             f"{override!r} is not an override. Write KEY=VALUE, such as training.epochs=10."
@@ -95,6 +96,7 @@ def _override(tree: dict[Any, Any], override: str, source: Source) -> None:
         _assign(tree, names, value, source)
     except UserError as error:
         raise source.place(error, names, COMMAND_LINE) from None
+    source.overridden.add(names[0])
 
 
 def _assign(tree: dict[Any, Any], names: KeyPath, value: Any, source: Source) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from srforge.config.document import MAX_DEPTH, TOO_DEEP
 from srforge.config.interpolation import Broken
 from srforge.config.source import KeyPath, Source, dotted
-from srforge.config.tree import at, children, key_named
+from srforge.config.tree import at, children, key_named, names_in
 from srforge.errors import BadValueError, UserError
 
 _REFERENCE = re.compile(r"\$\{ref:([^\s${}]+)\}(?:\.([A-Za-z_]\w*)\(\))?")
@@ -45,7 +45,7 @@ def link(tree: dict[Any, Any], source: Source) -> dict[Any, Any]:
 
 def _parse(text: str, tree: Any, hops_left: list[int]) -> Reference:
     match = _REFERENCE.fullmatch(text)
-    names = re.findall(r"[^.\[\]]+", match[1]) if match else []
+    names = names_in(match[1]) if match else ()
     if not match or not 0 < len(names) <= MAX_DEPTH:
         raise BadValueError(
             f"{text!r} is not a reference. Write ${{ref:a.b}} for an object, or "

@@ -24,13 +24,16 @@ def dotted(path: KeyPath) -> str:
 class Source:
     """The file that a config came from, with the line of each key.
 
-    `used` holds the top-level keys that the file, as written, refers to by alias or by `${...}`.
+    `mentioned` and `aliased` hold the top-level keys that the file, as written, refers to by
+    `${...}` and by alias, and `overridden` those under which an override sets something.
     """
 
     name: str = "config"
     folder: Path | None = None
     lines: dict[tuple[str, ...], int] = field(default_factory=dict)
-    used: set[str] = field(default_factory=set)
+    mentioned: set[str] = field(default_factory=set)
+    aliased: set[str] = field(default_factory=set)
+    overridden: set[str] = field(default_factory=set)
 
     def record(self, path: KeyPath, line: int) -> None:
         self.lines[tuple(map(str, path))] = line

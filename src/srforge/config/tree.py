@@ -12,6 +12,11 @@ _MENTION = re.compile(
 )
 
 
+def names_in(text: str) -> tuple[str, ...]:
+    """The keys of a path as users write it: `a.b.0` or `a.b[0]`."""
+    return tuple(re.findall(r"[^.\[\]]+", text))
+
+
 def is_object(value: Any) -> bool:
     """Whether a value is a node that gets built."""
     return isinstance(value, dict) and "_target" in value

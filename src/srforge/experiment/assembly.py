@@ -26,6 +26,7 @@ from srforge.tracking import LocalTracker
 from srforge.training.hooks.hook import checked_hooks
 
 SPLITS = ("training", "validation", "test")
+TRAINING, VALIDATION = ("dataset", "training"), ("dataset", "validation")
 _ADVERSARIAL_RATE = 2e-4  # Faster, and a generator outruns its discriminator.
 
 
@@ -42,7 +43,7 @@ class Experiment(ConfigResolver):
         given = read(config, overrides, self.problems)
         self.given_keys = set(given)
         super().__init__(with_defaults(given), self.problems)
-        self.out = Path("runs", Path(config).stem) if out is None else Path(out)
+        self.out = Path("runs", Path(config).stem) if out is None else Path(out).expanduser()
         self.description: dict[str, Any] = {}  # The saver holds this; `train` fills it in.
         refuse_unknown_keys(self, self.problems)
         # A setting may be worked out by a node, which is then built under the defaults.
@@ -114,15 +115,17 @@ class Experiment(ConfigResolver):
 
     def postprocessors(self) -> tuple[list[Any], list[Any]]:
         """The steps between the model and the metrics, in training and in validation."""
-        trainer = self.trainer
-        runners = trainer.training_epoch_runner, trainer.validation_epoch_runner
-        return listed(getattr(runners[0], "postprocessor", None)), listed(
-            getattr(runners[1], "postprocessor", None)
-        )
+        runners = self.trainer.training_epoch_runner, self.trainer.validation_epoch_runner
+        first, second = (listed(getattr(runner, "postprocessor", None)) for runner in runners)
+        return first, second
+
+    @property
+    def lists_prediction_transforms(self) -> bool:
+        return self.tree.get("prediction_transforms") is not None
 
     def dataset_paths(self) -> list[KeyPath]:
         """The path of each dataset: training, validation and any test sets."""
-        paths: list[KeyPath] = [("dataset", "training"), ("dataset", "validation")]
+        paths: list[KeyPath] = [TRAINING, VALIDATION]
         block = self._node(("dataset",)) if "dataset" in self.tree else None
         if not isinstance(block, dict):
             return paths
@@ -163,7 +166,7 @@ class Experiment(ConfigResolver):
 
     @cached_property
     def training_batches(self) -> TrainingBatches:
-        settings, dataset = self.training, self.dataset(("dataset", "training"))
+        settings, dataset = self.training, self.dataset(TRAINING)
         with self.locating("training"):
             return TrainingBatches(
                 dataset,
@@ -178,7 +181,7 @@ class Experiment(ConfigResolver):
 
     @cached_property
     def validation_batches(self) -> EvaluationBatches:
-        dataset = self.dataset(("dataset", "validation"))
+        dataset = self.dataset(VALIDATION)
         # Whole images take far more memory than the patches that batch_size was chosen for.
         size = 1 if self.training.patch_size else self.training.batch_size
         return EvaluationBatches(dataset, size, **self._loading())

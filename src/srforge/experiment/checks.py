@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from srforge.config.source import KeyPath, dotted
-from srforge.dataset import Dataset
+from srforge.distributed import World
 from srforge.errors import BadValueError, UserError
-from srforge.experiment.assembly import Experiment, listed
-from srforge.experiment.data_checks import FieldFacts, read_all
+from srforge.experiment.assembly import TRAINING, VALIDATION, Experiment, listed
+from srforge.experiment.data_checks import FieldFacts, check_files, read_all, stores_integers
 from srforge.experiment.defaults import PARTS
+from srforge.experiment.description import describe
 from srforge.experiment.doubts import warn_of_doubts
-from srforge.experiment.no_data import refuse_unmasked
 from srforge.experiment.trial import diagnose, metrics_of
 from srforge.files.weights import load_weights
 from srforge.models import GANModel
@@ -21,10 +22,9 @@ from srforge.training import (
     R1GradientPenalty,
     TrainingEpochRunner,
 )
+from srforge.training.criteria import refuse_undifferentiable
 from srforge.training.runners.adversarial import SCORE_FIELDS
 from srforge.transform.base import Transform
-
-_FILES_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,13 @@ def check(config: str | Path, overrides: Iterable[str] = ()) -> Checked:
     experiment = Experiment(config, overrides)
     build(experiment)
     warm_start(experiment)
-    sound = check_data(experiment)
-    fields = {dotted(path[1:]): read_all(experiment, path) for path in sound}
-    try_batches(experiment, sound)
+    facts = examine(experiment)
     experiment.problems.raise_any()
     warn_of_doubts(experiment)
+    describe(experiment)
     return Checked(
-        {dotted(path[1:]): len(experiment.dataset(path)) for path in sound},
-        fields,
+        {dotted(path[1:]): len(experiment.dataset(path)) for path in facts},
+        {dotted(path[1:]): fields for path, fields in facts.items()},
         experiment.network.binding.owner,
         sum(parameter.numel() for parameter in experiment.network.parameters()),
         len(experiment.training_batches),
@@ -64,7 +63,7 @@ def check(config: str | Path, overrides: Iterable[str] = ()) -> Checked:
 
 def build(experiment: Experiment) -> None:
     """Build every part, and note what cannot be built or is given in vain."""
-    problems = experiment.problems
+    problems = experiment.typos = experiment.problems
     # The model comes first, so that its initial weights depend on the seed alone.
     with problems.collecting():
         experiment.model  # noqa: B018
@@ -91,36 +90,52 @@ def warm_start(experiment: Experiment) -> None:
             load_weights(experiment.network, Path(path).expanduser())
 
 
-def check_data(experiment: Experiment) -> list[KeyPath]:
-    """Note what the headers of the files reveal. Returns the datasets that could be built."""
-    built = []
-    for path in experiment.dataset_paths():
-        with experiment.problems.collecting(), experiment.locating(*path):
-            dataset = experiment.dataset(path)
-            built.append(path)
-            found = dataset.problems() if isinstance(dataset, Dataset) else []
-            experiment.problems.add(*(experiment.locate(e, path) for e in found[:_FILES_SHOWN]))
-            if more := found[_FILES_SHOWN:]:
-                message = f"{len(more)} more files have problems, which are not listed."
-                experiment.problems.add(experiment.source.error(path, message))
-            for metric in metrics_of(experiment, path):
-                with experiment.problems.collecting(), experiment.locating(*path):
-                    refuse_unmasked(metric, experiment, path)
-    return built
+def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dict[str, FieldFacts]]:
+    """Note the mistakes in the data, and in its way through the model and the metrics.
+
+    With `to_train`, training samples are not read more than the run itself calls for.
+    """
+    built = [path for path in experiment.dataset_paths() if check_files(experiment, path)]
+    # The trial decodes these for the run anyway, and integers hide no NaN.
+    spared = to_train and TRAINING in built and stores_integers(experiment.dataset(TRAINING))
+    most = {TRAINING: _draws(experiment)} if to_train else {}
+    facts = {
+        path: read_all(experiment, path, most.get(path))
+        for path in built
+        if not (spared and path == TRAINING)
+    }
+    # Each process has read its share.
+    experiment.problems.add(*chain(*World.current().gather(list(experiment.problems))))
+    _try_batches(experiment, built)
+    if spared and experiment.problems:
+        read_all(experiment, TRAINING)
+    return facts
 
 
-def try_batches(experiment: Experiment, datasets: list[KeyPath]) -> None:
+def _draws(experiment: Experiment) -> int | None:
+    """How many samples each process will train on; None if it goes through them all."""
+    settings = experiment.training
+    steps = settings.steps_per_epoch
+    return steps and steps * settings.batch_size * settings.epochs
+
+
+def _try_batches(experiment: Experiment, datasets: list[KeyPath]) -> None:
     """Try a batch of each kind. If that fails or cannot be done, try each metric on its own."""
     problems, ready = experiment.problems, False
-    if ("dataset", "training") in datasets:
-        with problems.collecting(), experiment.locating("dataset", "training"):
+    if TRAINING in datasets:
+        with problems.collecting(), experiment.locating(*TRAINING):
             _prepare(experiment)
             ready = True
     failure = _try_trainer(experiment) if ready else None
     known = len(problems)
+    for metric in () if experiment.has_trainer else metrics_of(experiment, TRAINING):
+        with problems.collecting(), experiment.locating():
+            refuse_undifferentiable(metric)
     # The trainer does not see the test sets.
     for path in datasets if failure or problems else datasets[2:]:
-        diagnose(experiment, path)
+        diagnose(experiment, path, metrics_of(experiment, path))
+    if TRAINING not in datasets and VALIDATION in datasets:
+        diagnose(experiment, VALIDATION, metrics_of(experiment, TRAINING))
     if isinstance(failure, UserError) and len(problems) == known:
         problems.add(failure)
     elif failure and not problems:

@@ -1,17 +1,23 @@
-"""Checks on what the samples of a dataset hold."""
+"""Checks on the files of a dataset, and on what its samples hold."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from srforge.config.source import KeyPath, dotted
+from srforge.config.tree import at, is_object
 from srforge.data import Entry, named_tensors
-from srforge.dataset.base import is_repeatable, stage
+from srforge.dataset import Dataset
+from srforge.dataset.base import Samples, is_repeatable, stage
+from srforge.dataset.draws import own_randomness
 from srforge.dataset.threads import read_ahead
+from srforge.distributed import World
 from srforge.errors import BadValueError, UserError
 from srforge.experiment.assembly import Experiment
+from srforge.experiment.no_data import refuse_unmasked
 from srforge.experiment.trial import inputs_of, metrics_of
 from srforge.metrics import Metric
 from srforge.metrics.fidelity import FidelityMetric
@@ -29,8 +35,48 @@ class FieldFacts:
     high: float = -math.inf
 
 
-def read_all(experiment: Experiment, path: KeyPath) -> dict[str, FieldFacts]:
-    """Decode every sample, and note damaged files and values that cannot be right."""
+def check_files(experiment: Experiment, path: KeyPath) -> bool:
+    """Note what the headers of a dataset's files reveal. False if it cannot be built."""
+    try:
+        dataset = experiment.dataset(path)
+    except UserError as error:
+        experiment.problems.add(experiment.locate(error, path))
+        if error.key == "params.folders":
+            # Files without a partner must not hide the faults of those that have one.
+            with suppress(UserError):
+                node = (*experiment.origin(*path[:-1]), path[-1])
+                if is_object(at(experiment.tree, experiment.origin(*node))):
+                    paired = experiment.again(node, {"allow_missing": lambda: True})
+                    _note_files(experiment, path, paired)
+        return False
+    with experiment.problems.collecting(), experiment.locating(*path):
+        _note_files(experiment, path, dataset)
+        for metric in metrics_of(experiment, path):
+            with experiment.problems.collecting(), experiment.locating(*path):
+                refuse_unmasked(metric, experiment, path)
+    return True
+
+
+def _note_files(experiment: Experiment, path: KeyPath, dataset: Samples) -> None:
+    found = dataset.problems() if isinstance(dataset, Dataset) else []
+    experiment.problems.add(*(experiment.locate(error, path) for error in found[:_SAMPLES_SHOWN]))
+    if more := found[_SAMPLES_SHOWN:]:
+        message = f"{len(more)} more files have problems, which are not listed."
+        experiment.problems.add(experiment.source.error(path, message))
+
+
+def stores_integers(dataset: Samples) -> bool:
+    """Whether training decodes the whole dataset at its start, from files of integers."""
+    known = isinstance(dataset, Dataset) and is_repeatable(dataset) and dataset.scaling()
+    return bool(known) and not any("float" in how["dtype"] for how in (known or {}).values())
+
+
+@own_randomness()
+def read_all(
+    experiment: Experiment, path: KeyPath, most: int | None = None
+) -> dict[str, FieldFacts]:
+    """Decode this process's share of the samples, and note damaged files and impossible values."""
+    world = World.current()
     dataset, metrics = experiment.dataset(path), metrics_of(experiment, path)
     inputs, facts, failures = inputs_of(experiment), dict[str, FieldFacts](), 0
 
@@ -40,7 +86,8 @@ def read_all(experiment: Experiment, path: KeyPath) -> dict[str, FieldFacts]:
         except UserError as error:
             return error
 
-    for entry in (read_ahead if is_repeatable(dataset) else map)(read, range(len(dataset))):
+    share = range(world.rank, len(dataset), world.size)[:most]
+    for entry in (read_ahead if is_repeatable(dataset) else map)(read, share):
         found = [entry] if isinstance(entry, UserError) else _misfits(entry, inputs, metrics, path)
         experiment.problems.add(*(experiment.locate(error, path) for error in found))
         failures += bool(found)

@@ -6,7 +6,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from srforge.config import ConfigResolver
 from srforge.config.loading import create, source_of
-from srforge.config.source import Problems
+from srforge.config.source import COMMAND_LINE, Problems
 from srforge.errors import did_you_mean
 from srforge.experiment.settings import System, Training
 
@@ -42,7 +42,8 @@ def with_defaults(config: DictConfig) -> DictConfig:
 
 def refuse_unknown_keys(resolver: ConfigResolver, problems: Problems) -> None:
     """A top-level key that means nothing, and that nothing refers to, is likely a typo."""
-    used = {*KEYS, *resolver.mentioned(), *resolver.source.used}
+    source = resolver.source
+    used = {*KEYS, *resolver.mentioned(), *source.mentioned, *source.aliased}
     for key in map(str, resolver.tree):
         if key not in used and not key.startswith("_"):
             hint = did_you_mean(key, KEYS) or _home_of(key)
@@ -50,7 +51,13 @@ def refuse_unknown_keys(resolver: ConfigResolver, problems: Problems) -> None:
                 f"Nothing uses {key!r}.{hint} To keep a key of your own, refer to it with "
                 f"${{{key}}} or start its name with _."
             )
-            problems.add(resolver.source.error((key,), message))
+            problems.add(source.error((key,), message))
+    for key in sorted((source.aliased & source.overridden).difference(KEYS)):
+        message = (
+            f"An override of {key} would not reach the aliases (*) that copy it. Override the "
+            f"copies, or write ${{{key}}} in their place."
+        )
+        problems.add(source.error((key,), message, COMMAND_LINE))
 
 
 def _home_of(key: str) -> str:

@@ -1,5 +1,6 @@
 """What a model file says of its model, so that it is enough to predict with."""
 
+import json
 import logging
 from functools import partial
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Any
 from srforge.config.tree import at, is_object
 from srforge.dataset import Dataset
 from srforge.dataset.base import View
+from srforge.distributed import World
 from srforge.errors import UserError
-from srforge.experiment.assembly import Experiment, listed
-from srforge.experiment.input_steps import InputSteps, Node, bound_inputs
+from srforge.experiment.assembly import TRAINING, VALIDATION, Experiment, listed
+from srforge.experiment.input_steps import InputSteps, Node, UndecidedStepError, bound_inputs
 from srforge.experiment.nodes import node_of
 from srforge.experiment.saved_config import modules_folder
 from srforge.experiment.units import lineage, transforms_of, undoing
+from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_description, read_weights, save_model
 from srforge.models.model import PlainModel
 from srforge.transform import DataTransform
 
@@ -25,15 +28,36 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     try:
         description = _describe(experiment)
     except UserError as error:
-        log.warning("The model files will not be enough to predict with, since %s.", error)
-        return {"incomplete": str(error)}
+        reason = str(error)
+        if not isinstance(error, UndecidedStepError):
+            reason += (
+                ". Build the model yourself and call srforge.files.weights.load_weights on it."
+            )
+        if World.current().is_main:
+            log.warning("The model files will not be enough to predict with, since %s", reason)
+        return {"incomplete": reason}
     if folder := modules_folder(experiment, description):
         description["modules"] = folder
     return description
 
 
+def renew_descriptions(experiment: Experiment) -> bool:
+    """Give a run's model files the `prediction_transforms` of now. True if they had others."""
+    if not experiment.lists_prediction_transforms:
+        return False
+    steps = json.dumps(experiment.description.get("transforms"))
+    paths = [path for name in (BEST_MODEL, LAST_MODEL) if (path := experiment.out / name).exists()]
+    stale = [
+        path for path in paths if json.dumps(read_description(path).get("transforms")) != steps
+    ]
+    for path in stale:
+        save_model(path, read_weights(path), experiment.description)
+        log.info("%s now has other steps before the model.", path)
+    return bool(stale)
+
+
 def _describe(experiment: Experiment) -> dict[str, Any]:
-    model, dataset = experiment.network, experiment.dataset(("dataset", "validation"))
+    model, dataset = experiment.network, experiment.dataset(VALIDATION)
     scored = [
         metric.binding.fields()
         for metric, _ in sorted(experiment.criteria()[1].terms(), key=lambda term: not term[1])
@@ -43,25 +67,24 @@ def _describe(experiment: Experiment) -> dict[str, Any]:
     after, made = _postprocessing(experiment, [*inputs, *model.output_fields()])
     results = [f["x"] for f in scored if f.get("x") in made and f["x"] not in inputs]
 
-    sources = {field: field for field in inputs}
-    if "prediction_transforms" in experiment.tree:
-        before = [node_of(experiment, t) for t in listed(experiment.get("prediction_transforms"))]
-    else:
-        steps = InputSteps(transforms_of(dataset), inputs, targets, partial(node_of, experiment))
-        before, sources = steps.nodes, steps.sources
+    chosen, applied = experiment.lists_prediction_transforms, transforms_of(dataset)
+    candidates = listed(experiment.get("prediction_transforms")) if chosen else applied
+    steps = InputSteps(candidates, inputs, targets, partial(node_of, experiment), chosen)
     reading, output = _reading(experiment, dataset), (results or model.output_fields())[0]
+    # An input that a transform made is read as the files that it was made from.
+    files = {n: f if f in reading else lineage(f, applied)[0] for f, n in steps.sources.items()}
     if target := next((f["y"] for f in scored if "y" in f and f.get("x") == output), None):
-        stored, passed = lineage(target, [*transforms_of(dataset), *experiment.postprocessors()[1]])
+        stored, passed = lineage(target, [*applied, *experiment.postprocessors()[1]])
         if reading.get(stored, {}).get("kind", "image") == "image":
             after += undoing(passed, output, partial(node_of, experiment))
     return {
         "model": _model_node(experiment),
-        "transforms": before,
+        "transforms": steps.nodes,
         "postprocessing": after,
-        "inputs": list(sources.values()),
+        "inputs": list(steps.sources.values()),
         "output": output,
         "target": targets[0] if targets else None,
-        "scaling": reading | {name: reading[f] for f, name in sources.items() if f in reading},
+        "scaling": reading | {name: reading[f] for name, f in files.items() if f in reading},
     }
 
 
@@ -96,7 +119,7 @@ def _postprocessing(experiment: Experiment, fields: list[str]) -> tuple[list[Nod
 def _reading(experiment: Experiment, dataset: Any) -> dict[str, dict[str, Any]]:
     """The scaling of each field, with the pattern of its files or the name of its folder."""
     reading = dataset.scaling() if isinstance(dataset, Dataset) else {}
-    trained_on = experiment.dataset(("dataset", "training"))
+    trained_on = experiment.dataset(TRAINING)
     for field, how in trained_on.scaling().items() if isinstance(trained_on, Dataset) else ():
         if how.get("nodata") and field in reading:
             reading[field]["nodata"] = True

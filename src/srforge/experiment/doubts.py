@@ -2,29 +2,26 @@
 
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from srforge.config.source import KeyPath, dotted
-from srforge.dataset import Dataset, PatchedDataset
-from srforge.dataset.base import View
-from srforge.experiment.assembly import Experiment
+from srforge.dataset import Dataset
+from srforge.experiment.assembly import TRAINING, VALIDATION, Experiment
+from srforge.experiment.provenance import sample_files
 from srforge.experiment.units import OPPOSITES, lineage, transforms_of
 from srforge.metrics.protocols import PHOTOGRAPHIC_PROTOCOLS, ScoringProtocol
 
 log = logging.getLogger(__name__)
 
-_TRAINING = ("dataset", "training")
-
 
 def warn_of_doubts(experiment: Experiment) -> None:
     """Log each doubt about an experiment that has no mistakes."""
     doubts = [*_of_metrics(experiment), *_of_protocols(experiment)]
-    training = experiment.dataset(_TRAINING)
-    trained_on = set(_samples(training))
+    training = experiment.dataset(TRAINING)
+    trained_on = set(sample_files(training))
     for path in experiment.dataset_paths()[1:]:
         dataset = experiment.dataset(path)
-        if shared := [files for files in _samples(dataset) if files in trained_on]:
+        if shared := [files for files in sample_files(dataset) if files in trained_on]:
             doubts.append(
                 f"{len(shared)} of the {len(dataset)} samples of {dotted(path)} are in "
                 f"dataset.training too, such as {shared[0][0][0]}, so its scores will flatter the "
@@ -35,22 +32,10 @@ def warn_of_doubts(experiment: Experiment) -> None:
         log.warning("%s", doubt)
 
 
-def _samples(dataset: Any) -> Iterator[tuple[tuple[Path, ...], tuple[int, ...]]]:
-    """The files of each sample, and which tile of them it is."""
-    for index in range(len(dataset)) if isinstance(dataset, Dataset) else ():
-        holder, tile = dataset, []
-        while isinstance(holder, View):
-            if isinstance(holder, PatchedDataset):
-                tile.append(index)
-            holder, index = holder._locate(index)
-        if isinstance(holder, Dataset) and (files := holder.sources(index)):
-            yield tuple(Path(file).absolute() for file in files), tuple(tile)
-
-
 def _of_units(experiment: Experiment, path: KeyPath) -> Iterator[str]:
     for field in experiment.model.input_fields():
         (stored, trained), (other, judged) = (
-            _units(experiment.dataset(each), field) for each in (_TRAINING, path)
+            _units(experiment.dataset(each), field) for each in (TRAINING, path)
         )
         # Files of another type have another full scale, and may need other steps.
         if stored.get("dtype") == other.get("dtype") and trained != judged:
@@ -85,7 +70,7 @@ def _of_metrics(experiment: Experiment) -> Iterator[str]:
 
 def _of_protocols(experiment: Experiment) -> Iterator[str]:
     scale = getattr(experiment.network, "scale", None)
-    dataset = experiment.dataset(("dataset", "validation"))
+    dataset = experiment.dataset(VALIDATION)
     for part in experiment.criteria()[1].modules():
         if not isinstance(part, ScoringProtocol) or part.name not in PHOTOGRAPHIC_PROTOCOLS:
             continue

@@ -2,6 +2,7 @@
 
 Some transforms prepare an input (standardise it, choose its bands). Others make a training input
 out of a good image (reduce it, add noise) or concern only the target; those are left out.
+A user's own transform may be either, and is not guessed at.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from srforge import transform
 from srforge.data import Call
+from srforge.errors import BadValueError
 
 Node = dict[str, Any]
 
@@ -17,11 +19,25 @@ _CROPPING = (transform.CropBorder, transform.MakeShapeDivisibleBy)
 _IRRELEVANT = (transform.RandomCrop, transform.RandomFlipRotate, transform.RemoveFields)
 
 
+class UndecidedStepError(BadValueError):
+    """Only the user knows whether a new image needs this transform."""
+
+    @classmethod
+    def about(cls, step: object) -> "UndecidedStepError":
+        return cls(
+            f"{getattr(step, '__name__', type(step).__name__)} may prepare the model's input, as a "
+            "normalisation does, or degrade it for training. List the transforms that a new image "
+            "needs under prediction_transforms in the config ([] for none), and run "
+            "`srforge train` again. The run is kept."
+        )
+
+
 class InputSteps:
     """Walks the transforms backwards from the model's inputs.
 
     `nodes` are the steps to run. `sources` maps each field of the dataset that they start from to
-    the name under which a new image takes its place.
+    the name under which a new image takes its place. With `chosen`, the user has listed the
+    transforms, so none is left out for what it does.
     """
 
     def __init__(
@@ -30,15 +46,27 @@ class InputSteps:
         inputs: Iterable[str],
         targets: Collection[str],
         node_of: Callable[[Any], Node],
+        chosen: bool = False,
     ) -> None:
         self.sources = {field: field for field in inputs}
         self.nodes: list[Node] = []
         self._targets, self._node_of, self._spoilt = targets, node_of, False
+        self._chosen = chosen
         for step in reversed(transforms):
             if isinstance(step, transform.DataTransform):
+                needed = False
                 for call in reversed(step.binding.calls):
                     if self.sources.keys() & call.outputs:
                         self._data(step, call)
+                        needed = True
+                if chosen and not needed:
+                    raise UndecidedStepError(
+                        f"{type(step).__name__} in prediction_transforms writes no input of the "
+                        f"model. Bind it to {', '.join(self.sources)} with io, and run `srforge "
+                        "train` again. The run is kept."
+                    )
+            elif not (chosen or is_built_in(step)):
+                raise UndecidedStepError.about(step)
             elif not isinstance(step, _IRRELEVANT):
                 self._entry(step)
         self.nodes.reverse()
@@ -47,10 +75,13 @@ class InputSteps:
         reads = bound_inputs(step, call)
         first = next(iter(reads.values()), None)
         single = first is not None and len(call.outputs) == 1
-        if single and self._spoils(step, first, call.outputs[0]):
+        if single and not self._chosen and self._spoils(step, first, call.outputs[0]):
             self._spoilt = True
             self._move({str(first): call.outputs[0]})
             return
+        # What is done to the target as well cannot be what makes an input worse than it.
+        if not (self._chosen or is_built_in(step) or self._targets_written(step)):
+            raise UndecidedStepError.about(step)
         if single and len(reads) == 1:
             name = self.sources[call.outputs[0]]
             io = {"inputs": dict.fromkeys(reads, name), "outputs": name}
@@ -64,16 +95,23 @@ class InputSteps:
         self.sources = {field: field for field in [*kept, *reads.values()]}
 
     def _spoils(self, step: transform.DataTransform, source: str | None, result: str) -> bool:
+        from_target = source in self._targets and source != result
         if isinstance(step, transform.Resize):
-            written = {field for call in step.binding.calls for field in call.outputs}
-            same_for_target = bool(written & set(self._targets) - {result})
-            return (step.scale or 1) < 1 and not same_for_target
+            reduces = from_target if step.scale is None else step.scale < 1
+            return reduces and not self._targets_written(step) - {result}
         if isinstance(step, _CROPPING):
             return self._spoilt
-        own = type(step).__module__.startswith("srforge.")
         return isinstance(step, _SPOILING) or (
-            not own and source in self._targets and source != result
+            from_target and not is_built_in(step) and not self._targets_written(step)
         )
+
+    def _targets_written(self, step: transform.DataTransform) -> set[str]:
+        """The targets that a step changes in a call of their own."""
+        return {
+            call.outputs[0]
+            for call in step.binding.calls
+            if len(call.outputs) == 1 and call.outputs[0] in self._targets
+        }
 
     def _entry(self, step: Any) -> None:
         if isinstance(step, transform.RenameFields | transform.CopyFields):
@@ -107,6 +145,10 @@ class InputSteps:
 
     def _copy(self, mapping: dict[str, str]) -> None:
         self.nodes.append({"_target": "CopyFields", "params": {"mapping": mapping}})
+
+
+def is_built_in(step: object) -> bool:
+    return type(step).__module__.startswith("srforge.")
 
 
 def bound_inputs(step: transform.DataTransform, call: Call) -> dict[str, str]:

@@ -10,7 +10,7 @@ from srforge.config.source import KeyPath, dotted
 from srforge.dataset import Dataset
 from srforge.errors import BadFileError, BadValueError, UserError
 from srforge.evaluation import Evaluation, score_model, write_report
-from srforge.experiment.assembly import Experiment
+from srforge.experiment.assembly import VALIDATION, Experiment
 from srforge.experiment.no_data import refuse_unmasked
 from srforge.experiment.saved_config import CONFIG
 from srforge.experiment.trust import UntrustedExperiment
@@ -73,7 +73,7 @@ def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | Non
         evaluations = []
         if best is not None:
             _restore_best(experiment, summary)
-            evaluations = [_scored(experiment, ("dataset", "validation"), None)]
+            evaluations = [_scored(experiment, VALIDATION, None)]
         title, history = experiment.out.resolve().name, read_history(experiment.out)
         write_report(evaluations, path, title=title, history=history, kept_epoch=best, facts=facts)
     except UserError as error:
@@ -88,18 +88,16 @@ def _warn_if_prepared_otherwise(
 ) -> None:
     """A test set that is given later easily lacks a step or a range that the model is used to."""
     dataset, lacking = experiment.dataset(path), []
-    if "prediction_transforms" not in experiment.tree:
+    if not experiment.lists_prediction_transforms:
         # Model files add copies of their own, to give each input one name.
         present = {"CopyFields", *(type(step).__name__ for step in transforms_of(dataset))}
         used = (node["_target"].rpartition(".")[2] for node in description.get("transforms", ()))
         lacking += [f"the transform {name}" for name in used if name not in present]
     for field, how in dataset.scaling().items() if isinstance(dataset, Dataset) else ():
         then = description.get("scaling", {}).get(field, {})
-        if then.get("dtype") == how["dtype"] and then.get("max_value") not in (
-            None,
-            how["max_value"],
-        ):
-            lacking.append(f"max_value: {then['max_value']}")
+        peak = then.get("max_value")
+        if then.get("dtype") == how["dtype"] and peak not in (None, how["max_value"]):
+            lacking.append(f"max_value: {peak}")
     if lacking:
         log.warning(
             "%s lacks %s, with which the model was validated. Its scores may mislead.",

@@ -70,10 +70,7 @@ def _check_form(description: dict[str, Any], path: Path) -> None:
         if len(keys) > MAX_DEPTH or count > MAX_VALUES:
             raise BadFileError(f"The description in {path} is past the limits of a config.")
     if reason := description.get("incomplete"):
-        raise BadFileError(
-            f"{path} cannot be rebuilt from the file alone, since {reason}. Build the model "
-            "yourself and call srforge.files.weights.load_weights on it."
-        )
+        raise BadFileError(f"{path} is not enough to predict with, since {reason}")
     form = {"transforms": list, "postprocessing": list, "scaling": dict, "output": str}
     complete = all(isinstance(description.get(key), kind) for key, kind in form.items())
     if not complete or not is_object(description.get("model")):

@@ -7,7 +7,7 @@ from srforge.config.source import KeyPath, dotted
 from srforge.dataset import Dataset
 from srforge.dataset.base import View
 from srforge.errors import BadValueError
-from srforge.experiment.assembly import Experiment
+from srforge.experiment.assembly import TRAINING, Experiment
 from srforge.metrics import Metric
 from srforge.transform import CopyFields, DataTransform, RenameFields, SelectBands
 
@@ -18,7 +18,7 @@ Masks = dict[str, str]
 def refuse_unmasked(metric: Metric, experiment: Experiment, path: KeyPath) -> None:
     """Refuse a metric that could leave out a target's no-data pixels, but would score them."""
     dataset, reads = experiment.dataset(path), metric.binding.fields()
-    trains = path == ("dataset", "training")
+    trains = path == TRAINING
     after = experiment.postprocessors()[not trains] if experiment.has_trainer else ()
     masks = _followed(_masks_of(dataset), after)
     target, mask = reads.get("y"), reads.get("y_mask")

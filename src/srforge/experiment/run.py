@@ -13,9 +13,10 @@ from srforge.config.source import Problems
 from srforge.distributed import World, join
 from srforge.experiment import checks
 from srforge.experiment.assembly import Experiment
-from srforge.experiment.description import describe
+from srforge.experiment.description import describe, renew_descriptions
 from srforge.experiment.doubts import warn_of_doubts
 from srforge.experiment.judging import report_run
+from srforge.experiment.provenance import data_digests
 from srforge.experiment.saved_config import refuse_another_run, save_config
 from srforge.experiment.settings import System, read_settings
 from srforge.training.hooks.saver import SUMMARY
@@ -44,17 +45,23 @@ def train(config: str | Path, overrides: Iterable[str] = (), out: str | Path | N
         experiment = Experiment(config, overrides, out)
         finished = _prepare(experiment, world)
         with experiment.folder, experiment.locating():
-            # Another run may have taken the folder before it was locked.
-            world.on_main(lambda: refuse_another_run(experiment))
-            if finished:
-                log.info("The run in %s has already finished.", experiment.out)
-            else:
-                world.on_main(lambda: save_config(experiment))
+            world.on_main(lambda: _claim(experiment, finished))
             batches = experiment.training_batches, experiment.validation_batches
-            trained = experiment.get("trainer").train(experiment.training.epochs, *batches)
+            trained = experiment.trainer.train(experiment.training.epochs, *batches)
             summary = world.on_main(lambda: json.loads((experiment.out / SUMMARY).read_bytes()))
             report = world.on_main(lambda: report_run(experiment, summary))
     return Run(experiment.out, trained, summary, report)
+
+
+def _claim(experiment: Experiment, finished: bool) -> None:
+    """Make sure that the locked folder is this run's, and write down what the run is."""
+    data = data_digests(experiment)
+    # Another run may have taken the folder before it was locked.
+    refuse_another_run(experiment, data)
+    if finished:
+        log.info("The run in %s has already finished.", experiment.out)
+    if renew_descriptions(experiment) or not finished:
+        save_config(experiment, data)
 
 
 def _device(config: str | Path, overrides: list[str]) -> str:
@@ -78,7 +85,7 @@ def _prepare(experiment: Experiment, world: World) -> bool:
     if not done:
         checks.warm_start(experiment)
     if not finished:
-        checks.try_batches(experiment, checks.check_data(experiment))
+        checks.examine(experiment, to_train=True)
     experiment.problems.raise_any()
     if world.is_main and not finished:
         warn_of_doubts(experiment)

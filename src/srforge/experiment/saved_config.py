@@ -19,6 +19,7 @@ from srforge.files.atomic import replacing
 
 CONFIG = "config.yaml"
 FINGERPRINT = "_fingerprint"
+DATA = "_data"
 _WRITTEN = (CONFIG, "summary.json", "metrics.jsonl", "report.html")
 
 MAY_CHANGE = (
@@ -27,6 +28,7 @@ MAY_CHANGE = (
     ("system", "device"),
     ("system", "compile"),
     ("tracker",),
+    ("prediction_transforms",),
 )
 _RUNNER_OPTIONS_THAT_MAY_CHANGE = ("device", "compile", "cuda_graph")
 _HEADING = (
@@ -34,13 +36,15 @@ _HEADING = (
 )
 
 
-def save_config(experiment: Experiment) -> None:
+def save_config(experiment: Experiment, data: dict[str, Any]) -> None:
     """Write config.yaml. Interpolations stay, so nothing from the environment is written down."""
     tree = _completed(experiment, experiment.written)
     # With aliases copied and overrides applied, a key may have lost its use.
-    while idle := (experiment.source.used & tree.keys()) - mentions(tree) - set(KEYS):
+    used = experiment.source.mentioned | experiment.source.aliased
+    while idle := (used & tree.keys()) - mentions(tree) - set(KEYS):
         tree = {key: value for key, value in tree.items() if key not in idle}
     tree[FINGERPRINT] = _fingerprint(_essence(_completed(experiment, experiment.values)))
+    tree[DATA] = data
     if folder := modules_folder(experiment, experiment.values):
         tree[MODULES_KEY] = folder
     with replacing(experiment.out / CONFIG) as temporary:
@@ -54,8 +58,11 @@ def modules_folder(experiment: Experiment, tree: Any) -> str | None:
     return next((folder.as_posix() for folder in folders if folder), None)
 
 
-def refuse_another_run(experiment: Experiment) -> None:
-    """Refuse a folder that holds a different run, or files of the same names that no run wrote."""
+def refuse_another_run(experiment: Experiment, data: dict[str, Any] | None = None) -> None:
+    """Refuse a folder that holds a different run, or files of the same names that no run wrote.
+
+    With `data`, from `data_digests`, a run on other data is a different run too.
+    """
     out, path = experiment.out, experiment.out / CONFIG
     started = any(out.glob("checkpoint_*.pth")) or any(out.glob("model_*.safetensors"))
     saved = ConfigResolver(load(path), Problems()).values if path.is_file() else {}
@@ -70,6 +77,7 @@ def refuse_another_run(experiment: Experiment) -> None:
         return  # That run never finished an epoch, so there is nothing of it to keep.
     wanted = _essence(_completed(experiment, experiment.values))
     if _fingerprint(wanted) == saved[FINGERPRINT]:
+        _refuse_other_data(experiment, saved.get(DATA) or {}, data or {})
         return
     changes = _differences(_essence(saved), wanted, ())
     listing = "\n".join(changes[:8]) or f"  an environment variable that it reads, or {path} itself"
@@ -78,6 +86,18 @@ def refuse_another_run(experiment: Experiment) -> None:
         f"Choose a new folder with --out, or delete that one. To continue the run, change only "
         f"{', '.join(map(dotted, MAY_CHANGE))}."
     )
+
+
+def _refuse_other_data(experiment: Experiment, then: dict[str, Any], now: dict[str, Any]) -> None:
+    for split in (split for split in now if then.get(split, now[split]) != now[split]):
+        before, after = then[split]["samples"], now[split]["samples"]
+        change = "Its files differ" if before == after else f"It had {before} samples, not {after}"
+        raise experiment.source.error(
+            ("dataset", split),
+            f"This data has changed since the run in {experiment.out} began. {change}. Put it "
+            "back, or start a new run with --out; to keep the weights, add "
+            f"training.init_from={experiment.out}.",
+        )
 
 
 def _completed(experiment: Experiment, values: dict[Any, Any]) -> dict[Any, Any]:
@@ -108,11 +128,13 @@ def _essence(tree: dict[Any, Any]) -> dict[Any, Any]:
         if len(path) > 1 and str(path[-2]).endswith("_runner") and isinstance(value, dict):
             for option in _RUNNER_OPTIONS_THAT_MAY_CHANGE:
                 value.pop(option, None)
-    kept = [key for key in tree if key in KEYS]
-    for key in kept:  # The list grows as references are found.
-        text = json.dumps(tree[key], default=str, ensure_ascii=False)
-        kept += [other for other in tree if other not in kept and f"${{ref:{other}" in text]
-    return {key: tree[key] for key in kept}
+    kept, keys = {}, {str(key): key for key in tree}
+    wanted = [key for key in tree if key in KEYS]
+    for key in wanted:  # The list grows as references are found.
+        if key not in kept:
+            kept[key] = tree[key]
+            wanted += [keys[name] for name in sorted(mentions({key: tree[key]})) if name in keys]
+    return kept
 
 
 def _fingerprint(tree: dict[Any, Any]) -> str:

@@ -35,7 +35,7 @@ def init(template: str = "sisr", directory: str | Path = ".") -> Path:
             f"There is no template {template!r}.{did_you_mean(template, TEMPLATES)} "
             f"The templates are {', '.join(TEMPLATES)}."
         )
-    directory = Path(directory)
+    directory = Path(directory).expanduser()
     config, data = directory / f"{template}.yaml", directory / "synthetic_data" / template
     for path in (config, data):
         if path.exists() or path.is_symlink():

@@ -1,6 +1,6 @@
 """Take one sample through the model and each metric, so that one mistake hides no other."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,9 +12,8 @@ from srforge.data import Entry
 from srforge.dataset.base import stage
 from srforge.distributed import pick_device
 from srforge.errors import BadValueError, UserError
-from srforge.experiment.assembly import Experiment, listed
-from srforge.metrics import Criterion, Metric
-from srforge.training.criteria import refuse_undifferentiable
+from srforge.experiment.assembly import TRAINING, Experiment, listed
+from srforge.metrics import Criterion, LossCombiner, Metric
 from srforge.training.runners.adversarial import SCORE_FIELDS
 from srforge.transform import DataTransform
 
@@ -23,7 +22,7 @@ _SAMPLES_TRIED = 20
 
 def metrics_of(experiment: Experiment, dataset: KeyPath) -> list[Metric]:
     """The metrics that score a dataset; if their container failed to build, those that did not."""
-    trains = dataset == ("dataset", "training")
+    trains = dataset == TRAINING
     if experiment.has_trainer:
         return experiment.criteria()[not trains].metrics()
     key = "loss" if trains else "validation_metrics"
@@ -34,10 +33,21 @@ def _built_metrics(experiment: Experiment, path: KeyPath) -> Iterator[Metric]:
     path = experiment.origin(*path)
     if isinstance(built := experiment.built.get(path), Criterion):
         yield from built.metrics()
-    else:
-        for key, _ in children(at(experiment.tree, path)):
-            if key in ("params", "losses", "schedule") or str(key).isdecimal():
-                yield from _built_metrics(experiment, (*path, key))
+        return
+    node = at(experiment.tree, path)
+    for key, _ in children(node):
+        if key in ("params", "losses", "schedule") or str(key).isdecimal():
+            members = _built_metrics(experiment, (*path, key))
+            bound = is_object(node) and node.get("io") is not None
+            yield from _bound(members, experiment.built.get((*path, "io"))) if bound else members
+
+
+def _bound(metrics: Iterable[Metric], io: Any) -> Iterator[Metric]:
+    """The metrics that take their container's `io`, which it had no chance to give them."""
+    for metric in metrics if io else ():
+        with suppress(UserError):
+            LossCombiner([metric]).set_io(io)
+            yield metric
 
 
 def inputs_of(experiment: Experiment) -> list[str]:
@@ -47,13 +57,9 @@ def inputs_of(experiment: Experiment) -> list[str]:
     return []
 
 
-def diagnose(experiment: Experiment, path: KeyPath) -> None:
+def diagnose(experiment: Experiment, path: KeyPath, metrics: list[Metric]) -> None:
     """Note everything that fails on one sample of a dataset."""
-    problems, metrics = experiment.problems, metrics_of(experiment, path)
-    if path == ("dataset", "training"):
-        for metric in metrics if not experiment.has_trainer else ():
-            with problems.collecting(), experiment.locating():
-                refuse_undifferentiable(metric)
+    problems = experiment.problems
     if (sample := _sample(experiment, path)) is None:
         return
     entry = None
@@ -66,14 +72,13 @@ def diagnose(experiment: Experiment, path: KeyPath) -> None:
         with problems.collecting(), experiment.locating(*path), torch.no_grad():
             metric.binding.read(names or {}, metric)
             if entry is not None:
-                _call(
-                    metric.to(pick_device(experiment.system.device)), entry, path
-                ).as_raw_flat_dict()
+                metric.to(pick_device(experiment.system.device))
+                _call(metric, entry, path).as_raw_flat_dict()
 
 
 def _sample(experiment: Experiment, path: KeyPath) -> Entry | None:
     device, dataset = pick_device(experiment.system.device), experiment.dataset(path)
-    if path == ("dataset", "training"):
+    if path == TRAINING:
         with suppress(UserError):  # A patch is much cheaper than a whole image.
             return next(iter(experiment.training_batches))
     for index in range(min(len(dataset), _SAMPLES_TRIED)):
@@ -85,7 +90,7 @@ def _sample(experiment: Experiment, path: KeyPath) -> Entry | None:
 def _predict(experiment: Experiment, entry: Entry, path: KeyPath) -> Entry:
     model = experiment.model.to(pick_device(experiment.system.device)).eval()
     if experiment.has_trainer:
-        steps = experiment.postprocessors()[path != ("dataset", "training")]
+        steps = experiment.postprocessors()[path != TRAINING]
     else:
         steps = listed(experiment.optional("postprocessing"))
     for step in [model, *steps]:

@@ -7,7 +7,7 @@ from typing import Any
 from srforge import transform
 from srforge.dataset import Dataset
 from srforge.dataset.base import View
-from srforge.experiment.input_steps import Node, bound_inputs
+from srforge.experiment.input_steps import Node, bound_inputs, is_built_in
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def lineage(field: str, steps: Sequence[Any]) -> tuple[str, list[Any]]:
 def colour_sources(dataset: Any, fields: Iterable[str]) -> set[str]:
     """The stored fields whose channels are known to reach `fields` as they are."""
     steps = transforms_of(dataset)
-    if not all(type(step).__module__.startswith("srforge.") for step in steps):
+    if not all(map(is_built_in, steps)):
         return set()
     traced = (lineage(field, steps) for field in fields)
     return {f for f, passed in traced if not any(isinstance(s, _REGROUPING) for s in passed)}
