@@ -1,7 +1,9 @@
 import signal
+import sys
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 
 from srforge import experiment, files, models
@@ -12,12 +14,12 @@ from srforge.ops.resize import resize
 rasterio = pytest.importorskip("rasterio")
 
 
-def scene(path, pixels, **profile):
-    if "gcps" not in profile:
+def scene(path, pixels, driver="GTiff", crs="EPSG:32633", **profile):
+    if not profile.keys() & {"gcps", "rpcs"}:
         profile["transform"] = rasterio.Affine(10, 1, 500_000, 2, -10, 4_000_000)
     count, height, width = pixels.shape
     with rasterio.open(
-        path, "w", "GTiff", width, height, count, "EPSG:32633", dtype=pixels.dtype, **profile
+        path, "w", driver, width, height, count, crs, dtype=pixels.dtype, **profile
     ) as file:
         file.write(pixels)
         file.set_band_description(1, "blue")
@@ -120,3 +122,92 @@ def test_sigterm_leaves_no_partial_file(tmp_path):
             "bicubic", source, tmp_path / "out", scale=2, tile=16, progress=terminate
         )
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_rational_polynomials_move_with_the_pixels(tmp_path):
+    one, east, north = np.eye(20)[:3].tolist()
+    terms = {f"{axis}_off": 4 for axis in ("height", "lat", "long", "line", "samp")}
+    terms |= {key.replace("off", "scale"): 3 for key in terms}
+    terms |= {"line_num_coeff": north, "samp_num_coeff": east}
+    rpcs = rasterio.rpc.RPC(**terms, line_den_coeff=one, samp_den_coeff=one)
+    source = scene(tmp_path / "a.tif", np.ones((1, 8, 8), "uint8"), crs=None, rpcs=rpcs)
+    places = []
+    for path in source, *predict(bicubic(), source, tmp_path / "b.tif"):
+        with rasterio.open(path) as file, rasterio.transform.RPCTransformer(file.rpcs) as ground:
+            places.append(np.array(ground.rowcol(5.2, 2.9, op=float)))
+    assert places[1] == pytest.approx(2 * places[0])
+
+
+def test_a_crs_that_geotiff_cannot_hold_is_kept_until_the_result_is_replaced(tmp_path):
+    result = tmp_path / "out" / "b.tif"
+    for index, crs in enumerate(["+proj=eqearth +datum=WGS84", "EPSG:32633"]):
+        source = scene(tmp_path / f"{index}.tif", np.ones((1, 8, 8), "uint8"), crs=crs)
+        predict(bicubic(), source, result)
+        with rasterio.open(result) as after:
+            assert after.crs == rasterio.CRS.from_user_input(crs)
+            assert sorted(after.files) == sorted(map(str, result.parent.iterdir()))
+
+
+@pytest.mark.parametrize(
+    ("name", "profile"),
+    [
+        ("a.tif", {"profile": "baseline", "tfw": "yes"}),
+        ("a.png", {"driver": "PNG", "worldfile": "yes"}),
+    ],
+)
+def test_a_world_file_gives_the_coordinates(tmp_path, name, profile):
+    source = scene(tmp_path / name, np.ones((3, 8, 8), "uint8"), **profile)
+    (tmp_path / f"{name}.aux.xml").unlink()
+    with rasterio.open(*predict(bicubic(), source, tmp_path / "out")) as after:
+        assert after.transform == rasterio.Affine(5, 0.5, 500_000, 1, -5, 4_000_000)
+
+
+def test_a_mask_band_and_the_colours_of_four_bands_are_kept(tmp_path):
+    source = scene(tmp_path / "a.tif", np.ones((4, 40, 50), "uint8"), photometric="rgb")
+    with rasterio.open(source, "r+") as file:
+        file.write_mask(mask := np.triu(np.full((40, 50), 255, "uint8")))
+    with rasterio.open(*predict(bicubic(), source, tmp_path / "b.tif")) as after:
+        assert np.array_equal(after.read_masks(1), mask.repeat(2, 0).repeat(2, 1))
+        assert [band.name for band in after.colorinterp] == ["red", "green", "blue", "undefined"]
+
+
+PLACED = [(33550, "d", 3, (10, 10, 0)), (33922, "d", 6, (0, 0, 0, 500_000, 4_000_000, 0))]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path, pixels: scene(path, pixels[:1], photometric="miniswhite"),
+        lambda path, pixels: scene(path, pixels[:1], nbits=4),
+        lambda path, pixels: scene(path, pixels[:1].astype("float32"), nbits=16),
+        lambda path, pixels: scene(path, pixels.astype("float32"), nodata=np.finfo("f4").min),
+        lambda path, pixels: tifffile.imwrite(path, pixels, extratags=PLACED),
+    ],
+    ids=["white is zero", "4 bits", "half floats", "lowest float", "pages"],
+)
+def test_coordinates_change_no_pixel(tmp_path, write, caplog):
+    write(tmp_path / "a.tif", np.random.default_rng(0).integers(16, size=(5, 12, 14), dtype="u1"))
+    files.write_image(tmp_path / "plain.npy", files.read_image(tmp_path / "a.tif").pixels)
+    placed, plain = (
+        files.read_image(*predict(bicubic(), tmp_path / name, tmp_path / "out")).pixels
+        for name in ("a.tif", "plain.npy")
+    )
+    torch.testing.assert_close(placed, plain)
+    assert not caplog.records
+
+
+def test_coordinates_are_never_dropped_or_misplaced_silently(tmp_path, monkeypatch):
+    pixels = np.ones((1, 32, 40), "uint8")
+    tifffile.imwrite(tmp_path / "a.tif", pixels[0], extratags=[*PLACED, (274, "H", 1, 6)])
+    with pytest.raises(UserError, match="orientation tag"):
+        predict(bicubic(), tmp_path / "a.tif", tmp_path / "out")
+    sources = [
+        scene(tmp_path / f"{box}.jp2", pixels, "JP2OpenJPEG", **{box: "no"})
+        for box in ("geojp2", "gmljp2")
+    ]
+    for sidecar in tmp_path.glob("*.xml"):
+        sidecar.unlink()
+    monkeypatch.setitem(sys.modules, "rasterio", None)
+    for source in sources:
+        with pytest.raises(UserError, match="pip install rasterio"):
+            predict(bicubic(), source, tmp_path / "out")

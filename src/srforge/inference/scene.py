@@ -13,7 +13,7 @@ from srforge import files
 from srforge.data import Entry
 from srforge.dataset.staged import nested
 from srforge.errors import BadFileError
-from srforge.inference.geotiff import open_georeferenced, read_window
+from srforge.inference.geotiff import open_georeferenced, read_window, reads_alike
 from srforge.inference.samples import Files
 from srforge.inference.tiling import Window
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
@@ -27,8 +27,8 @@ class Layer:
     def __init__(self, path: Path, how: Mapping[str, Any], stack: ExitStack) -> None:
         self.how, self.kind = how, how.get("kind", "image")
         self.info = files.probe(path, self.kind, max_pixels=sys.maxsize)
-        self.geo = open_georeferenced(path, stack)
-        windowed = self.geo and self.kind == "image" and self.geo.colorinterp[0].name != "palette"
+        self.geo = open_georeferenced(self.info, stack)
+        windowed = self.geo and self.kind == "image" and reads_alike(self.geo, self.info)
         self._pixels = None if windowed else files.read_image(path, self.kind).pixels
         self.channels = files.matched_channels(self.info, how.get("channels") or self.info.channels)
         self.as_trained = how.get("dtype") in (None, str(self.info.dtype).removeprefix("torch."))
