@@ -20,12 +20,13 @@ def run(path, entry):
 
 
 def test_the_graph_holds_the_steps_and_takes_any_size(tmp_path):
-    model = stirred(SMALL["Compact"](3)).set_io({"inputs": {"image": "lr"}, "outputs": "sr"})
+    model = stirred(SMALL["Compact"](3)).set_io({"inputs": {"image": "lr"}, "outputs": "conv2d"})
     halve = transform.Multiply(0.5).set_io({"inputs": {"image": "lr"}})
     assert export_onnx(Predictor(model, transforms=[halve]), tmp_path / "m.onnx") < 1e-5
     lr = torch.rand(5, 3, 1, 7)
-    assert_close(run(tmp_path / "m.onnx", {"lr": lr}), {"sr": model.cpu()(lr / 2)})
+    assert_close(run(tmp_path / "m.onnx", {"lr": lr}), {"conv2d": model.cpu()(lr / 2)})
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
+    assert b"compact.py" not in (tmp_path / "m.onnx").read_bytes()
 
 
 @pytest.mark.parametrize(

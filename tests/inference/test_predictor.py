@@ -117,3 +117,9 @@ def test_a_model_that_shrinks_images_cannot_be_tiled():
     assert Predictor(model, tile=0)(image).shape == (1, 1, 7, 97)
     with pytest.raises(UserError, match="tile size of 0"):
         Predictor(model, tile=16)(image)
+
+
+def test_predicting_leaves_frozen_layers_frozen():
+    network = nn.Sequential(nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1).eval())
+    Predictor(network, device="cpu")(torch.rand(1, 1, 4, 4))
+    assert [layer.training for layer in network] == [True, False]

@@ -109,6 +109,8 @@ class _Graph(nn.Module):
 
 
 def _traced(graph: _Graph) -> "torch.onnx.ONNXProgram":
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
+
     example = tuple(graph.example(2, 48, 64).values())
     outputs = graph.results(example)
     free = torch.export.Dim.DYNAMIC
@@ -128,6 +130,9 @@ def _traced(graph: _Graph) -> "torch.onnx.ONNXProgram":
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
         raise _unexportable(graph, f"PyTorch cannot trace it with free sizes ({cause})") from error
     assert program is not None
+    # PyTorch notes on every node the paths and the lines of the code that it came from.
+    ClearMetadataAndDocStringPass()(program.model)
+    NameFixPass()(program.model)  # A field may be named like an operation, such as `mean`.
     return program
 
 

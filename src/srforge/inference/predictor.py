@@ -207,13 +207,14 @@ def through(steps: Iterable[Step], entry: Entry) -> Entry:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put a model in eval mode for a block."""
-    training = model.training
+    """Put a model in eval mode for a block. Parts that were frozen in it stay so afterwards."""
+    modes = [(part, part.training) for part in model.modules()]
     model.eval()
     try:
         yield
     finally:
-        model.train(training)
+        for part, training in modes:
+            part.training = training
 
 
 def _assembled(
