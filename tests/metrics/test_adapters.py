@@ -70,6 +70,18 @@ def test_traits_come_from_the_library():
     assert m.adapt(image.TotalVariation()).binding.parameters.names == ("x",)
 
 
+def test_the_better_prediction_wins_where_the_library_misstates_the_direction():
+    x, y = pair()
+    yes = (y > 0.5).long()
+    for inner, perfect, worse in [
+        (image.SpectralDistortionIndex(), (y, y), (x[:, :1] + x, y)),
+        (classification.BinarySpecificity(), (y, yes), (x, yes)),
+        (classification.BinaryNegativePredictiveValue(), (y, yes), (x, yes)),
+    ]:
+        metric = m.adapt(inner)
+        assert metric(*perfect).total_weighted().sum() < metric(*worse).total_weighted().sum()
+
+
 def test_the_library_never_synchronises_processes_itself():
     def refuse(*_, **__):
         raise AssertionError("gathered")
@@ -79,6 +91,8 @@ def test_the_library_never_synchronises_processes_itself():
     for aggregate in "macro", "micro":
         inner = torchmetrics.MeanSquaredError(dist_sync_on_step=True, **options)
         assert value(m.adapt(inner, aggregate=aggregate), x, y) == approx(value(m.MSE(), x, y))
+    nested = 2 * torchmetrics.MeanSquaredError(**options)
+    assert value(m.adapt(nested), x, y) == approx(2 * value(m.MSE(), x, y))
 
 
 def test_containers_and_wrappers_adapt_their_members():
@@ -128,6 +142,7 @@ def test_a_no_reference_pyiqa_metric(pyiqa):
     x, inner = pair(32)[0], pyiqa.create_metric("piqe", device="cpu")
     metric = m.adapt(inner).set_io({"inputs": {"x": "restored"}})
     assert_close(metric(restored=x)["piqe"].raw, inner(x).flatten())
+    assert_close(metric(restored=x * 1.2)["piqe"].raw, inner((x * 1.2).clamp(0, 1)).flatten())
     assert not metric.train().inner.net.training
     with pytest.raises(RuntimeError, match=r"piqe.*\[4, 3, 32, 32\]"):
         metric(restored=x * 9)

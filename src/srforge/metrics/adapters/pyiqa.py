@@ -8,11 +8,14 @@ from torch import Tensor
 from srforge.files import to_float
 from srforge.metrics.adapters.adapter import Adapter
 
+_OVERSHOOT = 0.5  # Further outside [0, 1], a prediction is in other units.
+
 
 class PyIQAAdapter(Adapter):
     """The result of `pyiqa.create_metric` as a metric. It trains only with `as_loss=True`.
 
-    pyiqa takes images in [0, 1], so uint8 and uint16 ones are scaled to that range.
+    pyiqa takes images in [0, 1], so uint8 and uint16 ones are scaled to that range, and a
+    prediction that overshoots it is clamped, as saving it would.
     """
 
     library, wrapped = "pyiqa", "InferenceModel"
@@ -29,7 +32,11 @@ class PyIQAAdapter(Adapter):
         return super().convert(*(t if t.is_floating_point() else to_float(t) for t in tensors))
 
     def calculate_score(self, **inputs: Tensor) -> Tensor:
-        tensors, x = inputs.values(), inputs["x"]
+        x = inputs["x"]
+        clamped = x.clamp(0, 1) if self.inner.check_input_range else x
+        if clamped is not x and (x - clamped).abs().max() <= _OVERSHOOT:
+            inputs["x"] = clamped
+        tensors = inputs.values()
         # pyiqa sends its inputs to the device of this tensor, which `to` moves only from the CPU.
         marker = self.inner.to(x.device).dummy_param
         marker.data = marker.data.to(x.device)

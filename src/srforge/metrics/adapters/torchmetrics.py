@@ -15,6 +15,12 @@ from srforge.metrics.adapters.adapter import Adapter
 _RULES = {f"dim_zero_{rule}": rule for rule in ("sum", "mean", "min", "max")}
 _STATE_IN_USE = threading.RLock()  # One for all, since a lock in the adapter would not pickle.
 _OF_IMAGES = ("torchmetrics.image", "torchmetrics.regression")
+# The library declares no direction for the first two, and the wrong one for the third.
+_BEST_MIN = {
+    "torchmetrics.classification.specificity": False,
+    "torchmetrics.classification.negative_predictive_value": False,
+    "torchmetrics.image.d_lambda": True,
+}
 
 
 class TorchMetricAdapter(Adapter):
@@ -30,14 +36,15 @@ class TorchMetricAdapter(Adapter):
     def __init__(self, inner: Any, **options: Any) -> None:
         self.check(inner)
         super().__init__(inner, type(inner).__name__, options)
-        self.best_min = not inner.higher_is_better
+        self.best_min = _BEST_MIN.get(type(inner).__module__, not inner.higher_is_better)
         self.differentiable = self.aggregate == "macro" and inner.is_differentiable is not False
         self.take(has_reference=_tensors_taken(inner) > 1)
         self._of_images = any(base.__module__.startswith(_OF_IMAGES) for base in type(inner).mro())
         self.labels = () if self._of_images else ("y",)
         for part in inner.modules():
             if self.recognises(part):  # Processes merge their scores once, outside the metric.
-                part.sync_on_compute = part.dist_sync_on_step = part._to_sync = False
+                part.sync_on_compute = part.dist_sync_on_step = False
+                part.distributed_available_fn = _never
         if self.aggregate == "micro":
             self.reductions = self._state_rules()
 
@@ -108,6 +115,10 @@ class TorchMetricAdapter(Adapter):
                 f"merges states by sum, mean, min, max or concatenation, and {reason}."
             ).at(None, "params.aggregate")
         return rules
+
+
+def _never() -> bool:
+    return False
 
 
 def _tensors_taken(inner: Any) -> int:
