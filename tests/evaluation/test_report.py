@@ -90,7 +90,7 @@ def test_fields_that_are_not_like_pictures_are_not_drawn():
 
 def test_curves_mark_the_kept_epoch_and_skip_parts_and_gaps():
     history = [
-        {"epoch": epoch, "training": {"L1": None}, "validation": {"F1": value, "F1.tp": 5}}
+        {"epoch": epoch, "training": {"L1": torch.nan}, "validation": {"F1": value, "F1.tp": 5}}
         for epoch, value in enumerate([0.2, None, 0.8, 0.5])
     ]
     (curve,) = curves(history, 2, {"F1": 0.5})

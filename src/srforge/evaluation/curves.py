@@ -28,13 +28,17 @@ def curves(
     for split in ("validation", "training"):
         names = dict.fromkeys(name for record in history for name in record[split])
         for name in [name for name in names if name.rpartition(".")[0] not in names]:
-            values = {r["epoch"]: v for r in history if (v := r[split].get(name)) is not None}
+            values = {r["epoch"]: v for r in history if _finite(v := r[split].get(name))}
             level = baseline.get(name) if split == "validation" else None
-            level = level if level is not None and math.isfinite(level) else None
+            level = level if _finite(level) else None
             if values:
                 title = f"{split.capitalize()} {name}"
                 drawn.append(_curve(title, values, history[-1]["epoch"], kept, level))
     return drawn
+
+
+def _finite(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
 
 
 def _curve(

@@ -20,7 +20,7 @@ from srforge.evaluation.results import (
     View,
     described,
 )
-from srforge.evaluation.views import frames_merged, view_of
+from srforge.evaluation.views import view_of
 from srforge.metrics import Criterion, MetricScores
 from srforge.metrics.classification.confusion import ConfusionMetric
 from srforge.ops.color import quantize
@@ -180,7 +180,7 @@ def _bicubic(source: Any, output: Any, batch: Entry) -> Any:
     if not (isinstance(source, Tensor) and isinstance(output, Tensor) and output.ndim == 4):
         return None
     if source.ndim == 5:
-        source = frames_merged(source, batch.get("alphas"))
+        source = _mean_frame(source, batch.get("alphas"))
     if source.ndim != 4 or source.shape[1] != output.shape[1]:
         return None
     if source.shape[-1] >= output.shape[-1] or not source.is_floating_point():
@@ -188,3 +188,10 @@ def _bicubic(source: Any, output: Any, batch: Entry) -> Any:
     # On 8-bit images the literature's baseline is MATLAB's, which rounds after each axis.
     levels = 255 if torch.allclose(quantize(source), source, rtol=0, atol=1e-6) else None
     return resize(source, size=(output.shape[2], output.shape[3]), levels=levels)
+
+
+def _mean_frame(stack: Tensor, weights: Tensor | None) -> Tensor:
+    """The mean of the real frames of a `[B, C, T, H, W]` stack."""
+    real = torch.ones_like(stack[:, 0, :, 0, 0]) if weights is None else (weights > 0).to(stack)
+    real = real[:, None, :, None, None]
+    return (stack * real).sum(2) / real.sum(2)

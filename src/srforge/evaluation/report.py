@@ -10,6 +10,7 @@ from srforge.evaluation import tables
 from srforge.evaluation.curves import curves
 from srforge.evaluation.pictures import draw
 from srforge.evaluation.results import Evaluation, View
+from srforge.evaluation.styles import printable
 from srforge.evaluation.tables import Evaluations, figure
 
 _SHOWN = 3  # Of the worst images, and of the best.
@@ -37,6 +38,7 @@ def write_report(
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("srforge.evaluation", "page"),
         autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,  # Not markup.
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -45,12 +47,11 @@ def write_report(
         title=title,
         facts=facts,
         curves=curves(history, kept_epoch, baseline),
-        kept_epoch=kept_epoch,
         baseline=first and first.baseline,
         sections=[_section(_shortened(evaluation)) for evaluation in listed],
     )
     with tables.writing(path, tables.HTML) as temporary:
-        temporary.write_bytes(page.encode(errors="backslashreplace"))
+        temporary.write_text(page, encoding="utf-8")
 
 
 def _shortened(evaluation: Evaluation) -> Evaluation:

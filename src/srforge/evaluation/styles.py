@@ -2,10 +2,18 @@
 
 import re
 import textwrap
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+# pdfLaTeX knows Greek letters only as symbols of maths.
+_GREEK = {
+    letter: unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")
+    for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
+}
 _LATEX = {
+    **{c: f"$\\{name.lower() if c.islower() else name.title()}$" for c, name in _GREEK.items()},
+    **dict.fromkeys([*map(chr, range(0x2000, 0x200B)), "\u202f", "\u205f", "\u3000"], "~"),
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*"},  # These may follow \\ as options.
     "\\": r"\textbackslash{}",
@@ -14,9 +22,15 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "'": r"\textquotesingle{}",
+    "`": r"\textasciigrave{}",
+    "ς": r"$\varsigma$",
+    "ο": "$o$",
     "↑": r"$\uparrow$",
     "↓": r"$\downarrow$",
 }
+_LATEX_ROWS = 36  # A float that is taller than the page loses its last rows.
 
 
 @dataclass(frozen=True)
@@ -32,7 +46,15 @@ class Table:
 
 def printable(text: str) -> str:
     """A name with its control characters and undecodable bytes written out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(c if _shows(c) else ascii(c)[1:-1] for c in text)
+
+
+def _shows(character: str) -> bool:
+    # Python counts neither other spaces nor the joiners of Persian and Indic words as printable.
+    joins = character in "\u200c\u200d"
+    return character.isprintable() or joins or unicodedata.category(character) == "Zs"
 
 
 def _text(table: Table) -> str:
@@ -75,22 +97,27 @@ def _markdown(table: Table) -> str:
 
 def _latex(table: Table) -> str:
     def escape(text: str) -> str:
-        return text.translate(str.maketrans(_LATEX))
+        text = text.translate(str.maketrans(_LATEX))
+        text = re.sub(r"([-, ])(?=\1)", r"\1\\/", text)  # TeX would join these into one.
+        return re.sub(r"(?<!\S)-(?=\d)", "$-$", text)
 
     header, *rows = (" & ".join(row) + r" \\" for row in _marked(table, escape, r"\textbf{%s}"))
     columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
-    body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-    return "\n".join(
+    floats = [
         [
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{escape(printable(table.caption))}}}",
+            rf"\caption{{{escape(printable(table.caption))}{' Continued.' * (start > 0)}}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{columns}}}",
-            *body,
-            r"\end{tabular}",
+            *[r"\toprule", header, r"\midrule", *rows[start : start + _LATEX_ROWS], r"\bottomrule"],
+            r"\end{tabular}}",
             r"\end{table}",
         ]
-    )
+        for start in range(0, len(rows), _LATEX_ROWS)
+    ]
+    # LaTeX gives up when some fifty floats wait for a page.
+    return "\n\\clearpage\n".join(map("\n".join, floats))
 
 
 STYLES = {"text": _text, "markdown": _markdown, "latex": _latex}

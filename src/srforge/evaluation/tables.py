@@ -122,7 +122,7 @@ def verdicts(evaluation: Evaluation) -> list[tuple[bool, str]]:
 
 
 def as_table(evaluations: Evaluations, style: str = "text", per_image: bool = False) -> str:
-    """The summary, the bands and the differences as `text`, `markdown` or `latex` (booktabs)."""
+    """The summary, the bands and the differences as `text`, `markdown` or `latex`."""
     one_of("A table", "style", style, STYLES)
     parts = []
     for each in several(evaluations):

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from srforge.evaluation.results import View
@@ -58,10 +57,3 @@ def view_of(
         {n: p for n, p in given.items() if p is not None and p.shape[1:] == (height, width)},
         band,
     )
-
-
-def frames_merged(stack: Tensor, weights: Tensor | None) -> Tensor:
-    """The mean of the real frames of a `[B, C, T, H, W]` stack."""
-    real = torch.ones_like(stack[:, 0, :, 0, 0]) if weights is None else (weights > 0).to(stack)
-    real = real[:, None, :, None, None]
-    return (stack * real).sum(2) / real.sum(2)
