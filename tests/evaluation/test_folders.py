@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+from torchmetrics.image import PeakSignalNoiseRatio
 
 from srforge import files
 from srforge.errors import UserError
 from srforge.evaluation import score
 from srforge.files import write_image
-from srforge.metrics import L1, PSNR, F1Score
+from srforge.metrics import L1, PSNR, CorrectedLoss, F1Score
+from srforge.metrics import protocol as named_protocol
 from tests.evaluation.conftest import photograph
 
 
@@ -203,3 +205,24 @@ def test_masked_labels_and_faint_predictions_are_scored(tmp_path):
     x, y, mask = (tmp_path / f"{name}.png" for name in "xym")
     results = score([x, y], y, mask=mask, protocol="binary").results.values()
     assert [result.summary["Recall"] for result in results] == pytest.approx([0, 1])
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("uint8", 100), ("uint8", 1000), ("uint16", 255)])
+def test_a_white_that_a_protocol_would_ignore_is_refused(tmp_path, dtype, white):
+    x, y = tmp_path / "x.tif", tmp_path / "y.tif"
+    for path, value in (x, 51), (y, 50):
+        write_image(path, torch.full((3, 16, 16), value, dtype=getattr(torch, dtype)))
+    for protocol in "rgb", "multispectral":
+        with pytest.raises(UserError, match="--metrics PSNR"):
+            score(x, y, protocol=protocol, max_value=white)
+    (result,) = score(x, y, metrics=[PSNR()], max_value=white).results.values()
+    assert 10 ** (result.summary["PSNR"] / 20) == pytest.approx(white, rel=1e-4)
+
+
+def test_a_protocol_among_the_metrics_keeps_its_range_but_a_wrapped_metric_may_not(folders):
+    folders("a")
+    (result,) = score("near", "hr", metrics=[named_protocol("rgb")]).results.values()
+    assert result.summary["PSNR"] == pytest.approx(48.1308, abs=1e-3)
+    for metric in PeakSignalNoiseRatio(255), CorrectedLoss(PSNR(data_range=255)):
+        with pytest.raises(UserError, match="data_range of 255"):
+            score("near", "hr", metrics=[metric])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from srforge import files
 from srforge.data import map_tensors
@@ -102,7 +102,7 @@ class _Scorer:
         self.classes = all(isinstance(metric, ConfusionMetric) for metric in members)
         self.counts = any(isinstance(metric, ConfusionMetric) for metric in members)
         self.unmasked = [m.name for m in members if "y_mask" not in m.binding.parameters.names]
-        self.ranges = {m.name: getattr(m, "data_range", None) or 1 for m in members}
+        self.ranges = {m.name: _data_range(m) for m in members if m.preparation is None}
         self.protocols: dict[int | None, Criterion] = {}
         self.masked = False
 
@@ -144,6 +144,8 @@ class _Scorer:
     @torch.no_grad()
     def _score(self, sample: Sample, stored: Stored) -> dict[str, MetricScores]:
         if self.own is None:
+            if self.max_value and not self.classes:
+                map_tensors(self._check_white, stored.target)
             criterion = self._protocol(stored.target)
         else:
             map_tensors(self._check_ranges, stored.target)
@@ -178,6 +180,17 @@ class _Scorer:
                 )
         return target
 
+    def _check_white(self, target: Tensor) -> Tensor:
+        """A protocol takes another white only for files, and values, of more than 8 bits."""
+        white = files.full_scale(target.dtype, self.max_value)
+        if white != files.full_scale(target.dtype) and (target.itemsize == 1 or white <= 255):
+            raise BadValueError(
+                f"The protocol {self.name} cannot take {white:g} as white in "
+                f"{str(target.dtype).removeprefix('torch.')} files. Leave --max-value out, or name "
+                "the metrics instead of a protocol: --metrics PSNR SSIM."
+            )
+        return target
+
     def _protocol(self, target: Any) -> Criterion:
         levels = self.max_value
         if self.name in PHOTOGRAPHIC_PROTOCOLS and isinstance(target, Tensor):
@@ -199,6 +212,12 @@ class _Scorer:
 
         converted = functools.partial(map_tensors, convert)
         return Stored(converted(stored.target), stored.valid, converted(stored.predictions))
+
+
+def _data_range(metric: nn.Module) -> float:
+    """The largest range that a metric, or one that it wraps, was given."""
+    stated = [getattr(part, "data_range", None) for part in metric.modules()]
+    return max((float(torch.as_tensor(r).max()) for r in stated if r is not None), default=1)
 
 
 @contextmanager
