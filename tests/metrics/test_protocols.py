@@ -153,3 +153,8 @@ def test_bad_options_are_refused():
         m.protocol("rgb")(x=pair()[0][:, :1], y=pair()[1])
     with pytest.raises(ValueError, match="Set levels"):
         m.protocol("rgb")(x=pair()[0], y=pair()[1].long())
+
+
+def test_minus_one_is_no_in_a_map_of_signs():
+    x, y = torch.tensor([[[[1, 1, -1, -1]]], [[[1, -1, 1, -1]]]]).split(1)
+    assert m.protocol("binary")(x=x, y=y)["F1Score"].final_value() == 0.5

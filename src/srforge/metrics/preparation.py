@@ -144,7 +144,7 @@ class YesOrNo:
             return positive
         mask = None if mask is None else fit_mask(mask, image.shape, "the protocol binary")
         largest = per_sample(blank(image, mask)).amax(1).view(-1, *[1] * (image.ndim - 1))
-        return positive | (image.bool() & (largest == 1))
+        return positive | ((image == 1) & (largest == 1))
 
 
 def _stored_peak(image: Tensor, levels: int) -> float:

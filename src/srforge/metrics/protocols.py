@@ -74,8 +74,7 @@ def protocol(name: str, scale: int | None = None, levels: int | None = None) -> 
     2 pixels cropped from each side
     predictions clamped and rounded to 0..255.
     """
-    if name not in PROTOCOLS:
-        one_of("protocol", "name", name, PROTOCOLS)
+    one_of("protocol", "name", name, PROTOCOLS)
     if scale is not None:
         check_whole(f"The protocol {name}", "scale", scale, minimum=1)
     if levels is not None:
@@ -109,7 +108,6 @@ def _photographic(name: str, scale: int | None, levels: int) -> ScoringProtocol:
 
 
 def _probav(levels: int | None) -> ScoringProtocol:
-
     metrics = [
         CorrectedLoss(base, border=_PROBAV_BORDER, name=f"c{base.name}")
         for base in (PSNR(), SSIM())

@@ -66,7 +66,7 @@ def _state(owner: str, network: str, weights: str | os.PathLike[str] | None) -> 
             return listed.get_state_dict(check_hash=True, weights_only=True)
         except (OSError, RuntimeError) as error:
             raise _unusable(f"{owner} could not download {listed.url} ({error}).") from error
-    path = Path(weights)
+    path = Path(weights).expanduser()
     if not path.is_file():
         path = _download(owner, str(weights))
     if path.suffix == ".safetensors":
