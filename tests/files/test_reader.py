@@ -97,7 +97,7 @@ def test_every_orientation_for_images_masks_and_probes(tmp_path, suffix):
             expected = np.array(ImageOps.exif_transpose(Image.open(file)).convert("L"))
         assert expected.shape == ((6, 4) if orientation > 4 else (4, 6))
         assert np.array_equal(read(path)[0], expected)
-        assert np.array_equal(read(path, "mask")[0], expected != 0)
+        assert np.array_equal(read(path, "mask")[0], expected > 127)
 
 
 def test_damaged_exif_leaves_the_picture_as_stored(tmp_path):
@@ -113,6 +113,7 @@ def test_damaged_exif_leaves_the_picture_as_stored(tmp_path):
         *[(suffix, "P", "RGB", {}) for suffix in (".bmp", ".png", ".tif")],
         *[(s, m, m, {}) for s in (".jp2", ".j2k", ".tif") for m in ("L", "LA", "RGB", "RGBA")],
         *[(".webp", m, m, {"lossless": flag}) for m in ("RGB", "RGBA") for flag in (True, False)],
+        *[(".ppm", "RGB", "RGB", {}), (".pgm", "L", "L", {}), (".pbm", "1", "L", {})],
         (".png", "P", "RGBA", {"transparency": 3}),
         (".jpg", "L", "L", {}),
         (".JPEG", "RGB", "RGB", {"progressive": True}),
@@ -360,3 +361,95 @@ def test_the_environment_moves_the_limit(tmp_path, monkeypatch):
         read_image(tmp_path / "a.tif")
     monkeypatch.setenv("SRFORGE_MAX_PIXELS", "60")
     assert read(tmp_path / "a.tif").size == 60
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (b"P6 1 1 65535\n\x9c\x40\0\1\1\0", [40000, 1, 256]),
+        (b"P5\r\n# 3 by 3\r\n2 # wide\n1\n255\n\n ", [10, 32]),
+        (b"P5 1 1 1023 \3\xff", [1023]),
+        (b"P3\r\n1 1\r\n255\r\n255 128 # orange\r\n0\r\n", [255, 128, 0]),
+        (b"P2 2 1 15 0 15", [0, 255]),
+        (b"P1 3 1 01 0", [255, 0, 255]),
+    ],
+)
+def test_netpbm_in_any_depth_and_spelling(tmp_path, data, expected):
+    (tmp_path / "a.pnm").write_bytes(data)
+    assert read(tmp_path / "a.pnm").ravel().tolist() == expected
+    for length in (5, len(data) - 3):
+        (tmp_path / "a.pnm").write_bytes(data[:length])
+        with pytest.raises(BadFileError, match=r"a\.pnm.*cut off"):
+            read_image(tmp_path / "a.pnm")
+
+
+def test_the_noise_of_a_jpeg_is_not_part_of_a_mask(tmp_path):
+    disc = np.hypot(*np.ogrid[-16:16, -16:16]) < 11
+    for mode in ("L", "RGB"):
+        Image.fromarray(disc).convert(mode).save(tmp_path / "a.jpg")
+        assert (read(tmp_path / "a.jpg")[0] != 0).sum() > disc.sum()
+        assert np.array_equal(read(tmp_path / "a.jpg", "mask")[0], disc)
+    with pytest.raises(BadFileError, match=r"a\.jpg.*noise"):
+        probe(tmp_path / "a.jpg", "labels")
+
+
+def test_a_bmp_with_more_bits_than_its_palette_needs(tmp_path):
+    indices = noise(5, 9) // 128
+    image = Image.fromarray(indices)
+    image.putpalette([0, 0, 0, 255, 255, 255])
+    image.save(tmp_path / "a.bmp")
+    assert np.array_equal(read(tmp_path / "a.bmp")[0], 255 * indices)
+
+
+def gdal_file(path, bands, driver="GTiff", **options):
+    """Write with GDAL, and return what GDAL reads, with its mask."""
+    rasterio = pytest.importorskip("rasterio")
+    count, height, width = bands.shape
+    with rasterio.open(path, "w", driver, width, height, count, dtype=bands.dtype, **options) as to:
+        to.write(bands)
+    with rasterio.open(path) as source:
+        return source.read(masked=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_nan_survives_lerc(tmp_path):
+    bands = np.array([[[np.nan, 0], [1, 2]]], np.float32)
+    gdal_file(tmp_path / "a.tif", bands, compress="lerc")
+    assert np.array_equal(read(tmp_path / "a.tif"), bands, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_jpeg_tiff_with_a_plane_for_each_colour(tmp_path):
+    expected = gdal_file(tmp_path / "a.tif", noise(3, 16, 24), compress="jpeg", interleave="band")
+    assert np.abs(read(tmp_path / "a.tif").astype(int) - expected).max() <= 1
+
+
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_a_rounded_no_data_value_means_the_extreme_of_float32(tmp_path, sign):
+    pixels = sign * torch.tensor([[torch.finfo().max, 3.402823e38, 3e38, -1]])
+    write_image(tmp_path / "a.tif", pixels, nodata=sign * 3.402823e38)
+    assert read_image(tmp_path / "a.tif").valid().tolist() == [[[False, False, True, True]]]
+    assert read(tmp_path / "a.tif", "mask").tolist() == [[[False, False, True, True]]]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_fourth_of_four_deep_bands_is_not_alpha(tmp_path):
+    bands = noise(4, 32, 32, dtype=np.uint16)
+    tifffile.imwrite(tmp_path / "a.tif", bands)
+    gdal_file(tmp_path / "a.jp2", bands, "JP2OpenJPEG", reversible=True, quality=100)
+    for path in list_images(tmp_path):
+        assert np.array_equal(read(path), bands)
+        assert not probe(path).alpha and not probe(path).photograph
+
+
+def test_the_bands_of_a_tiff_are_not_guessed(tmp_path):
+    path, cube = tmp_path / "a.tif", noise(12, 12, 9)
+    tifffile.imwrite(path, cube)
+    with pytest.raises(BadFileError, match=r"a\.tif.*which axis.*planarconfig"):
+        probe(path)
+    for options in ({"planarconfig": "contig"}, {"metadata": {"axes": "YXC"}}):
+        tifffile.imwrite(path, cube, **options)
+        assert np.array_equal(read(path), cube.transpose(2, 0, 1))
+    for options in ({"planarconfig": "separate"}, {"metadata": {"axes": "CYX"}}):
+        tifffile.imwrite(path, cube, **options)
+        assert np.array_equal(read(path), cube)

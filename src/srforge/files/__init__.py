@@ -1,7 +1,7 @@
 """Images and weights on disk."""
 
 from srforge.files.channels import match_channels, matched_channels, split_alpha, to_grey
-from srforge.files.folders import SUFFIXES, is_image, list_images, natural_key
+from srforge.files.folders import SUFFIXES, is_image, list_folders, list_images, natural_key
 from srforge.files.pairing import pair_by_name
 from srforge.files.raster import ImageInfo, Kind, Raster, valid_pixels
 from srforge.files.reader import MAX_PIXELS, probe, read_image
@@ -16,6 +16,7 @@ __all__ = [
     "Raster",
     "full_scale",
     "is_image",
+    "list_folders",
     "list_images",
     "lossless_suffix",
     "match_channels",

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from srforge.errors import BadFileError
@@ -18,6 +19,14 @@ SUFFIXES = {
     ".j2k": "JPEG 2000",
     ".npy": "NumPy",
 }
+"""The formats that are both read and written."""
+
+# Images too, so that the reader reads them or refuses them by name, and no set loses them silently.
+_OTHER_SUFFIXES = {
+    *(".pbm", ".pgm", ".ppm", ".pnm", ".jpe", ".jfif", ".dib", ".jpf", ".jpx", ".gtiff"),
+    *(".gif", ".avif", ".heic", ".heif", ".jxl", ".exr", ".pfm", ".pam", ".tga", ".pcx"),
+}
+_LISTED = {*SUFFIXES, *_OTHER_SUFFIXES}
 
 _DIGITS = re.compile(r"([0-9]+)")
 
@@ -39,23 +48,47 @@ def is_image(path: str | Path) -> bool:
 
 
 def _is_image_name(name: str) -> bool:
-    return not name.startswith(".") and name[name.rfind(".") :].lower() in SUFFIXES
+    return not name.startswith(".") and _split(name)[1] in _LISTED
+
+
+def _split(name: str) -> tuple[str, str]:
+    dot = name.rfind(".")
+    return name[:dot], name[dot:].lower()
 
 
 def list_images(folder: str | Path) -> list[Path]:
-    """The images that lie directly in a folder, in natural order. There must be at least one."""
+    """The images that lie directly in a folder, in natural order. There must be at least one.
+
+    An original such as `a.gif` is left out where its conversion, `a.png`, lies beside it.
+    """
     folder = Path(folder)
+    names = _names(folder, lambda entry: _is_image_name(entry.name) and not entry.is_dir())
+    if not names:
+        raise BadFileError(
+            f"The folder {folder} holds no images ({', '.join(SUFFIXES)}, .ppm, .pgm). "
+            "Subfolders are not searched: name the folder that holds the files."
+        )
+    parts = list(map(_split, names))
+    converted = {stem for stem, suffix in parts if suffix in SUFFIXES}
+    return [
+        folder / name
+        for name, (stem, suffix) in zip(names, parts, strict=True)
+        if suffix in SUFFIXES or stem not in converted
+    ]
+
+
+def list_folders(folder: Path) -> list[Path]:
+    """The subfolders in natural order, without hidden ones and such as `__MACOSX`."""
+    names = _names(folder, lambda entry: entry.is_dir() and not entry.name.startswith((".", "__")))
+    return [folder / name for name in names]
+
+
+def _names(folder: Path, wanted: Callable[[os.DirEntry[str]], bool]) -> list[str]:
     try:
         with os.scandir(folder) as entries:
-            names = [e.name for e in entries if _is_image_name(e.name) and not e.is_dir()]
+            return sorted((entry.name for entry in entries if wanted(entry)), key=natural_key)
     except OSError as error:
         raise BadFileError(
             f"Cannot list the folder {folder}: {error.strerror}. Check the path; "
             f"a relative one starts at {Path.cwd()}."
         ) from error
-    if not names:
-        raise BadFileError(
-            f"The folder {folder} holds no images ({', '.join(SUFFIXES)}). "
-            "Subfolders are not searched: name the folder that holds the files."
-        )
-    return [folder / name for name in sorted(names, key=natural_key)]

@@ -9,6 +9,8 @@ from torch import Tensor
 
 Kind = Literal["image", "mask", "labels"]
 
+_NEAR_FLOAT32_MAX = 3.4028e38
+
 
 @dataclass(frozen=True)
 class ImageInfo:
@@ -55,5 +57,8 @@ def valid_pixels(pixels: Tensor, nodata: float | None) -> Tensor | None:
     """False at NaN and at `nodata`; None for integers without a no-data value."""
     if pixels.is_floating_point():
         valid = ~pixels.isnan()
+        if nodata is not None and abs(nodata) > _NEAR_FLOAT32_MAX:
+            # GIS tools fill with the type's extreme, but may record it rounded, as -3.402823e38.
+            return valid & ((pixels if nodata > 0 else -pixels) < _NEAR_FLOAT32_MAX)
         return valid if nodata is None else valid & (pixels != nodata)
     return None if nodata is None else pixels != int(nodata)

@@ -2,18 +2,21 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from srforge.errors import BadFileError, BadValueError, one_of
-from srforge.files.formats import bmp, jpeg, jpeg2000, npy, png, tiff, webp
+from srforge.files.formats import bmp, jpeg, jpeg2000, netpbm, npy, png, tiff, webp
 from srforge.files.formats.header import Header
-from srforge.files.raster import ImageInfo, Kind, Raster
+from srforge.files.raster import ImageInfo, Kind, Raster, valid_pixels
+
+Result = TypeVar("Result")
 
 MAX_PIXELS = 2**30
 """The most values (height × width × channels) that a file may claim, unless the limit is raised."""
@@ -23,52 +26,58 @@ _SIGNATURES: dict[bytes, Callable[[BinaryIO], Header]] = {
     rb"\xff\xd8\xff": jpeg.read_header,
     rb"II[*+]\0|MM\0[*+]": tiff.read_header,
     rb"BM": bmp.read_header,
-    rb"(?s)RIFF....WEBP": webp.read_header,
+    rb"RIFF....WEBP": webp.read_header,
     jpeg2000.BOXED + b"|" + jpeg2000.CODESTREAM: jpeg2000.read_header,
+    netpbm.SIGNATURE: netpbm.read_header,
     rb"\x93NUMPY": npy.read_header,
 }
+_FORMATS = [(re.compile(signature, re.DOTALL), read) for signature, read in _SIGNATURES.items()]
 
 
 def probe(path: str | Path, kind: Kind = "image", *, max_pixels: int | None = None) -> ImageInfo:
     """Describe what `read_image` would return, from the file's header."""
-    with _opened(Path(path), kind, max_pixels) as (_, info):
-        return info
+    return _with_file(path, kind, max_pixels, lambda _, info: info)
 
 
 def read_image(path: str | Path, kind: Kind = "image", *, max_pixels: int | None = None) -> Raster:
     """Decode a file, upright and in its stored type. Its content tells the format, not its name.
 
     An `"image"` has the colours of its palette, and grey of 1, 2 or 4 bits is stretched to 8.
-    A `"mask"` is True where the image is not zero. `"labels"` are the integers or palette indices
-    as stored. Masks and labels that were saved as RGB or with alpha come back as one channel.
+    A `"mask"` is True where the image is not zero or, in a JPEG, is above half its peak. `"labels"`
+    are the integers or palette indices as stored. Masks and labels that were saved as RGB or with
+    alpha come back as one channel.
     """
-    with _opened(Path(path), kind, max_pixels) as (header, info):
+
+    def read(header: Header, info: ImageInfo) -> Raster:
         stored = _decode(header)
-        if kind == "labels":
-            pixels = _one_channel(stored, header)
-        elif kind == "mask":
-            pixels = _mask(stored, header)
-        else:
-            pixels = _colours(stored, header)
-    tensor = torch.from_numpy(pixels).permute(2, 0, 1)
-    same = pixels is stored or kind == "labels"
-    return Raster(tensor, info, tensor if same else torch.from_numpy(stored).permute(2, 0, 1))
+        pixels = {"image": _colours, "mask": _mask, "labels": _one_channel}[kind](stored, header)
+        tensor = _planes(pixels)
+        same = pixels is stored or kind == "labels"
+        return Raster(tensor, info, tensor if same else _planes(stored))
+
+    return _with_file(path, kind, max_pixels, read)
 
 
-@contextmanager
-def _opened(path: Path, kind: Kind, max_pixels: int | None) -> Iterator[tuple[Header, ImageInfo]]:
-    """Open a file for a block, turning any failure to read it into an error that names it."""
+def _planes(pixels: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(pixels.transpose(2, 0, 1))
+
+
+def _with_file(
+    path: str | Path, kind: Kind, max_pixels: int | None, use: Callable[[Header, ImageInfo], Result]
+) -> Result:
+    """Call `use` on the open file, turning any failure to read it into an error that names it."""
     one_of("The image reader", "kind", kind, ("image", "mask", "labels"))
     limit = _limit() if max_pixels is None else max_pixels
+    path = path if isinstance(path, Path) else Path(path)
     try:
-        file = path.open("rb")
+        file = path.open("rb", buffering=4096)  # A given size spares asking if it is a terminal.
     except OSError as error:
         raise BadFileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     try:
         with file:
             header = _header(file)
             _check_size(header, limit)
-            yield header, _describe(path, header, kind)
+            return use(header, _describe(path, header, kind))
     except BadFileError as error:
         raise BadFileError(f"Cannot read {path}: {error}") from None
     except MemoryError as error:
@@ -82,11 +91,15 @@ def _opened(path: Path, kind: Kind, max_pixels: int | None) -> Iterator[tuple[He
 def _header(file: BinaryIO) -> Header:
     start = file.read(12)
     file.seek(0)
-    for signature, read_header in _SIGNATURES.items():
-        if re.match(signature, start):
+    for signature, read_header in _FORMATS:
+        if signature.match(start):
             return read_header(file)
-    problem = "not a PNG, JPEG, TIFF, BMP, WebP, JPEG 2000 or .npy file" if start else "empty"
-    raise BadFileError(f"it is {problem}. Replace or remove it.")
+    if not start:
+        raise BadFileError("it is empty. Replace or remove it.")
+    raise BadFileError(
+        "it is not a PNG, JPEG, TIFF, BMP, WebP, JPEG 2000, PPM, PGM or .npy file. "
+        "Convert it to PNG or TIFF, or remove it."
+    )
 
 
 def _limit() -> int:
@@ -108,24 +121,31 @@ def _check_size(header: Header, limit: int) -> None:
         )
 
 
-def _dtype(header: Header) -> np.dtype:
-    dtype = np.dtype(header.dtype).newbyteorder("=")
-    return np.dtype(np.uint8) if dtype.kind == "b" else dtype
+@cache
+def _types(stored: DTypeLike) -> tuple[np.dtype, torch.dtype]:
+    """The type of decoded values, for NumPy and for torch."""
+    dtype = np.dtype(stored).newbyteorder("=")
+    dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
+    return dtype, getattr(torch, dtype.name)
 
 
 def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
     height, width, channels, alpha = header.height, header.width, header.channels, header.alpha
     if header.orientation in (5, 6, 7, 8):
         height, width = width, height
-    dtype = _dtype(header)
+    if kind == "labels" and header.lossy:
+        raise BadFileError(
+            "it is a JPEG, whose noise would count as classes. Save the labels as PNG or, if there "
+            "are only two, list the field under masks."
+        )
+    dtype = torch.bool if kind == "mask" else _types(header.dtype)[1]
     if kind != "image":
         channels, alpha = 1 if header.photograph else channels, False
     elif header.palette is not None:
-        channels, dtype = header.palette.shape[1], header.palette.dtype
+        channels, dtype = header.palette.shape[1], torch.uint8
         alpha = channels == 4
-    element = torch.bool if kind == "mask" else getattr(torch, dtype.name)
     photograph = header.photograph and kind == "image"
-    return ImageInfo(path, height, width, channels, element, header.nodata, alpha, photograph)
+    return ImageInfo(path, height, width, channels, dtype, header.nodata, alpha, photograph)
 
 
 def _decode(header: Header) -> np.ndarray:
@@ -133,7 +153,7 @@ def _decode(header: Header) -> np.ndarray:
     pixels = np.atleast_3d(header.decode())
     if pixels.shape != (header.height, header.width, header.channels):
         raise ValueError("its pixels do not match its header")
-    pixels = pixels.astype(_dtype(header), casting="safe", copy=False)
+    pixels = pixels.astype(_types(header.dtype)[0], casting="safe", copy=False)
     if header.orientation in (5, 6, 7, 8):
         pixels = pixels.swapaxes(0, 1)
     if header.orientation in (2, 3, 6, 7):
@@ -157,11 +177,9 @@ def _mask(stored: np.ndarray, header: Header) -> np.ndarray:
         shown = header.palette[:, :3].any(1) & header.palette[:, 3:].all(1)
         mask = shown.take(stored)
     else:
-        mask = stored != 0
-    if stored.dtype.kind == "f":
-        mask &= ~np.isnan(stored)
-    if header.nodata is not None:
-        mask &= stored != header.nodata
+        mask = stored > stored.max() // 2 if header.lossy else stored != 0
+    if (valid := valid_pixels(torch.from_numpy(stored), header.nodata)) is not None:
+        mask &= valid.numpy()
     if not header.alpha:
         return _one_channel(mask, header)
     colour, opaque = _one_channel(mask, header), mask[..., -1:]

@@ -9,6 +9,7 @@ from srforge.files.formats.header import Header
 
 
 def read_header(file: BinaryIO) -> Header:
+    from PIL import Image
     from PIL.BmpImagePlugin import BmpImageFile
 
     image = BmpImageFile(file)
@@ -19,6 +20,16 @@ def read_header(file: BinaryIO) -> Header:
         raise EOFError("the end is missing")
 
     def decode() -> np.ndarray:
+        if codec == "raw" and image.mode in ("1", "L"):
+            # Pillow takes the depth of a grey file from its palette's length, which may be shorter.
+            file.seek(14)
+            info = file.read(16)
+            depth = info[10 if info[0] == 12 else 14]
+            file.seek(offset)
+            packing = "P" if depth == 8 else f"P;{depth}"
+            return np.array(
+                Image.frombytes("P", image.size, file.read(), "raw", packing, *layout[1:])
+            )
         if codec != "raw" or layout[0] != "BGR":
             return np.array(image).astype(np.uint8, copy=False)
         _, stride, direction = layout

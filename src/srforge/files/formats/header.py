@@ -4,8 +4,7 @@ import logging
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,8 +12,7 @@ from numpy.typing import DTypeLike
 EXIF_ORIENTATION = 274
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     """An open file whose pixels are not decoded yet.
 
     `decode` returns `[H, W]` or `[H, W, C]` as stored: before `orientation`, and as indices if
@@ -33,6 +31,7 @@ class Header:
     white_is_zero: bool = False
     orientation: int = 1
     nodata: float | None = None
+    lossy: bool = False
 
 
 def exif_orientation(block: bytes) -> int:
@@ -49,12 +48,12 @@ def exif_orientation(block: bytes) -> int:
 
 def require_end(file: BinaryIO, marker: bytes, start: int) -> None:
     """Refuse a file that lacks its closing `marker` after the position `start`."""
-    # Cameras append data of their own, so a file that ends otherwise is searched whole.
-    for position in (max(start, file.seek(0, 2) - 16), start):
-        file.seek(position)
-        if marker in file.read():
-            return
-    raise EOFError("the end is missing")
+    file.seek(max(start, file.seek(0, 2) - 16))
+    if marker not in file.read(16):
+        # Cameras append data of their own, so a file that ends otherwise is searched whole.
+        file.seek(start)
+        if marker not in file.read():
+            raise EOFError("the end is missing")
 
 
 @contextmanager

@@ -30,4 +30,5 @@ def read_header(file: BinaryIO) -> Header:
         np.uint8,
         decode,
         orientation=exif_orientation(image.info["exif"]) if "exif" in image.info else 1,
+        lossy=True,
     )

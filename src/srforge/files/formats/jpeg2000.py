@@ -23,6 +23,8 @@ def read_header(file: BinaryIO) -> Header:
     right, bottom, left, top, channels, depth = struct.unpack(">8x4I16xHB", start)
     require_end(file, b"\xff\xd9", position)
     size = 1 if depth & 0x7F < 8 else 2 if depth & 0x7F < 16 else 4
+    # Encoders seldom mark alpha. A deep file's second or fourth channel is far more often a band.
+    alpha = channels in (2, 4) and size == 1
 
     def decode() -> np.ndarray:
         import imagecodecs
@@ -38,6 +40,7 @@ def read_header(file: BinaryIO) -> Header:
         channels,
         f"{'i' if depth & 0x80 else 'u'}{size}",
         decode,
-        alpha=channels in (2, 4),
-        photograph=channels <= 4,
+        alpha=alpha,
+        photograph=channels - alpha in (1, 3),
+        bits={0: 1, 1: 2, 3: 4}.get(depth),
     )

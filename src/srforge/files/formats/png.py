@@ -11,11 +11,12 @@ from srforge.files.formats.header import Header, exif_orientation, muted, requir
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _GREY, _PALETTE = 0, 3
 _CHANNELS = {_GREY: 1, 2: 3, _PALETTE: 1, 4: 2, 6: 4}
+_LONGEST_CHUNK = 1 << 24
 
 
 def read_header(file: BinaryIO) -> Header:
-    chunks = _chunks_before_pixels(file)
-    start = file.tell()
+    chunks, start = _chunks_before_pixels(file)
+    require_end(file, b"IEND", start)
     width, height, bits, colour = struct.unpack_from(">IIBB", chunks[b"IHDR"])
     channels = _CHANNELS[colour]
     palette = _palette(chunks) if colour == _PALETTE else None
@@ -45,21 +46,20 @@ def read_header(file: BinaryIO) -> Header:
     )
 
 
-def _chunks_before_pixels(file: BinaryIO) -> dict[bytes, bytes]:
-    """The chunks that bear on the pixels. The file is left at the first chunk of pixel data."""
-    size = file.seek(0, 2)
-    require_end(file, b"IEND", 0)
+def _chunks_before_pixels(file: BinaryIO) -> tuple[dict[bytes, bytes], int]:
+    """The chunks that bear on the pixels, and the position of the first chunk of pixel data."""
     chunks: dict[bytes, bytes] = {}
     position = len(SIGNATURE)
     while True:
         file.seek(position)
-        length, name = struct.unpack(">I4s", file.read(8))
+        if len(head := file.read(8)) < 8:
+            raise EOFError("the end is missing")
+        length, name = struct.unpack(">I4s", head)
         if name == b"IDAT":
-            file.seek(position)
-            return chunks
+            return chunks, position
         if name in (b"IHDR", b"PLTE", b"tRNS", b"eXIf"):
-            chunks[name] = file.read(min(length, size))
-            if file.read(4) != _chunk(name, chunks[name])[-4:]:
+            chunks[name] = file.read(min(length, _LONGEST_CHUNK))
+            if file.read(4) != zlib.crc32(name + chunks[name]).to_bytes(4):
                 raise ValueError(f"the checksum of its {name.decode()} chunk is wrong")
         position += length + 12
 

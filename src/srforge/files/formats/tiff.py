@@ -10,7 +10,7 @@ from srforge.files.formats.header import EXIF_ORIENTATION, Header, muted
 
 GDAL_NODATA = 42113
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
-_LZW, _JPEG = 5, (6, 7)
+_LZW, _JPEG, _LERC = 5, (6, 7), 34887
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -23,8 +23,7 @@ def read_header(file: BinaryIO) -> Header:
     page = pages[0]
     _check(page, pages, tiff.filehandle.size)
     shape = (page.imagelength, page.imagewidth, page.samplesperpixel * len(pages))
-    # Unless told otherwise, tifffile stores an [H, W, C] array as H pages of W by C.
-    rows_are_pages = tiff.is_shaped and 2 * shape[1] <= min(shape[0], len(pages))
+    rows_are_pages = _rows_are_pages(tiff, len(pages), *shape[:2])
     if rows_are_pages:
         shape = (len(pages), page.imagelength, page.imagewidth)
 
@@ -38,6 +37,9 @@ def read_header(file: BinaryIO) -> Header:
 
     colours = 3 if page.photometric in (_RGB, _YCBCR) else 1
     alpha = shape[2] == colours + 1 and tuple(page.extrasamples) in ((1,), (2,))
+    # tifffile calls the last of any four bands alpha, which a score would then leave out.
+    if alpha and colours == 3 and page.is_shaped and page.bitspersample > 8:
+        alpha = False
     nodata = _nodata(page)
     page.nodata = nodata or 0  # What tifffile fills the absent tiles of a sparse file with.
     return Header(
@@ -54,17 +56,37 @@ def read_header(file: BinaryIO) -> Header:
     )
 
 
+def _rows_are_pages(tiff: Any, pages: int, height: int, width: int) -> bool:
+    """Unless told otherwise, tifffile stores an [H, W, C] array as H pages of W by C."""
+    if pages == 1 or not tiff.is_shaped or (series := tiff.series[0]).ndim != 3:
+        return False
+    if series.axes != "QYX":
+        return series.axes.startswith("YX")
+    if 2 * width <= min(height, pages):
+        return True
+    if pages < min(height, width) or height == width:
+        return False
+    raise BadFileError(
+        f"its shape {list(series.shape)} does not show which axis holds the bands. Save it with "
+        "tifffile's planarconfig='contig' if they come last, or 'separate' if they come first."
+    )
+
+
 def _decode_page(page: Any, file: BinaryIO) -> np.ndarray:
     """The first page as `[planes, 1, H, W, interleaved samples]`."""
     if not any(page.databytecounts):  # tifffile would take the header for a lone absent strip.
         return np.full(page.shaped, page.nodata, page.dtype)
     plain = page.bitspersample == 8 * page.dtype.itemsize and all(page.databytecounts)
     # libtiff unpacks LZW with half the work, which tifffile makes up only on several threads.
-    if plain and page.compression == _LZW and page.maxworkers <= 2:
+    faster = plain and page.compression == _LZW and page.maxworkers <= 2
+    # LERC keeps NaN in a mask, which tifffile drops.
+    if faster or (page.compression == _LERC and page.dtype.kind == "f"):
         import imagecodecs
 
         file.seek(0)
         return imagecodecs.tiff_decode(file.read(), 0).reshape(page.shaped)
+    if page.compression in _JPEG and page.photometric == _RGB and page.shaped[0] > 1:
+        page.photometric = _GREY  # Or tifffile would ask for RGB from each plane.
     return page.asarray(squeeze=False)
 
 
