@@ -129,3 +129,30 @@ def test_another_process_finds_the_entry(png, tmp_path):
     exec(script, {})
     subprocess.run([sys.executable, "-c", script], check=True)
     assert len(list((tmp_path / "cache").iterdir())) == 1
+
+
+def test_a_cache_follows_the_constants_of_a_transforms_module(tmp_path):
+    def result(gains=(1,), offset=0, power=1):
+        module = {"__name__": "own", "DataTransform": DataTransform}
+        exec(
+            f"GAINS, OFFSET = {list(gains)}, {offset}\n"
+            "class Own(DataTransform):\n"
+            f"    random, powers = False, [{power}]\n"
+            "    def transform(self, image):\n"
+            "        return sum(image ** self.powers[0] * gain + OFFSET for gain in GAINS)\n",
+            module,
+        )
+        return Constant(torch.tensor(6), module["Own"]().set_io(ON_X), tmp_path)[0].x
+
+    assert [result(), result([2]), result(offset=1), result(power=2), result()] == [6, 12, 7, 36, 6]
+    assert len(LOADS) == 4
+
+
+def test_a_sample_does_not_depend_on_the_folder_that_its_field_is_named_after(
+    png, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        png(f"x/{name}.png", (2, 2))
+        ImageFolders({"x": "x"}, always_mask=["x"], cache_dir="cache")[0]
+    assert len(list(Path("cache").iterdir())) == 1

@@ -10,6 +10,7 @@ from srforge.dataset import (
     LazyDataset,
     LazyMultiSpectralDataset,
     TrainingBatches,
+    stats,
 )
 from srforge.errors import UserError
 from srforge.files import write_image
@@ -236,8 +237,48 @@ def test_a_max_value_that_scales_nothing_gets_a_warning(tmp_path, caplog):
     assert caplog.text.count("max_value has no effect") == 1
 
 
-def test_a_jpeg_mask_gets_a_warning(tmp_path, caplog):
-    write_image(tmp_path / "a.jpg", torch.zeros(1, 8, 8, dtype=torch.uint8), quality=90)
-    assert ImageFolders({"m": tmp_path}).problems() == caplog.messages == []
-    assert ImageFolders({"m": tmp_path}, masks=["m"]).problems() == []
-    assert "a.jpg is a JPEG file" in caplog.text
+def test_no_image_of_a_folder_is_lost_silently(png, tmp_path):
+    pixels = {name: png(name, (4, 4, 3)) for name in ("a.png", "b.ppm", "c.gif")}
+    data = ImageFolders({"hr": tmp_path})
+    assert len(data) == 3 and torch.equal(data[1].hr, scaled(pixels["b.ppm"]))
+    assert "c.gif: it is not a PNG" in str(*data.problems())
+    assert ImageFolders({"hr": tmp_path}, exclude="c").problems() == []
+    png("c.png", (4, 4, 3))
+    assert ImageFolders({"hr": tmp_path}).problems() == []
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "max_value", "alike"),
+    [
+        (np.uint8(51), np.uint16(13107), None, True),
+        (np.uint8(51), np.float32(0.2), None, True),
+        (np.uint16(2000), np.int16(2000), 10000, True),
+        (np.uint16(2000), np.float32(0.2), 10000, True),
+        (np.uint8(51), np.float32(51), None, False),
+        (np.uint16(2000), np.float32(2000), 10000, False),
+        (np.uint16(2000), np.uint8(51), 10000, False),
+        (np.uint16(2000), np.int16(2000), None, False),
+        (np.uint16(2000), np.int32(2000), None, False),
+    ],
+)
+def test_files_of_several_types_share_a_scale_or_are_refused(
+    tmp_path, first, second, max_value, alike
+):
+    for name, value in (("a", first), ("b", first), ("c", second)):
+        geotiff(tmp_path / f"{name}.tif", np.full((2, 2), value))
+    data = ImageFolders({"hr": tmp_path}, max_value=max_value)
+    if alike:
+        assert [entry.hr.mean().item() for entry in data] == pytest.approx([0.2] * 3)
+    else:
+        assert f"c.tif holds torch.{second.dtype}" in str(*data.problems())
+
+
+def test_statistics_leave_no_data_out(tmp_path):
+    geotiff(tmp_path / "x/a.tif", np.array([[np.nan, 2, 4, 9]], np.float32))
+    geotiff(tmp_path / "y/a.tif", np.array([[255, 0, 1, 1]], np.uint8), nodata=255)
+    geotiff(tmp_path / "m/a.tif", np.array([[1, 1, 1, 0]], np.uint8))
+    data = ImageFolders(under(tmp_path, "x", "y", "m"), masks=["m"], labels=["y"])
+    assert stats.channel_mean_std(data, "x").mean == [5]
+    assert stats.channel_mean_std(data, "x", mask_field="m").mean == [3]
+    assert stats.value_range(data, "x", (0, 100)).bounds() == (2, 9)
+    assert stats.class_counts(data, "y").tolist() == [1, 2]

@@ -6,7 +6,7 @@ from typing import Any
 from srforge.data import Entry
 from srforge.dataset.staged import dotted, leaves
 from srforge.errors import BadValueError
-from srforge.transform.geometry import Grid, crop, spatial_sizes
+from srforge.transform.geometry import Grid, crop, spatial_sizes, stray_matrix
 
 # 100 and 49 pixels are a mistake, not a scale of 100/49.
 _LARGEST_DENOMINATOR = 10
@@ -14,7 +14,10 @@ _LARGEST_DENOMINATOR = 10
 
 def image_sizes(sample: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
     """The height and width of each image of a sample, which is never taken for a batch."""
-    return spatial_sizes({**sample, "name": ""})
+    sample = {**sample, "name": ""}
+    if stray := stray_matrix(sample):
+        raise BadValueError(stray)
+    return spatial_sizes(sample)
 
 
 def listed_images(sample: Mapping[str, Any]) -> list[str]:

@@ -105,7 +105,8 @@ class FileDataset(Dataset):
     def _identity(self, index: int) -> object:
         # Channels and masks depend on the other files of the dataset as well.
         shared = self._survey.channels, self._survey.masked
-        return self.names[index], self.files[index], shared
+        # As bytes, a name is not taken for a folder to watch.
+        return repr((self.names[index], shared)).encode(), self.files[index]
 
     def masked_fields(self) -> list[str]:
         return list(self._survey.masked)
@@ -148,14 +149,16 @@ class FileDataset(Dataset):
 def selected(names: Iterable[str], include: Patterns, exclude: Patterns) -> list[str]:
     """The names that match a pattern of `include`, if there is one, and none of `exclude`."""
     names = chosen = list(names)
+    known = set(names)
     for option, given in (("include", include), ("exclude", exclude)):
         if given is None:
             continue
         patterns = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
         matched = set()
         for pattern in map(str, patterns):
+            hits = [pattern] if pattern in known else [n for n in names if fnmatchcase(n, pattern)]
             # A pattern that matches nothing is a typo that would leak validation into training.
-            if not (hits := [n for n in names if n == pattern or fnmatchcase(n, pattern)]):
+            if not hits:
                 raise BadValueError(
                     f"The {option} pattern {pattern!r} matches no sample. Names look like "
                     f"{', '.join(names[:3])}; * stands for any text."

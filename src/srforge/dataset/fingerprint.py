@@ -1,11 +1,13 @@
 """A digest of objects, their code and the files they name, which is the same in every process."""
 
+import dis
 import functools
 import hashlib
 import os
 import types
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from srforge.dataset.cache import is_cache_file
 
 # Classes from these are known by name, and the digest holds this package's version.
 _LIBRARIES = ("abc", "builtins", "srforge", "torch", "typing")
+_DATA = (int, float, str, bytes, Path, tuple, list, dict, set, frozenset, torch.Tensor, np.ndarray)
 
 
 def fingerprint(*values: Any, watch_paths: bool) -> str:
@@ -94,7 +97,7 @@ def _contents(value: Any) -> list[Any] | None:
 def _members(cls: type) -> dict[str, Any]:
     if cls.__module__.partition(".")[0] in _LIBRARIES:
         return {}
-    kinds = (types.FunctionType, staticmethod, classmethod, property, int, float, str, tuple, Path)
+    kinds = (types.FunctionType, staticmethod, classmethod, property, *_DATA)
     return {
         name: member
         for name, member in vars(cls).items()
@@ -105,12 +108,22 @@ def _members(cls: type) -> dict[str, Any]:
 def _context(function: types.FunctionType) -> list[Any]:
     """What a function takes from around it: its closure, and its module's constants and helpers."""
     around = [cell.cell_contents for cell in function.__closure__ or ()]
-    for name in function.__code__.co_names:
+    for name in _names_in(function.__code__):
         value = function.__globals__.get(name)
-        helper = isinstance(value, types.FunctionType) and value.__module__ == function.__module__
-        if helper or isinstance(value, int | float | str | Path | torch.Tensor | np.ndarray):
+        if isinstance(value, _DATA) or getattr(value, "__module__", None) == function.__module__:
             around.append(value)
     return around
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """The globals that code reads, in its comprehensions and inner functions too."""
+    for step, following in pairwise(dis.get_instructions(code)):
+        # Appending to a list, such as a log, does not read it.
+        if step.opname == "LOAD_GLOBAL" and following.argval != "append":
+            yield step.argval
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
 
 
 def _stamps(text: str) -> Iterator[str]:

@@ -16,7 +16,7 @@ from srforge.dataset.draws import corners, shape_keeping
 from srforge.dataset.staged import Key, Staged, dotted, leaves, nested
 from srforge.dataset.store import Slot, Store
 from srforge.errors import UserError
-from srforge.transform.geometry import Grid
+from srforge.transform.geometry import Grid, stray_matrix
 
 # Values cut at once: few enough for the cache of a CPU, enough to hide the launches on a GPU.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 20, 1 << 24
@@ -41,6 +41,8 @@ def common_layout(store: Store, patch_size: int | None) -> Layout | int:
         if sample.pending or not sizes or listed_images(sample.entry):
             return index
         if (shape := tuple(sizes.items())) not in known:
+            if stray_matrix({**store.staged(index).entry, "name": ""}):
+                return index
             if (found := _grid_and_patch(sample, index, sizes, patch_size)) is None:
                 return index
             known[shape] = found

@@ -1,6 +1,5 @@
 """Datasets with a folder for each sample: frame stacks, and a file for each band."""
 
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -12,7 +11,7 @@ from srforge.dataset.file_dataset import FileDataset, Patterns, selected
 from srforge.dataset.reading import field_readers
 from srforge.dataset.staged import Key, dotted
 from srforge.errors import BadFileError, BadTypeError, BadValueError
-from srforge.files import list_images, natural_key
+from srforge.files import list_folders, list_images
 
 Bands = str | Sequence[str] | Mapping[str, str]
 Finder = Callable[[str], list[Path]]
@@ -114,7 +113,10 @@ def _sample_folders(root: Path, depth: int) -> dict[str, Path]:
         raise BadValueError(f"depth counts folders from 0, not {depth}.").at(None, "params.depth")
     folders = [root]
     for level in range(depth + 1):
-        folders = [child for folder in folders for child in _subfolders(folder)]
+        try:
+            folders = [child for folder in folders for child in list_folders(folder)]
+        except BadFileError as error:
+            raise error.at(None, "params.root") from None
         if not folders:
             raise BadFileError(
                 f"{root} has no folders at depth {level}, where each sample needs one of its own. "
@@ -128,18 +130,6 @@ def _sample_folders(root: Path, depth: int) -> dict[str, Path]:
                 f"{named[name]} and {folder} would both be named {name}. Rename one."
             ).at(None, "params.root")
     return named
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    try:
-        with os.scandir(folder) as entries:
-            names = [e.name for e in entries if e.is_dir() and not e.name.startswith((".", "__"))]
-    except OSError as error:
-        raise BadFileError(
-            f"Cannot list the folder {folder}: {error.strerror}. Check the path; "
-            f"a relative one starts at {Path.cwd()}."
-        ).at(None, "params.root") from error
-    return [folder / name for name in sorted(names, key=natural_key)]
 
 
 def _images(folder: Path) -> list[Path]:

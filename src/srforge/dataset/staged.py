@@ -74,8 +74,9 @@ def as_entry(sample: Any, source: str = "The dataset") -> Entry:
 
 
 def _as_tensor(value: Any) -> Any:
-    numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-    return torch.from_numpy(value.copy()) if numeric else value
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        return value
+    return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
 
 
 def leaves(fields: Mapping[Any, Any], prefix: Key = ()) -> Iterator[tuple[Key, Any]]:

@@ -5,12 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import torch
+
 from srforge.dataset.alignment import grid_of
 from srforge.dataset.reading import FieldReader
 from srforge.dataset.staged import Key, dotted
+from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError, UserError
-from srforge.files import ImageInfo, matched_channels, probe, read_image
-from srforge.files.folders import SUFFIXES
+from srforge.files import ImageInfo, full_scale, matched_channels, probe, read_image
+from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class Survey:
             infos = [(i, info) for i, found in headers.items() for info in found[key]]
             reader = readers[key[0]]
             self._settle_channels(key, infos, reader)
+            self._check_units(infos, reader)
             if key[0] not in self.masked and _needs_mask(infos, reader):
                 self.masked.append(key[0])
         if ratios is not None:
@@ -50,14 +54,6 @@ class Survey:
         self._warn(readers)
 
     def _warn(self, readers: Mapping[str, FieldReader]) -> None:
-        for key, info in self.typical.items():
-            if readers[key[0]].kind != "image" and SUFFIXES.get(info.path.suffix.lower()) == "JPEG":
-                log.warning(
-                    "%s is a JPEG file, whose noise will count as true, or as further classes. "
-                    "Read the field %r as an image, and add a Threshold transform.",
-                    info.path,
-                    key[0],
-                )
         scaled = [info for key, info in self.typical.items() if readers[key[0]].max_value]
         if scaled and all(info.dtype.is_floating_point for info in scaled):
             log.warning(
@@ -95,6 +91,24 @@ class Survey:
             except UserError as error:
                 self.problems[index].append(error)
 
+    def _check_units(self, infos: list[tuple[int, ImageInfo]], reader: FieldReader) -> None:
+        """Images of several types must come out on one scale."""
+        types = Counter(info.dtype for _, info in infos)
+        scaled = [dtype for dtype in types if full_scale(dtype, reader.max_value) > 1]
+        if reader.kind != "image" or len(types) == 1 or not scaled:
+            return
+        usual = max(scaled, key=types.__getitem__)
+        other = next(info.path for _, info in infos if info.dtype == usual)
+        for index, info in infos:
+            if info.dtype != usual and not _same_units(info, usual, reader.max_value):
+                self.problems[index].append(
+                    BadFileError(
+                        f"{info.path} holds {info.dtype} and {other} holds {usual}, so their "
+                        "values would be scaled differently. Save them in one type, or give each "
+                        "type a dataset of its own."
+                    )
+                )
+
     def _check_sizes(self, headers: dict[int, Headers], prescribed: Mapping[Key, int]) -> None:
         """Each sample's fields must have the resolutions, relative to each other, that most do."""
         shapes = {
@@ -116,14 +130,14 @@ class Survey:
     def _check_frames(self, headers: dict[int, Headers]) -> None:
         for index, found in headers.items():
             for first, *frames in found.values():
-                self.problems[index] += [
-                    BadFileError(
-                        f"{_sized(frame)}, but {_sized(first)}. The frames of a stack must have "
-                        "one size: crop or remove it."
-                    )
-                    for frame in frames
-                    if (frame.height, frame.width) != (first.height, first.width)
-                ]
+                for frame in frames:
+                    if (frame.height, frame.width) != (first.height, first.width):
+                        self.problems[index].append(
+                            BadFileError(
+                                f"{_sized(frame)}, but {_sized(first)}. The frames of a stack "
+                                "must have one size: crop or remove it."
+                            )
+                        )
 
 
 def _needs_mask(infos: list[tuple[int, ImageInfo]], reader: FieldReader) -> bool:
@@ -131,7 +145,8 @@ def _needs_mask(infos: list[tuple[int, ImageInfo]], reader: FieldReader) -> bool
         return False
     if reader.always_mask or any(info.nodata is not None for _, info in infos):
         return True
-    return any(_has_nan(info, reader) for _, info in infos if info.dtype.is_floating_point)
+    floats = [info for _, info in infos if info.dtype.is_floating_point]
+    return any(read_ahead(lambda info: _has_nan(info, reader), floats))
 
 
 def _has_nan(info: ImageInfo, reader: FieldReader) -> bool:
@@ -139,6 +154,20 @@ def _has_nan(info: ImageInfo, reader: FieldReader) -> bool:
         return read_image(info.path, reader.kind).valid() is not None
     except UserError:
         return False  # Reading the sample raises this again.
+
+
+def _same_units(info: ImageInfo, usual: torch.dtype, max_value: float | None) -> bool:
+    """Whether a file is scaled like those of the integer type `usual`."""
+    if info.dtype.is_floating_point:
+        try:
+            raster = read_image(info.path)
+        except UserError:
+            return True  # Reading the sample raises this again.
+        values = raster.pixels if (valid := raster.valid()) is None else raster.pixels[valid]
+        return bool((values > LARGEST_UNIT_VALUE).sum() <= values.numel() / 100)
+    if max_value is None:
+        return {info.dtype, usual} == {torch.uint8, torch.uint16}
+    return all(torch.iinfo(dtype).max >= max_value for dtype in (info.dtype, usual))
 
 
 def _ratios(sizes: dict[str, tuple[int, int]]) -> tuple[tuple[str, int], ...] | None:

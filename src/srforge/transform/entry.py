@@ -16,6 +16,7 @@ from srforge.transform.geometry import (
     is_batch,
     map_pictures,
     spatial_sizes,
+    stray_matrix,
 )
 
 
@@ -185,6 +186,8 @@ class _RandomGeometry(EntryTransform):
         self.fields = None if fields is None else _names(fields)
 
     def transform(self, entry: Entry) -> Entry:
+        if self.fields is None and (stray := stray_matrix(entry)):
+            raise BadValueError(f"{stray} Or list the images in fields.").at(self)
         sizes = spatial_sizes(entry, self.fields)
         if not is_batch(entry):
             return self._move(entry, sizes, in_batch=False)

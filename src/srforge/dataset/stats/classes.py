@@ -35,7 +35,7 @@ def class_counts(
     counts = np.zeros(num_classes, np.int64)
     for sample in walk(dataset):
         labels = sample.array(field)
-        keep = None if mask_field is None else sample.valid(mask_field, labels.shape)
+        keep = sample.valid(field, mask_field, labels.shape)
         if ignore_index is not None:
             keep = labels != ignore_index if keep is None else keep & (labels != ignore_index)
         if not add_counts(flat(labels), None if keep is None else flat(keep), counts):

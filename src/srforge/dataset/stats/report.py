@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from srforge.dataset.base import Samples
+from srforge.dataset.staged import dotted, leaves
 from srforge.dataset.stats.samples import as_array, choose, nonzero, walk
 from srforge.errors import BadValueError
 
@@ -99,22 +100,14 @@ def field_report(
     report: dict[str, FieldSummary] = {}
     for sample in walk(dataset, choose(dataset, max_samples, seed)):
         chosen = sample.entry if fields is None else {f: sample.get(f, "fields") for f in fields}
-        for name, value in _flattened(chosen):
-            report.setdefault(name, FieldSummary())._add(value)
+        for key, value in leaves(chosen):
+            report.setdefault(dotted(key), FieldSummary())._add(value)
     if log:
         for name, summary in report.items():
             problems = summary.problems()
             level = logging.WARNING if problems else logging.INFO
             logger.log(level, "%s: %s", name, "; ".join([str(summary), *problems]))
     return report
-
-
-def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in fields.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def mask_coverage(dataset: Samples, mask_field: str) -> list[float]:

@@ -1,13 +1,14 @@
 """Walk over a dataset and read its fields as NumPy arrays."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 
-from srforge.dataset.base import Samples, is_fixed
+from srforge.dataset.base import Dataset, Samples, is_fixed
 from srforge.dataset.draws import seeded
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadTypeError, BadValueError, MissingFieldError, did_you_mean
@@ -19,6 +20,7 @@ class Sample:
 
     index: int
     entry: Mapping[str, Any]
+    masked: Collection[str]  # The fields whose no-data reads as 0, and has a `<field>_mask`.
 
     def __str__(self) -> str:
         name = self.entry.get("name")
@@ -48,7 +50,17 @@ class Sample:
             ).at(None, f"params.{option}")
         return array
 
-    def valid(self, mask_field: str, shape: tuple[int, ...], channel_dim: int = 0) -> np.ndarray:
+    def valid(
+        self, field: str, mask_field: str | None, shape: tuple[int, ...], channel_dim: int = 0
+    ) -> np.ndarray | None:
+        """Where a field has data and `mask_field` is not zero; None stands for everywhere."""
+        masks = set() if mask_field is None else {mask_field}
+        if field in self.masked and f"{field}_mask" in self.entry:
+            masks.add(f"{field}_mask")
+        spread = [self._spread(mask, shape, channel_dim) for mask in sorted(masks)]
+        return reduce(np.logical_and, spread) if spread else None
+
+    def _spread(self, mask_field: str, shape: tuple[int, ...], channel_dim: int) -> np.ndarray:
         """Where a mask is not zero, spread over the channels and frames of a field of `shape`."""
         mask = self.array(mask_field, "mask_field")
         given = mask.shape
@@ -65,7 +77,8 @@ class Sample:
         ):
             raise BadValueError(
                 f"The mask {mask_field!r} of {self} has shape {list(given)}, which does not fit "
-                f"the field's {list(shape)}. It needs the same size, with one channel or as many."
+                f"the field's {list(shape)}. It needs the same size, with one channel or as many: "
+                "crop or select it as you do the field."
             ).at(None, "params.mask_field")
         return np.broadcast_to(nonzero(mask), shape)
 
@@ -102,6 +115,7 @@ def choose(dataset: Samples, max_samples: int | None, seed: int) -> Sequence[int
 
 def walk(dataset: Samples, indices: Sequence[int] | None = None) -> Iterator[Sample]:
     """Read each entry once, in order. Anything random is seeded, so every run gets one result."""
+    masked = dataset.masked_fields() if isinstance(dataset, Dataset) else ()
 
     def read(index: int) -> Sample:
         entry = dataset[index]
@@ -109,7 +123,7 @@ def walk(dataset: Samples, indices: Sequence[int] | None = None) -> Iterator[Sam
             raise BadTypeError(
                 f"Item {index} of the dataset is a {type(entry).__name__}, not an entry or a dict."
             )
-        return Sample(index, entry)
+        return Sample(index, entry, masked)
 
     def read_seeded(index: int) -> Sample:
         with seeded(0, index):

@@ -125,7 +125,7 @@ def _usable(
                 f"channel_dim={channel_dim} is no axis of {field!r}, of shape {list(array.shape)}."
             ).at(None, "params.channel_dim")
         axis = channel_dim % array.ndim if array.ndim > 2 else 0
-        valid = None if mask_field is None else sample.valid(mask_field, array.shape, axis)
+        valid = sample.valid(field, mask_field, array.shape, axis)
         planes = _by_channel(array, axis)
         if channels not in (None, len(planes)):
             raise BadValueError(
