@@ -7,7 +7,7 @@ from pathlib import Path
 
 from srforge.dataset.sample_folders import band_files as files_of_band
 from srforge.errors import BadFileError
-from srforge.files import is_image, list_images, pair_by_name
+from srforge.files import is_image, list_folders, list_images, pair_by_name
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ def _listed(source: Path) -> dict[Path, Path]:
     if not source.exists() and "*" in str(source):
         return _matches(source)
     if source.is_dir() and not any(map(is_image, source.iterdir())):
-        folders = [p for p in source.iterdir() if p.is_dir() and not p.name.startswith(".")]
+        folders = list_folders(source)
         if folders:
             return {_named_after(folder): folder for folder in folders}
     return {path: path for path in list_images(source)}

@@ -18,6 +18,8 @@ from srforge.models import DSen2
 
 log = logging.getLogger(__name__)
 
+_LIBRARIES = ("onnx", "onnxscript", "onnxruntime")
+
 TOLERANCE = 1e-3
 """The largest difference from PyTorch that is accepted, relative to values above 1."""
 
@@ -34,8 +36,8 @@ def export_onnx(model: Predictor | nn.Module, path: str | Path, frames: int = 8)
         path: The file to write.
         frames: The length of frame stacks. Shorter ones are padded, with `alphas` of 0.
     """
-    for library in "onnx", "onnxscript", "onnxruntime":
-        require(library, "Exporting to ONNX")
+    for library in _LIBRARIES:
+        require(library, "Exporting to ONNX", " ".join(_LIBRARIES))
     if not isinstance(frames, int) or frames < 1:
         raise BadValueError(f"frames must be a whole number of at least 1, not {frames!r}.")
     path = Path(path).expanduser()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from srforge.errors import BadFileError, require
-from srforge.files import SUFFIXES, ImageInfo
+from srforge.files import ImageInfo
 from srforge.files.atomic import replacing
 from srforge.files.formats.header import muted
 
@@ -54,12 +54,13 @@ def _may_be_georeferenced(path: Path) -> bool:
     beside = [suffix + _SIDECAR, *map(str.lower, worlds), *map(str.upper, worlds)]
     if any(path.with_name(path.stem + each).exists() for each in beside):
         return True
-    if SUFFIXES.get(suffix.lower()) == "JPEG 2000":
+    with path.open("rb") as file:
+        start = file.read(8)
+    if start.endswith(b"jP  "):
         installed = importlib.util.find_spec("rasterio") is not None
         return installed or any(map(path.read_bytes().__contains__, _GEO_BOXES))
-    with path.open("rb") as file:
-        if file.read(2) not in (b"II", b"MM"):
-            return False
+    if not start.startswith((b"II", b"MM")):
+        return False
     with _tiff(path) as tiff:
         return any(tag in tiff.pages.first.tags for tag in _GEO_TAGS)
 

@@ -88,17 +88,18 @@ class _Names:
 
     def __init__(self, destination: Path, samples: dict[str, Files], single: bool) -> None:
         self._destination, self._single = destination, single
-        self._is_file = single and is_image(destination) and not destination.is_dir()
+        kind = mimetypes.guess_type(destination.name)[0] or ""
+        an_image = (is_image(destination) or kind.startswith("image/")) and not destination.is_dir()
+        self._is_file = single and an_image
         inputs = [p for sample in samples.values() for frames in sample.values() for p in frames]
         self._inputs = {_identity(path) for path in inputs} - {None}
-        kind = mimetypes.guess_type(destination.name)[0] or ""
-        if kind.startswith("image/") and not (is_image(destination) or destination.is_dir()):
+        if an_image and destination.suffix.lower() not in SUFFIXES:
             raise BadFileError(
                 f"Cannot write {destination}. Name a folder, or one of {', '.join(SUFFIXES)}."
             )
         if self._is_file:
             self._checked(destination)
-        elif destination.is_file() or (is_image(destination) and not destination.is_dir()):
+        elif destination.is_file() or an_image:
             raise BadFileError(f"The results need a folder, but {destination} names a file.")
         elif _identity(destination) in {_identity(p) or 0 for p in {i.parent for i in inputs}}:
             raise BadFileError(

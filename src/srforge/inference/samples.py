@@ -8,7 +8,7 @@ from typing import Any
 
 from srforge.dataset import LazyDataset, LazyMultiSpectralDataset
 from srforge.errors import BadFileError, BadValueError
-from srforge.files import is_image, list_images, pair_by_name
+from srforge.files import is_image, list_folders, list_images, pair_by_name
 
 Files = Mapping[tuple[str, ...], Sequence[Path]]
 """The frames of each `(field,)` or `(field, band)`."""
@@ -85,7 +85,7 @@ def _sample_folders(
     inner = first.rpartition("/")[0] if isinstance(first, str) else ""
     depth, folder = -1, root
     while not ((folder / inner).is_dir() and _holds_images(folder / inner)):
-        children = sorted(c for c in folder.iterdir() if c.is_dir() and c.name[0] != ".")
+        children = list_folders(folder)
         if not children:
             raise BadFileError(f"{folder} holds no images. Name the folder of the samples.")
         depth, folder = depth + 1, children[0]
