@@ -29,6 +29,20 @@ def test_parameter_counts_are_those_of_the_published_networks(build, count):
     assert sum(p.numel() for p in build().parameters()) == count
 
 
+def test_rrdbnet_computes_what_spandrels_esrgan_does_with_the_same_weights():
+    esrgan = pytest.importorskip("spandrel.architectures.ESRGAN").ESRGAN
+    with torch.device("meta"):
+        shapes = [[p.shape for p in net.parameters()] for net in (models.RRDBNet(4), esrgan())]
+    assert shapes[0] == shapes[1]
+    ours, theirs = (
+        stirred(models.RRDBNet(4, features=8, blocks=2)),
+        esrgan(num_filters=8, num_blocks=2),
+    )
+    theirs.load_state_dict(dict(zip(theirs.state_dict(), ours.parameters(), strict=True)))
+    image = torch.rand(1, 3, 5, 6)
+    assert_close(ours(image), theirs(image))
+
+
 def test_fsrcnn_has_the_weights_that_its_paper_counts():
     assert sum(p.numel() for p in models.FSRCNN(3, 1).parameters() if p.ndim == 4) == 12_464
 
@@ -154,8 +168,8 @@ def test_discriminators_take_odd_sizes(device):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: models.Compact(0), "scale to be a whole number"),
-        (lambda: models.EDSR(2.5), "scale to be a whole number"),
+        (lambda: models.Compact(0), "whole number of at least 1 for scale"),
+        (lambda: models.EDSR(2.5), "whole number of at least 1 for scale"),
         (lambda: models.Compact(2)(torch.rand(1, 1, 4, 4)), "channels: 1"),
         (lambda: models.Compact(2)(torch.rand(3, 4, 4)), r"\[B, C, H, W\]"),
         (lambda: models.HighResNet(2)(torch.rand(1, 1, 3, 4, 4), torch.ones(1, 2)), "one alpha"),

@@ -14,10 +14,16 @@ spandrel = pytest.importorskip("spandrel")
 
 
 def network(name):
-    from spandrel.architectures import ESRGAN, Compact, SwinIR
+    from spandrel.architectures import ESRGAN, RCAN, Compact, DnCNN, DRUNet, SwinIR
 
     if name == "Compact":
         return Compact.Compact(num_feat=8, num_conv=2, upscale=3)
+    if name == "DRUNet":  # spandrel adds a noise map to its input.
+        return DRUNet.DRUNet(in_nc=4, out_nc=3, nc=[4, 4, 4, 4], nb=4)
+    if name == "FDnCNN":
+        return DnCNN.DnCNN(in_nc=4, out_nc=3, nc=4, nb=20, act_mode="R", mode="FDnCNN")
+    if name == "RCAN":  # It scales its input in place.
+        return RCAN.RCAN(scale=2, n_resgroups=1, n_resblocks=1, n_feats=16)
     if name == "ESRGAN":  # Real-ESRGAN's ×2 model, which needs even sizes.
         return ESRGAN.ESRGAN(in_nc=12, num_filters=8, num_blocks=1, scale=4, shuffle_factor=2)
     return SwinIR.SwinIR(
@@ -47,6 +53,18 @@ def test_it_agrees_with_spandrel_and_can_be_trained(checkpoint, size, device):
     assert_close(result.clamp(0, 1), theirs(image), atol=1e-3, rtol=0)
     model.train()(image).sum().backward()
     assert all(parameter.grad is not None for parameter in model.trainable_params())
+
+
+@pytest.mark.parametrize("name", ["DRUNet", "FDnCNN", "RCAN"])
+def test_a_network_with_habits_of_its_own_agrees_and_spares_the_input(name, tmp_path):
+    torch.save(network(name).state_dict(), path := tmp_path / "weights.pth")
+    image = torch.rand(2, 3, 8, 8)
+    given = image.clone()
+    result = Pretrained(path).eval()(given)
+    assert torch.equal(given, image)
+    assert result.requires_grad
+    theirs = spandrel.ModelLoader().load_from_file(path)
+    assert_close(result.clamp(0, 1), torch.cat([theirs(one) for one in image.split(1)]))
 
 
 def test_a_model_file_needs_no_checkpoint(checkpoint, tmp_path):

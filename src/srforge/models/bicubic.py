@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from srforge.data import map_tensors
-from srforge.models.checks import check_counts
+from srforge.errors import check_whole
 from srforge.models.model import Model
 from srforge.ops.resize import resize
 
@@ -23,7 +23,9 @@ class Bicubic(Model):
 
     def __init__(self, scale: int, levels: int | None = None) -> None:
         super().__init__()
-        check_counts(self, scale=scale, levels=1 if levels is None else levels)
+        check_whole("Bicubic", "scale", scale, 1)
+        if levels is not None:
+            check_whole("Bicubic", "levels", levels, 1)
         self.scale, self.levels = scale, levels
 
     def forward(self, image: Tensor | Mapping[str, Tensor]) -> Tensor | dict[str, Tensor]:

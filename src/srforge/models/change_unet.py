@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from srforge.errors import BadValueError
-from srforge.models.checks import check_counts, check_images
+from srforge.errors import BadValueError, check_whole
+from srforge.models.checks import check_images
 from srforge.models.layers import conv
 from srforge.models.model import Model
 
@@ -33,7 +33,9 @@ class ChangeUNet(Model):
         self, channels: int = 3, classes: int = 2, features: int = 16, dropout: float = 0.2
     ) -> None:
         super().__init__()
-        check_counts(self, channels=channels, classes=classes, features=features)
+        check_whole("ChangeUNet", "channels", channels, 1)
+        check_whole("ChangeUNet", "classes", classes, 1)
+        check_whole("ChangeUNet", "features", features, 1)
         if not 0 <= dropout < 1:
             raise BadValueError(
                 f"ChangeUNet needs a dropout of at least 0 and below 1, not {dropout}."

@@ -1,18 +1,8 @@
-"""What the built-in networks require of their options and inputs."""
+"""What the built-in networks require of their inputs."""
 
 from torch import Tensor
 
 from srforge.errors import BadTypeError, BadValueError
-
-
-def check_counts(model: object, least: int = 1, **options: int) -> None:
-    """Refuse an option that is not a whole number of at least `least`."""
-    for option, value in options.items():
-        if isinstance(value, bool) or not isinstance(value, int) or value < least:
-            raise BadValueError(
-                f"{type(model).__name__} needs {option} to be a whole number of at least {least}, "
-                f"not {value!r}."
-            ).at(None, f"params.{option}")
 
 
 def check_images(model: object, images: object, channels: int | None, axes: str = "BCHW") -> None:

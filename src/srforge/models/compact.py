@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from srforge.models.checks import check_counts, check_images
+from srforge.errors import check_whole
+from srforge.models.checks import check_images
 from srforge.models.layers import conv, zeroed
 from srforge.models.model import Model
 from srforge.ops.resize import resize
@@ -39,8 +40,10 @@ class Compact(Model):
         log_var: bool = False,
     ) -> None:
         super().__init__()
-        check_counts(self, scale=scale, channels=channels, features=features)
-        check_counts(self, least=0, depth=depth)
+        check_whole("Compact", "scale", scale, 1)
+        check_whole("Compact", "channels", channels, 1)
+        check_whole("Compact", "features", features, 1)
+        check_whole("Compact", "depth", depth, 0)
         self.scale, self.channels, self.reach = scale, channels, depth + 2
         self.body = nn.Sequential(_edge_filters(channels, features), nn.ReLU(inplace=True))
         for _ in range(depth):

@@ -6,8 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from srforge.errors import BadTypeError, BadValueError, MissingFieldError, did_you_mean, one_of
-from srforge.models.checks import check_counts, check_images
+from srforge.errors import (
+    BadTypeError,
+    BadValueError,
+    MissingFieldError,
+    check_whole,
+    did_you_mean,
+    one_of,
+)
+from srforge.models.checks import check_images
 from srforge.models.layers import conv, residual_block, zeroed
 from srforge.models.model import Model
 from srforge.ops.resize import resize
@@ -45,7 +52,8 @@ class DSen2(Model):
         blocks: int = 6,
     ) -> None:
         super().__init__()
-        check_counts(self, features=features, blocks=blocks)
+        check_whole("DSen2", "features", features, 1)
+        check_whole("DSen2", "blocks", blocks, 1)
         one_of("DSen2", "scale", scale, (None, 2))
         _check_names(bands_10m=bands_10m, bands_20m=bands_20m, bands_60m=bands_60m)
         groups = {1: bands_10m, 2: bands_20m, 6: bands_60m}

@@ -14,6 +14,9 @@ from srforge.errors import BadFileError, BadValueError, require
 from srforge.models.checks import check_images
 from srforge.models.model import Model
 
+# spandrel promises only batches of one image. These architectures and variants fail on more.
+ONE_AT_A_TIME = {"DRUNet", "FDnCNN", "IPT", "SeemoRe"}
+
 
 class Pretrained(Model):
     """A checkpoint of SwinIR, HAT, Real-ESRGAN or another known network, to run or fine-tune.
@@ -34,6 +37,8 @@ class Pretrained(Model):
         self.descriptor = _recognise(Path(path), prefix)
         self.network = self.descriptor.model.train()
         self.scale, self.channels = self.descriptor.scale, self.descriptor.input_channels
+        names = {self.descriptor.architecture.id, *self.descriptor.tags}
+        self._one_at_a_time = bool(names & ONE_AT_A_TIME)
         # Attention windows must fall on the same pixels in every tile.
         window = getattr(self.network, "hyperparameters", {}).get("window_size")
         needed = self.descriptor.size_requirements.multiple_of
@@ -54,9 +59,17 @@ class Pretrained(Model):
             # A graph cannot branch on sizes, so this rounds up by arithmetic alone.
             tall, wide = ((side + step - 1) // step * step for side in (height, width))
             image = functional.pad(image, (0, wide - width, 0, tall - height), mode="reflect")
-        # Calling the descriptor itself would switch gradients off. This keeps its value ranges.
-        sharp = self.descriptor._call_fn(self.network, image)
+        if self._one_at_a_time:
+            sharp = torch.cat([self._through_network(sample) for sample in image.split(1)])
+        else:
+            sharp = self._through_network(image)
         return sharp[..., : height * self.scale, : width * self.scale]
+
+    def _through_network(self, image: Tensor) -> Tensor:
+        # The descriptor's public call switches gradients off and clips, and the bare network lacks
+        # the steps that some architectures need around it, such as DRUNet's noise map.
+        # It gets a copy, since RCAN multiplies its input by 255 in place.
+        return self.descriptor._call_fn(self.network, image.clone())
 
 
 def _padded(image: Tensor, right: int, below: int) -> Tensor:
