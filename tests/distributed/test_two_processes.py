@@ -14,8 +14,9 @@ from srforge.data import Entry
 from srforge.distributed import join
 from srforge.errors import UserError
 from srforge.metrics import L1, LossCombiner, Metric
+from srforge.models import as_model
 from srforge.tracking import read_history
-from srforge.training import PyTorchModelSaver, ValidationEpochRunner
+from srforge.training import PyTorchModelSaver, TrainingEpochRunner, ValidationEpochRunner
 from tests.training.toys import (
     Crash,
     Scale,
@@ -81,6 +82,33 @@ def trained(training, **options):
     return [trainer.model.w.item(), trainer.history[0]["training"]["L1"]]
 
 
+def step_on_a_mix(sizes, rank=None):
+    """The weights after one step on batches of these sizes, or on all of them joined."""
+    torch.manual_seed(0)
+    shape = sum(sizes), 1, 4, 4
+    mask = torch.rand(shape) < torch.rand(shape[0], 1, 1, 1)
+    mask[:2] = False
+    joined = Entry(input=torch.rand(shape), y=torch.rand(shape).round(), y_mask=mask)
+    model = as_model(torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.Sigmoid()))
+    model.set_io({"outputs": "x"})
+    pooled = [metrics.PSNR(aggregate="micro", weight=0.1), metrics.F1Score(soft=True)]
+    loss, optimizer = LossCombiner([L1(), *pooled]), torch.optim.SGD(model.parameters(), 1.0)
+    if rank is None:
+        loss(model(joined)).total_weighted().mean().backward()
+        optimizer.step()
+    else:
+        count = len(sizes) // 2
+        own = range(rank * count, (rank + 1) * count)
+        parts = [Entry({k: v.split(sizes)[i] for k, v in joined.items()}) for i in own]
+        runner = TrainingEpochRunner(optimizer, "cpu", gradient_accumulation_steps=count)
+        runner.run_epoch(model, parts, 0, loss)
+    return [parameter.item() for parameter in model.parameters()]
+
+
+# The first two samples have nothing valid to score.
+MIXES = [(3, 3), (2, 2), (3, 6), (1, 3, 2, 4)]
+
+
 def refusal(function):
     with pytest.raises(UserError) as caught:
         function()
@@ -106,6 +134,7 @@ def run_cases(rank, port, folder):
             "accumulated": trained([batch(1), batch(1 + 4 * rank)] * 2, **accumulating),
             "masked": trained([[batch(2), masked][rank]]),
             "skipped": trained([batch(1), batch([1, math.inf][rank]), batch(1)]),
+            "mixes": [step_on_a_mix(sizes, rank) for sizes in MIXES],
             "uneven": refusal(lambda: trained(uneven)),
             "padded": refusal(
                 lambda: scale_trainer().validation_epoch_runner.run_epoch(Scale(), padding, 0, L1())
@@ -159,6 +188,12 @@ def ranks(folder):
 )
 def test_both_processes_find_the_value_worked_out_by_hand(ranks, case, expected):
     assert ranks[0][case] == ranks[1][case] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("sizes", MIXES)
+def test_two_processes_step_as_one_does_on_the_joined_batch(ranks, sizes):
+    for found in ranks:
+        assert found["mixes"][MIXES.index(sizes)] == pytest.approx(step_on_a_mix(sizes), abs=1e-6)
 
 
 @pytest.mark.parametrize("count", [1, 5])

@@ -92,41 +92,52 @@ def test_a_skipped_step_leaves_no_trace_in_statistics_or_optimizer(device, make,
     for each, loader in ((model, [*batches[:place], bad, *batches[place:]]), (clean, batches)):
         runner = TrainingEpochRunner(make(each.parameters()), device)
         runner.run_epoch(each, loader, 0, MSE().set_io(SCORED))
-        each.wrapped[1].num_batches_tracked.zero_()
         each.wrapped[0].bias.data.zero_()  # Before a batch norm its gradient is rounding noise.
     assert_close(model.state_dict(), clean.state_dict(), atol=2e-3, rtol=0)
     if device.type == "cpu":
         assert_close(model.state_dict(), clean.state_dict(), atol=0, rtol=0)
 
 
-def test_weights_stay_finite_under_an_optimizer_that_cannot_skip_on_the_device(device):
-    model = Scale()
-    runner = TrainingEpochRunner(torch.optim.RMSprop(model.parameters()), device)
-    runner.run_epoch(model, [batch(1), batch(math.nan), batch(1)], 0, L1())
-    assert 0.5 < model.w.item() < 1
-
-
-@pytest.mark.parametrize("name", ["RMSprop", "Adagrad", "Adamax", "NAdam", "RAdam", "Rprop"])
-def test_the_step_without_a_gradient_that_a_gpu_takes_leaves_finite_state(name):
+@pytest.mark.parametrize("name", ["RMSprop", "NAdam", "Rprop", "SGD", "AdamW"])
+def test_a_flag_on_another_device_skips_the_step_of_any_optimizer(name):
     class OnAGpu(torch.Tensor):
         is_cpu = False
 
-    weight = torch.nn.Parameter(torch.ones(3))
-    update = Update(getattr(torch.optim, name)([weight], lr=0.01), torch.device("cpu"), False)
+    def make():
+        weight = nn.Parameter(torch.ones(3))
+        options = {"momentum": 0.9, "weight_decay": 0.1} if name in ("RMSprop", "SGD") else {}
+        return weight, getattr(torch.optim, name)([weight], lr=0.01, **options)
+
+    (weight, optimizer), (expected, plain) = make(), make()
+    update = Update(optimizer, torch.device("cpu"), False)
     update.prepare()
-    for gradient in ([1.0, 0.0, -1.0], [math.nan, math.inf, 1e30], [1.0, 0.0, -1.0]):
-        weight.grad = torch.tensor(gradient)
+    for gradient in ([1.0, 0.0, -1.0], [math.nan, math.inf, 1e30], [3.0, 2.0, 1.0]):
+        weight.grad, expected.grad = torch.tensor(gradient), torch.tensor(gradient)
         update.step(update.unscale().as_subclass(OnAGpu))
-    assert update.optimizer.state[weight]["step"] == 3
-    assert all(value.isfinite().all() for value in update.optimizer.state[weight].values())
-    assert weight[0] < weight[1] == 1 < weight[2] < 1.3
+        if expected.grad.isfinite().all():
+            plain.step()
+    assert_close(weight, expected)
+    assert_close(optimizer.state[weight], plain.state[expected])
+
+
+def test_complex_weights_train_under_the_default_optimizer(device):
+    class Turn(Scale):
+        def forward(self, input):
+            return (self.w * input).real
+
+    model = Turn()
+    model.w = nn.Parameter(torch.tensor([1 + 0j]))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0)
+    TrainingEpochRunner(optimizer, device).run_epoch(model, [batch(1)], 0, L1())
+    assert model.w.item() == pytest.approx(0.9)
+
+
+class Root(Hook):
+    def on_post_forward(self, ctx):
+        ctx.scores["root"] = MetricEntry(ctx.entry.x.sqrt().flatten(), True, 1.0)
 
 
 def test_an_infinite_slope_of_a_finite_loss_is_skipped(caplog):
-    class Root(Hook):
-        def on_post_forward(self, ctx):
-            ctx.scores["root"] = MetricEntry(ctx.entry.x.sqrt().flatten(), True, 1.0)
-
     trainer = scale_trainer(hooks=[Root()])
     trainer.train(1, [batch(0), batch(1)], [batch(1)])
     assert trainer.model.w.item() == pytest.approx(1 - 0.1 * 1.5)
@@ -189,6 +200,25 @@ def test_loss_scaling_follows_grad_scaler(device, caplog):
     assert runner.updates[0].scale.item() == scaler.get_scale() == 2048
     assert_close(model.wrapped.weight, plain.weight)
     assert "skipped" not in caplog.text
+
+
+def test_many_bad_batches_do_not_take_the_loss_scale_to_zero(device):
+    trainer = scale_trainer(device=device, runner={"precision": "fp16"})
+    trainer.train(1, [batch(math.nan)] * 170 + [batch(1)], [batch(1)])
+    assert trainer.model.w.item() == pytest.approx(0.9)
+
+
+def test_a_gradient_that_no_loss_scale_makes_finite_stops_the_run(device):
+    trainer = scale_trainer(device=device, runner={"precision": "fp16"}, hooks=[Root()])
+    with pytest.raises(BadValueError, match="gradient is not finite in batch 0 of epoch 2"):
+        trainer.train(3, [batch(0)] * 8, [batch(1)])  # 16 halvings take 65536 to 1.
+
+
+def test_the_average_leaves_an_infinite_buffer_as_it_is():
+    trainer = scale_trainer(ema=0.9)
+    trainer.model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    trainer.train(1, [batch(1)], [batch(1)])
+    assert trainer.kept_weights()["mask"].tolist() == [0, -math.inf]
 
 
 def test_the_postprocessor_stands_between_model_and_criterion():

@@ -269,7 +269,7 @@ def test_uncertainty_without_its_regulariser_is_warned_of_once(caplog, weight, w
     ("mistake", "message"),
     [
         (lambda: scale_trainer(L1(weight=0)).train(1, STEP, STEP), "nothing to train on"),
-        (lambda: scale_trainer().train(0, STEP, STEP), "epochs must be"),
+        (lambda: scale_trainer().train(0, STEP, STEP), "at least 1 for epochs"),
         (lambda: scale_trainer().train(1, [], STEP), "training loader gives no batch"),
         (lambda: scale_trainer().train(1, STEP, []), "validation loader gives no batch"),
         (lambda: scale_trainer().train(1, iter(STEP), STEP), "is an iterator"),
@@ -277,7 +277,7 @@ def test_uncertainty_without_its_regulariser_is_warned_of_once(caplog, weight, w
         (lambda: scale_trainer(torch.nn.L1Loss()), "must be a metric"),
         (lambda: scale_trainer(ema=1.0), "between 0 and 1"),
         (lambda: scale_trainer(runner={"precision": "fp61"}), "Supported: 'fp32'"),
-        (lambda: scale_trainer(runner={"gradient_accumulation_steps": 0}), "1 or more"),
+        (lambda: scale_trainer(runner={"gradient_accumulation_steps": 0}), "at least 1"),
         (lambda: scale_trainer(device="gpu"), "not a device"),
         (lambda: scale_trainer(device="cuda:99"), "does not exist"),
         (lambda: scale_trainer(schedule=lambda o: "cosine"), "not a learning-rate scheduler"),

@@ -42,6 +42,14 @@ class World:
         dist.all_gather_object(values, value)
         return values
 
+    def mean(self, value: float, device: torch.device) -> float | Tensor:
+        """The mean of every rank's value, without waiting for the device that it is left on."""
+        if self.size == 1:
+            return value
+        total = torch.full((), float(value), device=device)
+        dist.all_reduce(total)
+        return total / self.size
+
     def on_main(self, function: Callable[[], T]) -> T:
         """Call `function` on the main rank. Every rank gets its result, or raises its error."""
         if self.size == 1:

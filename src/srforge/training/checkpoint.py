@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 LAST_CHECKPOINT = "checkpoint_last.pth"
 BEST_CHECKPOINT = "checkpoint_best.pth"
 
-_PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
+_PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
 
 
 def storable(value: Any, place: str = "state") -> Any:

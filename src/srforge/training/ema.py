@@ -28,8 +28,9 @@ class MovingAverage(Hook):
         self.averages: dict[str, Tensor] = {}
 
     def on_epoch_start(self, ctx: RunnerContext) -> None:
+        # An attention mask may hold infinities, which would average to NaN.
+        weights = {name: w for name, w in self._weights().items() if not w.isinf().any()}
         # The weights may have changed their device or their layout since the last epoch.
-        weights = self._weights()
         self.averages = {
             name: torch.empty_like(weight).copy_(self.averages.get(name, weight))
             for name, weight in weights.items()

@@ -10,6 +10,7 @@ from torch import Tensor
 from srforge.distributed import World
 from srforge.errors import BadValueError
 from srforge.metrics import MetricScores
+from srforge.training.update import RESCALED, TAKEN
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +28,17 @@ class Scored(NamedTuple):
 
 
 class Ledger:
-    """Accumulates scores, and reports each step that was skipped for not being finite.
+    """Accumulates scores, and reports each step that was skipped for not being finite."""
 
-    Args:
-        scaled: Whether the loss is scaled, so that gradients overflow now and then by design.
-    """
-
-    def __init__(self, epoch: int, scaled: bool = False) -> None:
-        self.epoch, self.scaled = epoch, scaled
+    def __init__(self, epoch: int) -> None:
+        self.epoch = epoch
         self.scores = MetricScores()
         self._pending: list[tuple[Sequence[Scored], Tensor]] = []
         self._steps = 0
         self._faults: list[str] = []
 
     def add_step(self, batches: Sequence[Scored], skipped: Tensor) -> None:
-        """Record a step. `skipped`, which may still be on its device, is non-zero if it was."""
+        """Record a step. `skipped` is the verdict of `Update.step`, maybe still on its device."""
         self._steps += 1
         self._pending.append((batches, skipped))
         if len(self._pending) == SETTLE_EVERY:
@@ -52,7 +49,7 @@ class Ledger:
         pending, self._pending = self._pending, []
         flags = torch.stack([flag for _, flag in pending]).tolist() if pending else []
         for (batches, _), skipped in zip(pending, flags, strict=True):
-            if skipped and (fault := self._fault(batches)):
+            if skipped != TAKEN and (fault := self._fault(batches, skipped)):
                 self._faults.append(fault)
                 if len(self._faults) <= MOST_WARNINGS:
                     log.warning("%s. The step was skipped.", fault)
@@ -81,13 +78,15 @@ class Ledger:
             self.scores = MetricScores.from_states(states, finalizers | scores.finalizers())
         return self.scores
 
-    def _fault(self, batches: Sequence[Scored]) -> str | None:
+    def _fault(self, batches: Sequence[Scored], skipped: float) -> str | None:
         for batch in batches:
             for name, entry in batch.scores:
                 trained = entry.weight and entry.aggregate != "custom"
                 if trained and not (value := entry.final_value()).isfinite():
                     return f"{name} is {value.item()} in {self._place(batch)}"
-        return None if self.scaled else f"The gradient is not finite in {self._place(batches[-1])}"
+        if skipped == RESCALED:
+            return None
+        return f"The gradient is not finite in {self._place(batches[-1])}"
 
     def _place(self, batch: Scored) -> str:
         names = f" ({', '.join(map(str, batch.names))})" if isinstance(batch.names, list) else ""

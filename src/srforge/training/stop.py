@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from srforge.errors import BadValueError
+from srforge.errors import check_not_negative, check_whole
 
 
 class StopCondition:
@@ -33,11 +33,8 @@ class ValidationLossDidNotImprove(StopCondition):
     """
 
     def __init__(self, patience: int, min_delta: float = 0) -> None:
-        if patience < 1 or not min_delta >= 0:
-            raise BadValueError(
-                "Early stopping needs a patience of 1 or more and a min_delta of 0 or more, not "
-                f"{patience} and {min_delta}."
-            ).at(None, "params")
+        check_whole(type(self).__name__, "patience", patience, 1)
+        check_not_negative(type(self).__name__, "min_delta", min_delta)
         self.patience, self.min_delta = patience, min_delta
         self.best, self.failures = math.inf, 0
 

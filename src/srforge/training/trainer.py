@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from srforge.distributed import World
-from srforge.errors import BadFileError, BadTypeError, BadValueError
+from srforge.errors import BadFileError, BadTypeError, check_whole
 from srforge.metrics import Criterion
 from srforge.models import GANModel, as_model
 from srforge.tracking import Record
@@ -83,8 +83,7 @@ class PyTorchTrainer:
 
     def train(self, epochs: int, training_loader: Loader, validation_loader: Loader) -> int:
         """Train until `epochs` have been done in all. Returns how many this call added."""
-        if type(epochs) is not int or epochs < 1:
-            raise BadValueError(f"epochs must be a whole number, 1 or more, not {epochs!r}.")
+        check_whole("Training", "epochs", epochs, 1)
         world, runner = World.current(), self.training_epoch_runner
         saver = self._connect(training_loader, validation_loader)
         with sigterm_as_exit(), saver.folder if saver else nullcontext(), ExitStack() as cleanup:

@@ -1,14 +1,11 @@
 """Trying a batch before training, so that a mistake costs seconds and not an epoch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-
-import torch
-from torch import nn
 
 from srforge.errors import BadTypeError, BadValueError, MissingFieldError
 from srforge.metrics import Criterion
 from srforge.models import Model
+from srforge.training.buffers import buffers_kept
 from srforge.training.criteria import follow_schedules, switch_epochs
 from srforge.training.hooks.hook import overrides
 from srforge.training.runners.runner import EpochRunner, Loader
@@ -29,7 +26,7 @@ def try_loader(runner: EpochRunner, model: Model, loader: Loader, criterion: Cri
     for epoch in reversed(switch_epochs(criteria)):
         follow_schedules(criteria, epoch)
         try:
-            with _buffers_kept(runner.prepare(model, criterion)):
+            with buffers_kept(runner.prepare(model, criterion)):
                 runner.try_batch(model, batch, criterion)
         except MissingFieldError:
             # Hooks do not run in a trial, and one of them may be what adds the field.
@@ -41,15 +38,3 @@ def try_loader(runner: EpochRunner, model: Model, loader: Loader, criterion: Cri
 def refuse_empty(stage: str, any_batches: list[bool]) -> None:
     if not any(any_batches):
         raise BadValueError(f"The {stage} loader gives no batch. Check the {stage} dataset.")
-
-
-@contextmanager
-def _buffers_kept(model: nn.Module) -> Iterator[None]:
-    before = {name: b.clone() for name, b in model.named_buffers() if not nn.parameter.is_lazy(b)}
-    try:
-        yield
-    finally:
-        with torch.no_grad():
-            for name, buffer in model.named_buffers():
-                if name in before and not torch.equal(buffer, before[name]):
-                    buffer.copy_(before[name])

@@ -15,7 +15,11 @@ from srforge.errors import BadTypeError
 
 # The rule of torch.amp.GradScaler, which keeps its verdict on the gradients to itself.
 FIRST_SCALE, GROWTH, BACKOFF, GROWTH_INTERVAL = 65536.0, 2.0, 0.5, 2000
+# That rule alone would take the scale down to 0, and unscaling would then put NaN in the weights.
+LEAST_SCALE = 1.0
 FUSABLE = {"cpu": (Adam, AdamW), "cuda": (Adam, AdamW, SGD)}
+# What became of a step. One that overflowed while the scale could still fall is no fault.
+TAKEN, RESCALED, FAILED = 0.0, 0.5, 1.0
 
 
 class _Objective(nn.Module):
@@ -32,7 +36,7 @@ class _Objective(nn.Module):
 class Update:
     """Scales, averages over processes and checks gradients, and steps only if they are finite.
 
-    Nothing here waits for a GPU once a first step has been taken.
+    With a fused optimizer, nothing here waits for a GPU once a first step has been taken.
     """
 
     def __init__(self, optimizer: Optimizer, device: torch.device, scaled: bool) -> None:
@@ -62,7 +66,9 @@ class Update:
         groups = self.optimizer.param_groups
         unchosen = all(g.get("fused") is None and g.get("foreach") is None for g in groups)
         dampened = any(g.get("dampening") for g in groups)
-        if unchosen and not dampened and type(self.optimizer) in FUSABLE.get(self.device.type, ()):
+        real = all(parameter.is_floating_point() for g in groups for parameter in g["params"])
+        fusable = type(self.optimizer) in FUSABLE.get(self.device.type, ())
+        if unchosen and fusable and real and not dampened:
             for settings in (self.optimizer.defaults, *groups):
                 settings["fused"] = True
         self.clear()
@@ -108,30 +114,29 @@ class Update:
             torch._amp_foreach_non_finite_check_and_unscale_(gradients, overflowed, inverse)
         return overflowed
 
-    def step(self, overflowed: Tensor) -> None:
+    def step(self, overflowed: Tensor) -> Tensor:
+        """Step unless `overflowed`. Returns `TAKEN`, `RESCALED` or `FAILED`, on the device."""
         optimizer: Any = self.optimizer
         if type(optimizer) is SGD and self.is_fused:
             self._start_momentum()
         # A first step sets up the optimizer's state, which one skipped on the device would not.
-        if overflowed.is_cpu or not self.has_stepped:
-            if not overflowed.item():
-                optimizer.step()
-                self.has_stepped = True
-        elif self.is_fused:
+        if not overflowed.is_cpu and self.is_fused and self.has_stepped:
             optimizer.found_inf = overflowed
             try:
                 optimizer.step()
             finally:
                 del optimizer.found_inf
-        else:
-            mask = overflowed.bool()
-            for gradient in self._gradients():
-                gradient.masked_fill_(mask, 0)
+        elif not overflowed.item():
             optimizer.step()
-        if self.scaled:
-            torch._amp_update_scale_(
-                self.scale, self._good_steps, overflowed, GROWTH, BACKOFF, GROWTH_INTERVAL
-            )
+            self.has_stepped = True
+        if not self.scaled:
+            return overflowed
+        verdict = overflowed * torch.where(self.scale > LEAST_SCALE, RESCALED, FAILED)
+        torch._amp_update_scale_(
+            self.scale, self._good_steps, overflowed, GROWTH, BACKOFF, GROWTH_INTERVAL
+        )
+        self.scale.clamp_(min=LEAST_SCALE)
+        return verdict
 
     def _start_momentum(self) -> None:
         # Fused SGD cannot start some parameters later than others. Zeros come to the same.
@@ -157,26 +162,3 @@ class Update:
     def _gradients(self) -> list[Tensor]:
         found = [p.grad for p in self.parameters if p.grad is not None]
         return [torch.view_as_real(g) if g.is_complex() else g for g in found]
-
-
-class BufferGuard:
-    """Takes back what a forward pass did to running statistics and other saved buffers."""
-
-    def __init__(self, model: nn.Module) -> None:
-        saved = model.state_dict().keys()
-        self._buffers = [
-            buffer.view(-1)
-            for name, buffer in model.named_buffers()
-            if name in saved and buffer.is_floating_point() and buffer.is_contiguous()
-        ]
-        self._sizes = [len(buffer) for buffer in self._buffers]
-
-    def remember(self) -> None:
-        if self._buffers:
-            self._before = torch.cat(self._buffers).detach()
-
-    def undo_if(self, flag: Tensor) -> None:
-        if self._buffers and (not flag.is_cpu or flag.item()):
-            with torch.no_grad():
-                kept = torch.where(flag.bool(), self._before, torch.cat(self._buffers))
-                torch._foreach_copy_(self._buffers, kept.split(self._sizes))

@@ -2,7 +2,7 @@
 
 import torch
 
-from srforge.errors import BadValueError
+from srforge.errors import check_not_negative, check_positive
 from srforge.metrics import MetricEntry
 from srforge.training.context import RunnerContext
 from srforge.training.hooks.hook import Hook
@@ -12,10 +12,7 @@ class GradientClip(Hook):
     """Scales an optimizer's gradients down so that their joint norm is at most `max_norm`."""
 
     def __init__(self, max_norm: float, norm_type: float = 2.0) -> None:
-        if not max_norm > 0:
-            raise BadValueError(f"max_norm must be above 0, not {max_norm}.").at(
-                None, "params.max_norm"
-            )
+        check_positive("GradientClip", "max_norm", max_norm)
         self.max_norm, self.norm_type = max_norm, norm_type
 
     def on_post_backward(self, ctx: RunnerContext) -> None:
@@ -31,8 +28,7 @@ class R1GradientPenalty(Hook):
     """
 
     def __init__(self, gamma: float = 10.0) -> None:
-        if not gamma >= 0:
-            raise BadValueError(f"gamma must be 0 or more, not {gamma}.").at(None, "params.gamma")
+        check_not_negative("R1GradientPenalty", "gamma", gamma)
         self.gamma = gamma
 
     def on_pre_discriminator(self, ctx: RunnerContext) -> None:

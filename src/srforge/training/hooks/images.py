@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.data import Entry, named_tensors
-from srforge.errors import BadValueError, did_you_mean
+from srforge.errors import BadValueError, check_whole, did_you_mean
 from srforge.tracking import LocalTracker, NullTracker, Tracker
 from srforge.training.context import RunnerContext, TrainerContext
 from srforge.training.hooks.hook import Hook
@@ -34,11 +34,13 @@ class BatchImageLogger(Hook):
         every: int = 1,
         value_range: Sequence[float] = (0.0, 1.0),
     ) -> None:
-        if every < 1 or len(value_range) != 2 or not value_range[0] < value_range[1]:
+        owner = type(self).__name__
+        check_whole(owner, "samples", samples, 0)
+        check_whole(owner, "every", every, 1)
+        if len(value_range) != 2 or not value_range[0] < value_range[1]:
             raise BadValueError(
-                f"{type(self).__name__} needs every to be 1 or more and value_range to be [low, "
-                f"high], not {every} and {list(value_range)}."
-            ).at(None, "params")
+                f"{owner} needs value_range to be [low, high], not {list(value_range)}."
+            ).at(None, "params.value_range")
         self.fields = [fields] if isinstance(fields, str) else fields
         self.samples, self.every, self.value_range = samples, every, value_range
         self._tracker: Tracker = NullTracker()

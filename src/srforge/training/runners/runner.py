@@ -99,13 +99,12 @@ class EpochRunner:
 
     @contextmanager
     def _context(self, model: Model, epoch: int, batches: int | None) -> Iterator[RunnerContext]:
-        ledger = Ledger(epoch, scaled=self.precision == "fp16")
         with ExitStack() as cleanup, torch.set_grad_enabled(self.training):
             if self.device.type == "cuda":
                 cleanup.enter_context(torch.cuda.device(self.device))
             model.train(self.training)
             world = World.current()
-            yield RunnerContext(model, epoch, self.training, batches, world, cleanup, ledger)
+            yield RunnerContext(model, epoch, self.training, batches, world, cleanup, Ledger(epoch))
 
     def _on_device(self, batch: Mapping[str, Any]) -> Entry:
         if not isinstance(batch, Mapping):

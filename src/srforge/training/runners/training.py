@@ -11,16 +11,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from srforge.data import Entry
-from srforge.errors import BadValueError
+from srforge.errors import BadValueError, check_whole
 from srforge.metrics import Criterion, MetricScores
 from srforge.models import GANModel, Model
+from srforge.training.buffers import BufferGuard, buffers_kept
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import current_terms, refuse_disconnected
 from srforge.training.hooks.hook import Hook, Hooks
+from srforge.training.joining import JoinedBatch
 from srforge.training.ledger import Scored
 from srforge.training.replay import Outcome, Replay, is_steady, unknown_code, vouched_for
 from srforge.training.runners.runner import EpochRunner, Loader, Postprocessor, map_fields
-from srforge.training.update import BufferGuard, Update
+from srforge.training.update import Update
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +56,9 @@ class TrainingEpochRunner(EpochRunner):
         cuda_graph: bool | None = None,
     ) -> None:
         super().__init__(device, precision, postprocessor, hooks)
-        if type(gradient_accumulation_steps) is not int or gradient_accumulation_steps < 1:
-            raise BadValueError(
-                "gradient_accumulation_steps must be a whole number of batches, 1 or more, not "
-                f"{gradient_accumulation_steps!r}."
-            ).at(None, "params.gradient_accumulation_steps")
+        check_whole(
+            type(self).__name__, "gradient_accumulation_steps", gradient_accumulation_steps, 1
+        )
         self.gradient_accumulation_steps = gradient_accumulation_steps
         self.compile, self.cuda_graph = compile, cuda_graph
         self.updates = [Update(optimizer, self.device, precision == "fp16")]
@@ -205,16 +205,16 @@ class TrainingEpochRunner(EpochRunner):
         criterion: Criterion,
         batches: list[Entry],
     ) -> tuple[list[Entry], list[MetricScores], Tensor]:
-        """One step of one optimizer. Returns each batch's entry and scores, and the skip flag."""
+        """One step of one optimizer. Returns each batch's entry and scores, and its verdict."""
         ctx.optimizer = update.optimizer
-        previews = self._preview(ctx, forward, criterion, batches)
+        previews = self._preview(ctx, forward, criterion, batches[1:])
         sizes = [batch.batch_size for batch in batches]
+        joined = JoinedBatch(sizes, self._pooled, previews, ctx.world, self.device)
 
         def loss(place: int) -> Tensor:
             ctx.batch_index, ctx.entry = self._first_batch + place, batches[place]
             forward(ctx, criterion)
-            others = previews[:place] + previews[place + 1 :]
-            return _part_of_joined_loss(ctx.scores, sizes[place] / sum(sizes), others)
+            return joined.loss(place, ctx.scores)
 
         update.clear()
         entries, scores = [], []
@@ -224,48 +224,27 @@ class TrainingEpochRunner(EpochRunner):
             ctx.scores = ctx.scores.detached(cpu=False)
             entries.append(ctx.entry)
             scores.append(ctx.scores)
-        skipped = update.unscale()
+        overflowed = update.unscale()
         self._hooks("on_post_backward", ctx)
-        update.step(skipped)
-        return entries, scores, skipped
+        return entries, scores, update.step(overflowed)
 
     @torch.no_grad()
     def _preview(
         self, ctx: RunnerContext, forward: Forward, criterion: Criterion, batches: list[Entry]
     ) -> list[MetricScores]:
-        """The micro scores of each batch: the gradient of one depends on the totals of all."""
-        if len(batches) == 1 or not self._pooled:
+        """The scores of batches to come, on which the gradient of a micro score depends."""
+        if not batches or not self._pooled:
             return []
         hooks, self._hooks = self._hooks, Hooks()
-        buffers = [(buffer, buffer.clone()) for buffer in ctx.model.buffers()]
         previews = []
         try:
-            for ctx.entry in batches:
-                forward(ctx, criterion)
-                previews.append(MetricScores({n: e for n, e in ctx.scores if n in self._pooled}))
+            with buffers_kept(ctx.model):
+                for ctx.entry in batches:
+                    forward(ctx, criterion)
+                    previews.append(ctx.scores)
         finally:
             self._hooks = hooks
-        for buffer, before in buffers:
-            buffer.copy_(before)
         return previews
-
-
-def _part_of_joined_loss(scores: MetricScores, share: float, others: list[MetricScores]) -> Tensor:
-    """A loss whose gradient is this batch's part of the gradient of all the batches joined."""
-    pooled = {n: e.mapped(lambda t: t) for n, e in scores if others and n in others[0]}
-    rest = MetricScores({n: e for n, e in scores if n not in pooled}) if pooled else scores
-    loss = rest.total_weighted().mean()
-    loss = loss if share == 1 else loss * share
-    for name, entry in pooled.items():
-        for other in others:
-            entry.extend(other[name], name)
-        loss = loss + entry.weighted(entry.unchecked_value())
-    if not loss.requires_grad:
-        raise BadValueError(
-            f"There is nothing to train on: no gradient flows from {', '.join(scores.metrics)}. "
-            "Give a weight to a differentiable metric that reads the model's output."
-        )
-    return loss
 
 
 def _compile_for_this_epoch(ctx: RunnerContext) -> None:
