@@ -100,6 +100,8 @@ def test_wandb_continues_one_run_with_the_summary_keys(tmp_path, monkeypatch, ca
         for values in ((3,), (3, 1, 2)):
             train(tmp_path, WandbTracker("test", mode="offline"), [Peek()], values)
         judge = LossScheduler({0: L1(), 1: MSE()})
+        train(tmp_path / "switch", WandbTracker("test", mode="disabled"), [], (3,), judge)
+        assert not (tmp_path / "switch" / "wandb_id").exists()
         train(tmp_path / "switch", WandbTracker("test", mode="offline"), [Peek()], judge=judge)
     finally:
         wandb.teardown()
@@ -107,6 +109,7 @@ def test_wandb_continues_one_run_with_the_summary_keys(tmp_path, monkeypatch, ca
     assert "failed in" not in caplog.text
     (first_id, _), (second_id, summary), (other_id, switched) = seen
     assert first_id == second_id != other_id
+    assert switched["validation/L1"] == 3  # Of the epoch in which W&B was disabled.
     assert [key for key in switched if ".raw." in key] == ["best_losses.raw.MSE"]
     expected = {"epoch": 2, "validation/L1": 2, "best_epoch": 1, "best_losses.raw.L1": 1}
     expected |= {"best_per_metric.L1.value": 1, "best_per_metric.L1.epoch": 1}

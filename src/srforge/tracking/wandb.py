@@ -57,9 +57,11 @@ class WandbTracker(Tracker):
         )
         # W&B drops a step that goes backwards, as after a crash; an axis of our own does not.
         self._run.define_metric("*", step_metric="epoch")
-        if not continues:
+        if not continues and not self._run.disabled:
             with replacing(id_file) as temporary:
                 temporary.write_text(self._run.id)
+        # Online, W&B says whether it knew the run. Offline sittings are joined by wandb sync.
+        if not (continues if self._run.offline else self._run.resumed):
             for record in history:
                 self.log_epoch(record)
 
