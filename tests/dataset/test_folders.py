@@ -137,7 +137,7 @@ def test_all_bad_files_are_listed_at_once(tmp_path):
         ({"scale": 1.5}, "whole number"),
         ({"masks": ["h"]}, "Did you mean 'hr'"),
         ({"label_map": {255: 1}}, "labels"),
-        ({"max_value": 0}, "positive"),
+        ({"max_value": 0}, "above 0"),
         ({"exclude": "val_*"}, "matches no sample"),
         ({"exclude": "*"}, "No sample is left"),
         ({"transforms": ["RandomCrop"]}, "must be transforms"),
@@ -282,3 +282,17 @@ def test_statistics_leave_no_data_out(tmp_path):
     assert stats.channel_mean_std(data, "x", mask_field="m").mean == [3]
     assert stats.value_range(data, "x", (0, 100)).bounds() == (2, 9)
     assert stats.class_counts(data, "y").tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.filterwarnings("ignore")
+def test_a_mask_band_marks_no_data(tmp_path, count):
+    rasterio = pytest.importorskip("rasterio")
+    valid = np.random.default_rng(0).random((16, 20)) < 0.7
+    with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 20, 16, count, dtype="uint8") as file:
+        file.write(np.full((count, 16, 20), 255, np.uint8))
+        file.write_mask(valid)
+        file.build_overviews([2])
+    entry = ImageFolders({"hr": tmp_path, "m": tmp_path}, masks=["m"])[0]
+    assert np.array_equal(entry.hr_mask, [valid] * count) and np.array_equal(entry.m, [valid])
+    assert np.array_equal(entry.hr, entry.hr_mask)

@@ -201,6 +201,15 @@ def test_overviews_are_not_bands(tmp_path, count):
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_a_sparse_lerc_file(tmp_path):
+    rasterio = pytest.importorskip("rasterio")
+    options = {"dtype": "float32", "nodata": -9, "sparse_ok": True, "compress": "lerc"}
+    with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 1, 32, 1, blockysize=16, **options) as to:
+        to.write(np.ones((1, 16, 1), np.float32), window=((0, 16), (0, 1)))
+    assert read(tmp_path / "a.tif").ravel().tolist() == [1] * 16 + [-9] * 16
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_the_absent_tiles_of_a_sparse_file_are_no_data(tmp_path):
     rasterio = pytest.importorskip("rasterio")
     options = {"dtype": "float32", "nodata": -3.4e38, "sparse_ok": True}

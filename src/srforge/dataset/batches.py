@@ -19,7 +19,7 @@ from srforge.dataset.gather import Gatherer, Layout, common_layout
 from srforge.dataset.staged import Staged, leaves
 from srforge.dataset.store import Store, machine_memory
 from srforge.dataset.threads import read_ahead
-from srforge.errors import BadValueError, UserError
+from srforge.errors import BadValueError, UserError, check_whole
 
 
 class TrainingBatches:
@@ -274,8 +274,8 @@ def _store(
 
 def _check_counts(least: int, **options: int | None) -> None:
     for option, value in options.items():
-        if value is not None and (type(value) is not int or value < least):
-            raise BadValueError(f"{option} must be a whole number from {least}, not {value!r}.")
+        if value is not None:
+            check_whole("Batching", option, value, least)
 
 
 def _check_rank(rank: int, world_size: int) -> None:

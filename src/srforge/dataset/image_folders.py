@@ -12,7 +12,7 @@ from srforge.dataset.base import Transforms
 from srforge.dataset.file_dataset import FileDataset, Patterns, selected
 from srforge.dataset.reading import field_readers
 from srforge.dataset.staged import Coding, Key, Staged
-from srforge.errors import BadFileError, BadTypeError, BadValueError, UserError
+from srforge.errors import BadFileError, BadTypeError, BadValueError, UserError, check_whole
 from srforge.files import list_images, pair_by_name
 from srforge.ops.resize import resize
 from srforge.transform.geometry import Grid, crop, spatial_sizes
@@ -120,10 +120,7 @@ def _check_options(folders: Mapping[str, str | Path], scale: int | None) -> None
         ).at(None, "params.folders")
     if scale is None:
         return
-    if not isinstance(scale, int) or scale < 1:
-        raise BadValueError(f"scale must be a whole number from 1, not {scale!r}.").at(
-            None, "params.scale"
-        )
+    check_whole("ImageFolders", "scale", scale, 1)
     if "hr" not in folders:
         raise BadValueError(
             f"scale relates the fields hr and lr, but the folders are {', '.join(folders)}. "

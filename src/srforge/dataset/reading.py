@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from srforge.dataset.staged import Coding
-from srforge.errors import BadTypeError, BadValueError, did_you_mean
+from srforge.errors import BadTypeError, BadValueError, check_positive, check_whole, did_you_mean
 from srforge.files import full_scale, match_channels, read_image, to_labels
 
 
@@ -97,6 +97,10 @@ def field_readers(
     images = [field for field in fields if field not in masks and field not in labels]
     peaks = _per_field("max_value", max_value, images)
     counts = _per_field("channels", channels, images)
+    for peak in peaks.values():
+        check_positive("A dataset", "max_value", peak)
+    for count in counts.values():
+        check_whole("A dataset", "channels", count, 1)
     readers = {field: FieldReader("mask") for field in masks}
     readers |= {field: FieldReader("labels", label_map=label_map) for field in labels}
     readers |= {f: FieldReader("image", peaks.get(f), channels=counts.get(f)) for f in images}
@@ -120,12 +124,7 @@ def _named(option: str, given: Collection[str] | None, fields: Collection[str]) 
 def _per_field(option: str, value: float | Mapping | None, fields: list[str]) -> dict:
     given = value if isinstance(value, Mapping) else dict.fromkeys(fields, value)
     _named(option, given, fields)
-    for number in given.values():
-        if number is not None and not (isinstance(number, int | float) and 0 < number < np.inf):
-            raise BadValueError(
-                f"{option} must be a positive number, or one for each field, not {number!r}."
-            ).at(None, f"params.{option}")
-    return dict(given)
+    return {field: number for field, number in given.items() if number is not None}
 
 
 def _integer_map(label_map: Mapping[int, int]) -> dict[int, int]:

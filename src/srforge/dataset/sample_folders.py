@@ -10,7 +10,7 @@ from srforge.dataset.base import Transforms
 from srforge.dataset.file_dataset import FileDataset, Patterns, selected
 from srforge.dataset.reading import field_readers
 from srforge.dataset.staged import Key, dotted
-from srforge.errors import BadFileError, BadTypeError, BadValueError
+from srforge.errors import BadFileError, BadTypeError, check_whole
 from srforge.files import list_folders, list_images
 
 Bands = str | Sequence[str] | Mapping[str, str]
@@ -109,8 +109,7 @@ class LazyMultiSpectralDataset(LazyDataset):
 
 
 def _sample_folders(root: Path, depth: int) -> dict[str, Path]:
-    if depth < 0:
-        raise BadValueError(f"depth counts folders from 0, not {depth}.").at(None, "params.depth")
+    check_whole("A dataset", "depth", depth, 0)
     folders = [root]
     for level in range(depth + 1):
         try:

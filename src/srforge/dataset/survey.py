@@ -143,7 +143,7 @@ class Survey:
 def _needs_mask(infos: list[tuple[int, ImageInfo]], reader: FieldReader) -> bool:
     if reader.kind == "mask":
         return False
-    if reader.always_mask or any(info.nodata is not None for _, info in infos):
+    if reader.always_mask or any(info.nodata is not None or info.mask_band for _, info in infos):
         return True
     floats = [info for _, info in infos if info.dtype.is_floating_point]
     return any(read_ahead(lambda info: _has_nan(info, reader), floats))

@@ -17,7 +17,7 @@ class ImageInfo:
     """The upright size and the type of a file's pixels.
 
     `alpha` says that the last channel is opacity, and `photograph` that the others are grey or RGB
-    rather than bands.
+    rather than bands. `mask_band` says that a mask in the file marks no-data.
     """
 
     path: Path
@@ -28,6 +28,7 @@ class ImageInfo:
     nodata: float | None = None
     alpha: bool = False
     photograph: bool = False
+    mask_band: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -42,14 +43,17 @@ class Raster:
     info: ImageInfo
     stored: Tensor = field(repr=False)
     """The values that `nodata` refers to: those before a palette or a mask's test is applied."""
+    mask_band: Tensor | None = field(default=None, repr=False)
 
     @property
     def nodata(self) -> float | None:
         return self.info.nodata
 
     def valid(self) -> Tensor | None:
-        """False at NaN and no-data values; None if the file has no NaN and names no such value."""
+        """False at NaN and no-data; None if the file has no NaN, no-data value or mask band."""
         valid = valid_pixels(self.stored, self.nodata)
+        if self.mask_band is not None:
+            return self.mask_band.expand_as(self.stored) & (True if valid is None else valid)
         return None if valid is None or (self.nodata is None and valid.all()) else valid
 
 

@@ -9,7 +9,6 @@ from typing import BinaryIO, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
 
 from srforge.errors import BadFileError, BadValueError, one_of
 from srforge.files.formats import bmp, jpeg, jpeg2000, netpbm, npy, png, tiff, webp
@@ -51,9 +50,12 @@ def read_image(path: str | Path, kind: Kind = "image", *, max_pixels: int | None
     def read(header: Header, info: ImageInfo) -> Raster:
         stored = _decode(header)
         pixels = {"image": _colours, "mask": _mask, "labels": _one_channel}[kind](stored, header)
-        tensor = _planes(pixels)
+        tensor, band = _planes(pixels), None
+        if header.decode_mask is not None:
+            band = _planes(_upright(header.decode_mask()[..., None] != 0, header))
+            tensor = tensor & band if kind == "mask" else tensor
         same = pixels is stored or kind == "labels"
-        return Raster(tensor, info, tensor if same else _planes(stored))
+        return Raster(tensor, info, tensor if same else _planes(stored), band)
 
     return _with_file(path, kind, max_pixels, read)
 
@@ -122,7 +124,7 @@ def _check_size(header: Header, limit: int) -> None:
 
 
 @cache
-def _types(stored: DTypeLike) -> tuple[np.dtype, torch.dtype]:
+def _types(stored: np.dtype | type | str) -> tuple[np.dtype, torch.dtype]:
     """The type of decoded values, for NumPy and for torch."""
     dtype = np.dtype(stored).newbyteorder("=")
     dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
@@ -145,7 +147,8 @@ def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
         channels, dtype = header.palette.shape[1], torch.uint8
         alpha = channels == 4
     photograph = header.photograph and kind == "image"
-    return ImageInfo(path, height, width, channels, dtype, header.nodata, alpha, photograph)
+    band = header.decode_mask is not None
+    return ImageInfo(path, height, width, channels, dtype, header.nodata, alpha, photograph, band)
 
 
 def _decode(header: Header) -> np.ndarray:
@@ -153,7 +156,10 @@ def _decode(header: Header) -> np.ndarray:
     pixels = np.atleast_3d(header.decode())
     if pixels.shape != (header.height, header.width, header.channels):
         raise ValueError("its pixels do not match its header")
-    pixels = pixels.astype(_types(header.dtype)[0], casting="safe", copy=False)
+    return _upright(pixels.astype(_types(header.dtype)[0], casting="safe", copy=False), header)
+
+
+def _upright(pixels: np.ndarray, header: Header) -> np.ndarray:
     if header.orientation in (5, 6, 7, 8):
         pixels = pixels.swapaxes(0, 1)
     if header.orientation in (2, 3, 6, 7):

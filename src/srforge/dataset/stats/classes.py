@@ -8,7 +8,7 @@ from torch import Tensor
 
 from srforge.dataset.base import Samples
 from srforge.dataset.stats.samples import flat, walk
-from srforge.errors import BadValueError, one_of
+from srforge.errors import BadValueError, check_whole, one_of
 
 
 def class_counts(
@@ -26,10 +26,7 @@ def class_counts(
     >>> class_counts([{"target": torch.tensor([0, 1, 1, 255])}], ignore_index=255)
     tensor([1., 2.], dtype=torch.float64)
     """
-    if not isinstance(num_classes, int | np.integer) or num_classes < 1:
-        raise BadValueError(
-            f"num_classes must be a whole number, at least 1, not {num_classes!r}."
-        ).at(None, "params.num_classes")
+    check_whole("Counting classes", "num_classes", num_classes, 1)
     from srforge.ops.cpu.statistics import add_counts
 
     counts = np.zeros(num_classes, np.int64)

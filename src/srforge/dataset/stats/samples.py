@@ -11,7 +11,7 @@ import torch
 from srforge.dataset.base import Dataset, Samples, is_fixed
 from srforge.dataset.draws import seeded
 from srforge.dataset.threads import read_ahead
-from srforge.errors import BadTypeError, BadValueError, MissingFieldError, did_you_mean
+from srforge.errors import BadTypeError, BadValueError, MissingFieldError, check_whole, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -104,10 +104,8 @@ def nonzero(mask: np.ndarray) -> np.ndarray:
 
 def choose(dataset: Samples, max_samples: int | None, seed: int) -> Sequence[int]:
     """Every index, or a random subset of them that `seed` fixes."""
-    if max_samples is not None and max_samples < 1:
-        raise BadValueError(f"max_samples must be at least 1, not {max_samples}.").at(
-            None, "params.max_samples"
-        )
+    if max_samples is not None:
+        check_whole("A statistic", "max_samples", max_samples, 1)
     if max_samples is None or max_samples >= len(dataset):
         return range(len(dataset))
     return sorted(np.random.default_rng(seed).choice(len(dataset), max_samples, False).tolist())

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 EXIF_ORIENTATION = 274
 
@@ -17,12 +16,13 @@ class Header(NamedTuple):
 
     `decode` returns `[H, W]` or `[H, W, C]` as stored: before `orientation`, and as indices if
     there is a `palette` (`[N, 3 or 4]`, uint8). `bits` is set for grey of fewer than eight bits.
+    `decode_mask` returns `[H, W]`, zero where there is no data.
     """
 
     height: int
     width: int
     channels: int
-    dtype: DTypeLike
+    dtype: np.dtype | type | str
     decode: Callable[[], np.ndarray]
     alpha: bool = False
     photograph: bool = True
@@ -32,6 +32,7 @@ class Header(NamedTuple):
     orientation: int = 1
     nodata: float | None = None
     lossy: bool = False
+    decode_mask: Callable[[], np.ndarray] | None = None
 
 
 def exif_orientation(block: bytes) -> int:

@@ -1,5 +1,7 @@
 """TIFF and GeoTIFF."""
 
+import math
+from itertools import islice, takewhile
 from operator import add
 from typing import Any, BinaryIO
 
@@ -19,9 +21,9 @@ def read_header(file: BinaryIO) -> Header:
     # tifffile rejects float32's usual no-data value, so `_nodata` reads the tag instead.
     with muted("tifffile", "GDAL_NODATA"):
         tiff = tifffile.TiffFile(file)
-        pages = _pages(tiff, file)
+        pages, masks = _pages(tiff, file), _masks(tiff)
     page = pages[0]
-    _check(page, pages, tiff.filehandle.size)
+    _check(page, pages + masks, tiff.filehandle.size)
     shape = (page.imagelength, page.imagewidth, page.samplesperpixel * len(pages))
     rows_are_pages = _rows_are_pages(tiff, len(pages), *shape[:2])
     if rows_are_pages:
@@ -53,6 +55,7 @@ def read_header(file: BinaryIO) -> Header:
         white_is_zero=page.photometric == _WHITE_IS_ZERO and 262 in page.tags,
         orientation=int(page.tags.valueof(EXIF_ORIENTATION, 1)),
         nodata=nodata,
+        decode_mask=masks[0].asarray if masks else None,
     )
 
 
@@ -79,8 +82,9 @@ def _decode_page(page: Any, file: BinaryIO) -> np.ndarray:
     plain = page.bitspersample == 8 * page.dtype.itemsize and all(page.databytecounts)
     # libtiff unpacks LZW with half the work, which tifffile makes up only on several threads.
     faster = plain and page.compression == _LZW and page.maxworkers <= 2
-    # LERC keeps NaN in a mask, which tifffile drops.
-    if faster or (page.compression == _LERC and page.dtype.kind == "f"):
+    # tifffile reads LERC's NaN as 0. libtiff keeps them, but refuses absent tiles.
+    with_nan = page.dtype.kind == "f" and (all(page.databytecounts) or math.isnan(page.nodata))
+    if faster or (page.compression == _LERC and with_nan):
         import imagecodecs
 
         file.seek(0)
@@ -105,6 +109,14 @@ def _pages(tiff: Any, file: BinaryIO) -> list[Any]:
     if file.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
         raise EOFError("its last pages are missing")
     return alike
+
+
+def _masks(tiff: Any) -> list[Any]:
+    """GDAL's mask band, if there is one. It follows the first page, among the overviews."""
+    first = tiff.pages.first
+    attached = takewhile(lambda page: page.subfiletype, islice(tiff.pages, 1, None))
+    size = first.imagelength, first.imagewidth
+    return [page for page in attached if page.is_mask and page.shape == size]
 
 
 def _check(page: Any, pages: list[Any], size: int) -> None:
