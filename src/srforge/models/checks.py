@@ -17,5 +17,6 @@ def check_images(model: object, images: object, channels: int | None, axes: str 
     if channels is not None and images.shape[1] != channels:
         raise BadValueError(
             f"{type(model).__name__} was built for {channels} channel(s), but its input has "
-            f"{images.shape[1]}. Give it such images, or build it with channels: {images.shape[1]}."
+            f"{images.shape[1]}. Build it with channels: {images.shape[1]}, or give it such "
+            f"images (for photographs, channels: {channels} on the dataset)."
         ).at(model, "params.channels")
