@@ -62,6 +62,7 @@ def test_a_windows_file_with_accents_loads_the_same(write, encoding):
         ("a: 1\nb: été".encode("cp1252"), r"(?s)train.yaml:2:.*Save it as UTF-8"),
         ("a: 1\nb:\xa02\n".encode(), r"(?s)train.yaml:2:.*no-break space"),
         (b"```yaml\na: 1\n```\n", "Markdown"),
+        (b'a: "D:\\U20240101"\n', r"(?s)train.yaml:1:.*single quotes"),
         (b"", "is empty"),
         (b"- 1\n", "key: value"),
         (b"a: !!python/object/apply:os.getcwd []\n", "tag .* is not supported"),

@@ -56,6 +56,13 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
         return token
 
+    def scan_flow_scalar(self, style: Any) -> Any:
+        try:
+            return super().scan_flow_scalar(style)
+        except (ValueError, OverflowError) as error:  # PyYAML hands any \U number to chr().
+            problem = "found an escape that names no character"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark()) from error
+
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
         self.values += index is not None  # A key has no index, and is not counted.
