@@ -1,5 +1,7 @@
 import csv
+import io
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -209,6 +211,8 @@ def test_a_test_set_that_is_prepared_otherwise_is_pointed_out(srforge, project):
     assert srforge("test", "run", "dataset.test=${ref:dataset.validation}")[::2] == (0, "")
     plain = "dataset.test={_target: ImageFolders, params: {folders: {hr: data/hr}, scale: 2}}"
     assert "lacks the transform Multiply and max_value: 250" in srforge("test", "run", plain)[2]
+    other = f"dataset.test.params.transforms={step.replace('0.9', '0.8')}"
+    assert "Multiply with {'value': 0.9}" in srforge("test", "run", plain, other)[2]
 
 
 @pytest.mark.parametrize("command", ["score a --target b", "predict bicubic a b"])
@@ -216,3 +220,18 @@ def test_a_fraction_is_not_rounded_to_a_whole_number(srforge, command):
     status, _, errors = srforge(*command.split(), "--scale", "2.5")
     assert status == 2
     assert "'2.5' is not a whole number" in errors
+
+
+def test_a_table_that_is_redirected_on_windows_is_utf_8(srforge, project, monkeypatch):
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert srforge("score", "data/train", "--target", "data/hr")[0] == 0
+    assert "↑" in output.buffer.getvalue().decode()
+
+
+def test_a_reader_that_stops_early_costs_no_file(srforge, project, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, monkeypatch.context() as patch:  # noqa: PTH123
+        patch.setattr("sys.stdout", pipe)
+        assert srforge("score", "data/train", "--target", "data/hr", "--csv", "a.csv")[0] == 0
+    assert Path("a.csv").exists()

@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"{error}\nAdd --help to see what is accepted.", file=sys.stderr)
         return MISTAKE
     except (UserError, OSError) as error:
-        if debug or isinstance(error, BrokenPipeError):
+        if debug:
             raise
         print(error, file=sys.stderr)
         if option := getattr(error, "remedy_option", None):

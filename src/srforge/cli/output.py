@@ -1,5 +1,6 @@
 """What commands print: notices on standard error, results on standard output."""
 
+import io
 import logging
 import os
 import sys
@@ -11,6 +12,18 @@ from contextlib import contextmanager
 def is_main_process() -> bool:
     """False for all but the first of the processes that torchrun starts."""
     return os.environ.get("RANK", "0") == "0"
+
+
+def show(text: str) -> None:
+    """Print a result. Files and pipes get UTF-8, which Windows would not give them."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # A reader such as `head` has had enough. The command still has its files to write.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class _Notices(logging.Handler):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from srforge.cli.arguments import Count, Whole
+from srforge.cli.output import show
 from srforge.cli.progress import progress_bar
 
 
@@ -44,7 +45,7 @@ def predict(
             trust=trust,
             progress=progress,
         )
-    print(f"Wrote {written[0]}" if len(written) == 1 else f"Wrote {len(written)} files in {output}")
+    show(f"Wrote {written[0]}" if len(written) == 1 else f"Wrote {len(written)} files in {output}")
 
 
 def export(
@@ -62,4 +63,4 @@ def export(
     from srforge import experiment
 
     difference = experiment.export(model, output, scale=scale, frames=frames, trust=trust)
-    print(f"Wrote {output}. In onnxruntime it differs from PyTorch by at most {difference:.2g}.")
+    show(f"Wrote {output}. In onnxruntime it differs from PyTorch by at most {difference:.2g}.")

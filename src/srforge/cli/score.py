@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 
 from srforge.cli.arguments import Overrides, Whole
+from srforge.cli.output import show
 from srforge.cli.progress import progress_bar
 from srforge.errors import BadValueError
 
@@ -141,7 +142,7 @@ def _deliver(
     from srforge import evaluation
 
     # First, so that a file that cannot be written does not cost the scores.
-    print(evaluation.as_json(scored) if json else evaluation.as_table(scored, style, per_image))
+    show(evaluation.as_json(scored) if json else evaluation.as_table(scored, style, per_image))
     if csv is not None:
         evaluation.write_csv(scored, csv)
     if report is not None:

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from statistics import fmean
 
-from srforge.cli.output import table
+from srforge.cli.output import show, table
 
 
 def demo(*, out: Path = Path("runs/demo")) -> None:
@@ -22,10 +22,10 @@ def demo(*, out: Path = Path("runs/demo")) -> None:
     for name, (base, base_ssim, ours, our_ssim) in rows.items():
         figures = f"{base:.2f}", f"{base_ssim:.4f}", f"{ours:.2f}", f"{our_ssim:.4f}"
         cells.append([name, *figures, f"{ours - base:+.2f} dB"])
-    print(f"\nEnlarging by 2, on photographs that the model never trained on:\n\n{table(cells)}")
-    print(f"\n{result.protocol}\nPicture: {result.picture}\nRun folder: {result.run.folder}")
+    show(f"\nEnlarging by 2, on photographs that the model never trained on:\n\n{table(cells)}")
+    show(f"\n{result.protocol}\nPicture: {result.picture}\nRun folder: {result.run.folder}")
     if result.run.report:
-        print(f"Report: {result.run.report}")
+        show(f"Report: {result.run.report}")
 
 
 def init(template: str = "sisr", directory: Path = Path(), /) -> None:
@@ -38,5 +38,5 @@ def init(template: str = "sisr", directory: Path = Path(), /) -> None:
     from srforge import experiment
 
     config = experiment.init(template, directory)
-    print(f"Wrote {config} and synthetic data for it. To train:")
-    print(f"  srforge train {shlex.quote(str(config))}")
+    show(f"Wrote {config} and synthetic data for it. To train:")
+    show(f"  srforge train {shlex.quote(str(config))}")

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from srforge.cli.arguments import Overrides
-from srforge.cli.output import is_main_process, table
+from srforge.cli.output import is_main_process, show, table
 
 if TYPE_CHECKING:
     from srforge.experiment import Checked, Run
@@ -19,7 +19,7 @@ def check(config: Path, /, *overrides: Overrides) -> None:
     """
     from srforge import experiment
 
-    print(_findings(experiment.check(config, overrides)))
+    show(_findings(experiment.check(config, overrides)))
 
 
 def train(config: Path, /, *overrides: Overrides, out: Path | None = None) -> None:
@@ -34,9 +34,9 @@ def train(config: Path, /, *overrides: Overrides, out: Path | None = None) -> No
 
     run = experiment.train(config, overrides, out)
     if is_main_process():
-        print(_outcome(run))
+        show(_outcome(run))
         if run.report:
-            print(f"Report: {run.report}")
+            show(f"Report: {run.report}")
 
 
 def _findings(checked: "Checked") -> str:

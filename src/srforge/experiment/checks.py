@@ -98,7 +98,7 @@ def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dic
     built = [path for path in experiment.dataset_paths() if check_files(experiment, path)]
     # The trial decodes these for the run anyway, and integers hide no NaN.
     spared = to_train and TRAINING in built and stores_integers(experiment.dataset(TRAINING))
-    most = {TRAINING: _draws(experiment)} if to_train else {}
+    most: dict[KeyPath, int | None] = {TRAINING: _draws(experiment)} if to_train else {}
     facts = {
         path: read_all(experiment, path, most.get(path))
         for path in built

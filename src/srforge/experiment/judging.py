@@ -12,9 +12,10 @@ from srforge.errors import BadFileError, BadValueError, UserError
 from srforge.evaluation import Evaluation, score_model, write_report
 from srforge.experiment.assembly import VALIDATION, Experiment
 from srforge.experiment.no_data import refuse_unmasked
+from srforge.experiment.nodes import node_of
 from srforge.experiment.saved_config import CONFIG
 from srforge.experiment.trust import UntrustedExperiment
-from srforge.experiment.units import transforms_of
+from srforge.experiment.units import OPPOSITES, transforms_of
 from srforge.files.weights import load_weights, model_file, read_description
 from srforge.metrics import LossScheduler
 from srforge.tracking import read_history
@@ -93,6 +94,13 @@ def _warn_if_prepared_otherwise(
         present = {"CopyFields", *(type(step).__name__ for step in transforms_of(dataset))}
         used = (node["_target"].rpartition(".")[2] for node in description.get("transforms", ()))
         lacking += [f"the transform {name}" for name in used if name not in present]
+        # Statistics are worked out again, from whatever their files hold now.
+        steps = [step for step in transforms_of(dataset) if type(step) in OPPOSITES]
+        now = [_rounded(node_of(experiment, s)) for s in steps if experiment.path_of(s)]
+        for node in description.get("transforms", ()):
+            name = node["_target"].rpartition(".")[2]
+            if name in {type(step).__name__ for step in steps} and _rounded(node) not in now:
+                lacking.append(f"the transform {name} with {_rounded(node)}")
     for field, how in dataset.scaling().items() if isinstance(dataset, Dataset) else ():
         then = description.get("scaling", {}).get(field, {})
         peak = then.get("max_value")
@@ -104,6 +112,13 @@ def _warn_if_prepared_otherwise(
             dotted(path),
             " and ".join(dict.fromkeys(lacking)),
         )
+
+
+def _rounded(node: Mapping[str, Any]) -> Any:
+    """A node's params, without the digits in which machines differ."""
+    return json.loads(
+        json.dumps(node.get("params")), parse_float=lambda x: float(f"{float(x):.5g}")
+    )
 
 
 def _summary(path: Path) -> dict[str, Any]:

@@ -19,7 +19,9 @@ def build_metrics(items: Iterable[str]) -> LossCombiner:
     >>> [metric.name for metric in build_metrics(nodes).metrics()]
     ['L1', 'MSE', 'peak']
     """
-    return LossCombiner([metric for item in items for metric in _built(item)])
+    if not (metrics := [metric for item in items for metric in _built(item)]):
+        raise BadValueError("Name at least one metric, as in --metrics PSNR L1.")
+    return LossCombiner(metrics)
 
 
 def _built(item: str) -> list[Any]:
