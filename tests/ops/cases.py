@@ -5,10 +5,12 @@ from torch.testing import assert_close
 
 from srforge.ops.confusion import Cells
 from srforge.ops.error_sums import ABSOLUTE, CHARBONNIER, SIGNED, SQUARED, MeanError
+from srforge.ops.log_loss import LogLoss
 from srforge.ops.ssim import Similarity
 
 ERRORS = [MeanError(SIGNED), MeanError(ABSOLUTE), MeanError(SQUARED), MeanError(CHARBONNIER, 0.05)]
-ELEMENTWISE = [*ERRORS, Cells(0.4), Cells(None)]
+LOG_LOSSES = [LogLoss(True, 1e-7), LogLoss(False, 1e-3, 0.5, 2.0)]
+ELEMENTWISE = [*ERRORS, MeanError(SQUARED, peak=2.0), *LOG_LOSSES, Cells(0.4), Cells(None)]
 SIMILARITIES = [Similarity(), Similarity(structure_only=True, per_channel=True)]
 MASKS = ["none", "bool", "uint8", "soft", "per_channel"]
 
@@ -66,7 +68,9 @@ def assert_matches_definition(kernel, primitive, x, y, mask, device="cpu", toler
     upstream = torch.randn(actual.value.shape, dtype=actual.value.dtype)
     wanted = torch.autograd.grad(expected.value, exact, upstream.double(), allow_unused=True)
     for of_y, gradient in zip((False, True), wanted, strict=True):
-        arguments = (actual.count, upstream.to(device), None if of_y else kept, of_y)
+        if of_y and isinstance(primitive, LogLoss):
+            continue
+        arguments = (actual.count, upstream.to(device), kept, of_y)
         found = kernel.backward(primitive, x, y, mask, *arguments)
         if gradient is None:
             assert found is None

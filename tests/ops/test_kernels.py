@@ -1,5 +1,6 @@
 """Each kernel against its definition: numba on a CPU, and Triton where there is a GPU."""
 
+import functools
 import importlib
 
 import pytest
@@ -10,8 +11,10 @@ from torch.testing import assert_close
 
 from srforge.ops import shift_search
 from srforge.ops.confusion import Cells
-from srforge.ops.error_sums import ABSOLUTE, MeanError
+from srforge.ops.error_sums import ABSOLUTE, SQUARED, MeanError
+from srforge.ops.log_loss import LogLoss
 from srforge.ops.ssim import Similarity
+from srforge.ops.window_error import WindowError, run_in_windows
 from tests.ops.cases import (
     ELEMENTWISE,
     ERRORS,
@@ -94,7 +97,7 @@ def test_ssim_keeps_its_digits_on_a_large_offset(mask_kind, device):
     check(Similarity(), x + 8000, y + 8100, mask, device)
 
 
-@pytest.mark.parametrize("primitive", [*ONE_OF_EACH, Cells(0.5)], ids=repr)
+@pytest.mark.parametrize("primitive", [*ONE_OF_EACH, Cells(0.5), *ELEMENTWISE[4:7]], ids=repr)
 @pytest.mark.parametrize("poisoned", [0, 1])
 def test_a_valid_nan_reaches_only_its_own_sample(primitive, poisoned, device):
     images = [image.to(device) for image in make_images((2, 1, 20, 20))]
@@ -132,3 +135,56 @@ def test_errors_of_two_8_bit_images(error, layout, device):
     result, _ = kernel_of("error_sums", device).forward(error, x.to(device), y.to(device), None, 0)
     expected = error.pointwise(x.double(), y.double()).mean((1, 2, 3))
     assert_close(result.value.cpu().double(), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("from_logits", [True, False])
+def test_log_loss_keeps_its_digits_from_certainty_to_doubt(from_logits, device):
+    logits = torch.linspace(-80, 80, 4001)
+    x = logits if from_logits else torch.cat([logits.sigmoid(), torch.rand(999)])
+    if not from_logits:  # So that 1 − x is exact, and no value lies just where clipping starts.
+        x = (x * 2**22).round() / 2**22
+    x = x.view(-1, 1, 1, 1)
+    loss, kernel = LogLoss(from_logits, 2.0**-23), kernel_of("log_loss", device)
+    for y in torch.zeros_like(x), torch.ones_like(x):
+        exact = x.double().requires_grad_()
+        expected = loss.pointwise(exact, y.double()).flatten()
+        inputs = x.to(device), y.to(device), None
+        found = kernel.forward(loss, *inputs, False)[0].value
+        slope = kernel.backward(loss, *inputs, None, torch.ones_like(found), None, False)
+        close = {"rtol": 1e-6 if device.type == "cpu" else 3e-5, "atol": 0, "check_dtype": False}
+        assert_close(found.cpu(), expected.detach(), **close)
+        assert_close(slope.cpu(), torch.autograd.grad(expected.sum(), exact)[0], **close)
+
+
+@pytest.mark.parametrize("error", [*ERRORS[1:], MeanError(SQUARED, peak=1.0)], ids=repr)
+@pytest.mark.parametrize("mask_kind", MASKS)
+@pytest.mark.parametrize("correct", [False, True])
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_an_error_in_windows_matches_its_definition(error, mask_kind, correct, layout, device):
+    shape = (3, 2, 21, 37)
+    mask = make_mask(mask_kind, shape)
+    x, y = torch.rand(shape).to(device) + 0.3, make_images(shape, mask)[1].to(device)
+    x, y, mask = LAYOUTS[layout](x), LAYOUTS[layout](y), None if mask is None else mask.to(device)
+    task = WindowError(torch.tensor([23, 0, 7], device=device), 2, correct, error)
+
+    def derivatives(function, x, y):
+        value = function(x.requires_grad_(), y, mask).value
+        (first,) = torch.autograd.grad(value.square().sum(), x, retain_graph=True)
+        (again,) = torch.autograd.grad(value.square().sum(), x, create_graph=True)
+        return value, first, *torch.autograd.grad(again.square().sum(), x)
+
+    expected = derivatives(task.definition, x.double(), y.double())
+    found = derivatives(functools.partial(run_in_windows, task), x, y)
+    for actual, wanted in zip(found, expected, strict=True):
+        assert (actual - wanted).norm() <= 1e-5 * wanted.norm()
+
+
+@given(st.integers(0, 9), st.integers(1, 70), st.integers(1, 40), st.sampled_from(ERRORS[1:]))
+def test_shift_search_at_any_size_with_gaps_in_both_images(border, height, width, error):
+    shape = (1, 1, height + 2 * border, width + 2 * border)
+    mask = torch.rand(shape) > 0.3
+    x, y = torch.rand(shape), torch.rand(shape).masked_fill(~mask, torch.nan)
+    x[..., -border - 1, border] = torch.nan  # It spoils only the shifts that find it valid.
+    expected = shift_search.shift_costs(error, x.double(), y.double(), mask, border, True)
+    actual = shift_search.shift_costs(error, x, y, mask, border, True)
+    assert_close(actual, expected, check_dtype=False, rtol=1e-4, atol=1e-6, equal_nan=True)

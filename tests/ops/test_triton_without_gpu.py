@@ -18,7 +18,7 @@ def run(mode):
     triton.__version__.startswith("3.6"), reason="its interpreter needs an older NumPy"
 )
 def test_kernels_match_their_definitions_in_the_interpreter():
-    assert run("interpret") == "interpreted 10 cases"
+    assert run("interpret") == "interpreted 15 cases"
 
 
 def test_kernels_compile_for_an_h100():

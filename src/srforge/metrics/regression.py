@@ -1,5 +1,6 @@
 """Errors between two images, element by element."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -8,47 +9,38 @@ from srforge.errors import check_positive
 from srforge.metrics.fidelity import FidelityMetric
 from srforge.metrics.metric import Metric
 from srforge.metrics.metric_entry import mean_of_parts
-from srforge.metrics.stages import Measurement, scores_of
-from srforge.ops.error_sums import ABSOLUTE, CHARBONNIER, SQUARED, MeanError
-from srforge.ops.masking import blank, valid_count, weigh
+from srforge.metrics.stages import Measurement, in_wanted_form, scores_of
+from srforge.metrics.traits import MASK
+from srforge.ops.error_sums import ABSOLUTE, CHARBONNIER, SQUARED, MeanError, decibels
+from srforge.ops.masking import blank
 from srforge.ops.precision import promote
 from srforge.ops.primitive import Reduced, run
 
-_SMALLEST_RELATIVE_ERROR = 1e-12  # 120 dB
+Run = Callable[[MeanError, Tensor, Tensor, Tensor | None], Reduced]
+"""`ops.primitive.run`, or what `CorrectedLoss` puts in its place."""
 
 
-def _reduced_error(
-    metric: Metric, error: MeanError, x: Tensor, y: Tensor, mask: Tensor | None
-) -> tuple[Any, Reduced]:
-    """An error in the form that the metric's `reduction` and `aggregate` ask for."""
-    result = run(error, x, y, mask)
-    if metric.aggregate == "macro" and metric.reduction == "mean":
-        return result.value, result
-    if metric.aggregate == "macro" and metric.reduction == "none":
-        x, y = promote(x, y)
-        return weigh(error.pointwise(blank(x, mask), blank(y, mask)), mask), result
-    count = valid_count(x, None) if result.count is None else result.count
-    total = (result.value * count).to(result.value.dtype)
-    return total if metric.aggregate == "macro" else {"sum": total, "count": count}, result
+class ElementError(Metric):
+    """An error of `x − y` that has a kernel."""
 
-
-class _ElementError(Metric):
     best_min = True
     error: MeanError
 
     def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
         return self.error.pointwise(x, y)
 
-    def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
-        raw, result = _reduced_error(self, self.error, x, y, y_mask)
-        return Measurement(raw, result.count)
+    def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None, run: Run = run) -> Measurement:
+        if self.reduction == "none":
+            return self.score_by_stages({"x": x, "y": y, MASK: y_mask})
+        mean, count, _ = run(self.error, x, y, y_mask)
+        return Measurement(in_wanted_form(self, mean, count, x), count)
 
     def ranking_error(self) -> MeanError | None:
         """An error whose mean orders images as this metric does, if there is one."""
         return self.error if self.traits.measure and self.reduction == "mean" else None
 
 
-class L1(_ElementError):
+class L1(ElementError):
     """Mean absolute error, `|x − y|`, in the units of the inputs.
 
     >>> L1()(x=torch.zeros(2, 1, 4, 4), y=torch.ones(2, 1, 4, 4))["L1"].raw
@@ -58,13 +50,13 @@ class L1(_ElementError):
     error = MeanError(ABSOLUTE)
 
 
-class MSE(_ElementError):
+class MSE(ElementError):
     """Mean squared error, `(x − y)²`."""
 
     error = MeanError(SQUARED)
 
 
-class Charbonnier(_ElementError):
+class Charbonnier(ElementError):
     """`sqrt((x − y)² + epsilon²)`: L1 with a smooth minimum. Equal images score `epsilon`."""
 
     def __init__(self, epsilon: float = 1e-3, **kwargs: Any) -> None:
@@ -93,31 +85,27 @@ class PSNR(FidelityMetric):
     def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Any:
         return scores_of(self.measure(x, y, y_mask))
 
-    def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
-        x, y, mask, data_range = self.frame(x, y, y_mask, smallest=1)
-        error, result = _reduced_error(self, self.error, x, y, mask)
-        checks = self.check_peak(result.extremes, data_range)
+    def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None, run: Run = run) -> Measurement:
+        x, y, mask, data_range = self.frame(x, y, y_mask, 1)
+        usual = self.aggregate == "macro" and self.reduction == "mean" and self.traits.measure
+        error = MeanError(SQUARED, 0.0, data_range) if usual else self.error
+        value, count, peaks = run(error, x, y, mask)
+        checks = self.check_peak(peaks, data_range)
+        if usual:
+            return Measurement(value, count, checks)
         if self.aggregate != "macro":
-            error["sum"] = error["sum"] / data_range**2
-            return Measurement(error, result.count, checks)
-        if not self.traits.measure:  # A subclass may have its own `reduce`.
-            error = self.reduce(
-                self.error.pointwise(*(blank(t, mask) for t in promote(x, y))), mask
-            )
-        decibels = _decibels(error if data_range == 1 else error / data_range**2)
-        scored = mask if self.reduction == "none" else result.count
-        return Measurement(
-            decibels if scored is None else decibels * scored.bool(), result.count, checks
+            return Measurement(in_wanted_form(self, value / data_range**2, count, x), count, checks)
+        errors = self.reduce(error.pointwise(*(blank(t, mask) for t in promote(x, y))), mask)
+        scores, scored = (
+            decibels(errors / data_range**2),
+            mask if self.reduction == "none" else count,
         )
+        return Measurement(blank(scores, scored), count, checks)
 
     def finalize(self, raw: dict[str, Tensor]) -> Tensor:
-        return _decibels(mean_of_parts(raw))
+        return decibels(mean_of_parts(raw))
 
     def ranking_error(self) -> MeanError | None:
         """An error whose mean orders images as this metric does, if there is one."""
         plain = self.reduction == "mean" and not self.luma and not self.crop_border
         return self.error if plain and self.traits.measure else None
-
-
-def _decibels(relative_error: Tensor) -> Tensor:
-    return relative_error.clamp_min(_SMALLEST_RELATIVE_ERROR).log10().mul_(-10.0)

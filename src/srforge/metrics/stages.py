@@ -45,6 +45,15 @@ def scores_of(measurement: Measurement) -> Any:
     return measurement.raw
 
 
+def in_wanted_form(metric: "Metric", mean: Tensor, count: Tensor | None, x: Tensor) -> Any:
+    """The masked mean over `x`, as the sum or the parts that the metric's options may ask for."""
+    if metric.aggregate == "macro" and metric.reduction == "mean":
+        return mean
+    count = valid_count(x, None) if count is None else count
+    total = (mean * count).to(mean.dtype)
+    return total if metric.aggregate == "macro" else {"sum": total, "count": count}
+
+
 def run_stages(metric: "Metric", inputs: dict[str, Any]) -> Measurement:
     """The result of `calculate_score`, or else `pointwise`, for prepared inputs."""
     checks = metric.check_values(inputs)

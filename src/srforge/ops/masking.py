@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from srforge.ops.precision import exact_dtype
+from srforge.ops.precision import divide_or_zero, exact_dtype
 
 
 def flags_or_weights(mask: Tensor) -> Tensor:
@@ -50,6 +50,14 @@ def valid_count(values: Tensor, mask: Tensor | None) -> Tensor:
         return values.new_full((len(values),), size, dtype=exact_dtype(values))
     counted = sample_sums(flags_or_weights(mask), exact_dtype(values))
     return counted * (size // math.prod(mask.shape[1:]))
+
+
+def masked_mean(values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Per sample, the weighted mean, or 0 if nothing is valid; and, with a mask, its weight."""
+    if mask is None:
+        return sample_sums(values) / math.prod(values.shape[1:]), None
+    count = valid_count(values, mask)
+    return divide_or_zero(sample_sums(weigh(values, mask)), count), count
 
 
 def erode(mask: Tensor, window_size: int) -> Tensor:

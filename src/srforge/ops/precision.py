@@ -37,10 +37,9 @@ def promote(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def divide_or_zero(numerator: Tensor, denominator: Tensor) -> Tensor:
-    """The quotient in the numerator's type; 0, with a zero gradient, where the denominator is 0."""
-    empty = denominator == 0
-    quotient = numerator / denominator.masked_fill(empty, 1)
-    return quotient.masked_fill(empty, 0).to(numerator.dtype)
+    """The quotient in the numerator's type. A number over 0 is 0, with a zero gradient."""
+    quotient = numerator / torch.where(denominator == 0, torch.inf, denominator)
+    return quotient if quotient.dtype is numerator.dtype else quotient.to(numerator.dtype)
 
 
 @contextmanager

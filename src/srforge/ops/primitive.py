@@ -53,12 +53,27 @@ def run(primitive: Primitive, x: Tensor, y: Tensor, mask: Tensor | None) -> Redu
     if not (x.requires_grad or y.requires_grad) or not torch.is_grad_enabled():
         return kernel.forward(primitive, x, y, mask, False)[0]
     result, kept = kernel.forward(primitive, x, y, mask, x.requires_grad)
+    return with_gradient(result, kept, kernel, primitive, x, y, mask)
+
+
+def with_gradient(
+    result: Reduced,
+    kept: Tensor | None,
+    kernel: Any,
+    primitive: Any,
+    x: Tensor,
+    y: Tensor,
+    mask: Tensor | None,
+) -> Reduced:
+    """Give what a kernel has computed its place in the autograd graph."""
     value = _KernelGradient.apply(x, y, (primitive, kernel, mask, result, kept))
     return Reduced(value, result.count, result.extremes)
 
 
 def as_planes(x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """Reshape to `[B, C, H, W]`, with the axes between the batch and the last two as channels."""
+    if x.ndim == 4:
+        return x, y, mask
 
     def planes(tensor: Tensor) -> Tensor:
         grid = (1, 1, *tensor.shape[1:])[-2:]
@@ -118,8 +133,6 @@ def _triton_works() -> bool:
 
 
 class _KernelGradient(torch.autograd.Function):
-    """Gives a value that a kernel has computed its place in the autograd graph."""
-
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor, call: tuple[Any, ...]) -> Tensor:
         ctx.primitive, ctx.kernel, mask, result, kept = call
@@ -143,6 +156,6 @@ class _KernelGradient(torch.autograd.Function):
         backward = ctx.kernel.backward
         return (
             backward(ctx.primitive, x, y, mask, count, upstream, kept, False) if wants_x else None,
-            backward(ctx.primitive, x, y, mask, count, upstream, None, True) if wants_y else None,
+            backward(ctx.primitive, x, y, mask, count, upstream, kept, True) if wants_y else None,
             None,
         )

@@ -78,14 +78,14 @@ def shift_costs(
     offsets = None
     if correct and error.kind == SQUARED:
         # A variance needs one pass, about a value near enough to its mean that nothing cancels.
-        centre = run(
-            MeanError(SIGNED), x, crop(y, border), None if mask is None else crop(mask, border)
-        )
-        offsets = centre.value.nan_to_num(0, 0, 0)[:, None].expand(-1, (2 * border + 1) ** 2)
+        valid = None if mask is None else crop(mask, border)
+        offsets = run(MeanError(SIGNED), x, crop(y, border), valid).value.nan_to_num(0, 0, 0)[
+            :, None
+        ]
         errors, differences, counts = means(error, x, y, mask, border, offsets)
         return errors.addcmul(differences, differences, value=-1), counts
     if correct:
-        offsets = means(MeanError(SIGNED), x, y, mask, border, None)[1]
+        offsets = means(MeanError(SIGNED), x, y, mask, border, None)[0]
     errors, _, counts = means(error, x, y, mask, border, offsets)
     return errors, counts
 
@@ -95,9 +95,11 @@ def definition(
 ) -> tuple[Tensor, ...]:
     """For a cropped `x`, each shift's mean error, mean difference and valid weight.
 
-    The difference is `x − offset − y`, with `[B, shifts]` offsets.
+    The difference is `x − offset − y`, with `[B, shifts]` or `[B, 1]` offsets. A kernel need give
+    its mean only beside a squared error.
     """
     x = x.to(working_dtype(x, y))
+    offsets = None if offsets is None else offsets.expand(-1, (2 * border + 1) ** 2)
     results = []
     for shift, (top, left) in enumerate(shifts(border)):
         moved = (

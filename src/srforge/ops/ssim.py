@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from srforge.ops.masking import blank, erode, flags_or_weights, valid_count, weigh
-from srforge.ops.precision import divide_or_zero
+from srforge.ops.masking import blank, erode, flags_or_weights, masked_mean
 from srforge.ops.primitive import Reduced
 
 SIGMA = 1.5
@@ -57,9 +56,7 @@ class Similarity(NamedTuple):
         if self.per_channel:
             mask = None if mask is None else mask.expand_as(similarity).flatten(0, 1)[:, None]
             similarity = similarity.flatten(0, 1)[:, None]
-        count = valid_count(similarity, mask)
-        mean = divide_or_zero(weigh(similarity, mask).sum((1, 2, 3)), count)
-        return Reduced(mean, None if mask is None else count, peaks)
+        return Reduced(*masked_mean(similarity, mask), peaks)
 
 
 def _gaussian(size: int) -> tuple[float, ...]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.errors import BadValueError, check_not_negative, check_positive
@@ -14,7 +13,10 @@ from srforge.metrics.classification.probabilities import check_probabilities, ex
 from srforge.metrics.constant import Constant
 from srforge.metrics.masks import across_channels, fit_mask
 from srforge.metrics.metric import Metric
+from srforge.metrics.stages import Measurement, in_wanted_form
 from srforge.metrics.traits import MASK
+from srforge.ops.log_loss import LogLoss
+from srforge.ops.primitive import run
 
 
 class _CrossEntropy(Metric):
@@ -51,11 +53,14 @@ class _CrossEntropy(Metric):
         return checks + self._check_target(x, y)
 
     def _check_target(self, x: Tensor, y: Tensor) -> tuple[Check, ...]:
+        return self._check_distribution(extremes(y))
+
+    def _check_distribution(self, values: Tensor | tuple[float, ...]) -> tuple[Check, ...]:
         message = (
             f"{self.name} takes targets from 0 to 1, but y has values outside that range. Read "
             "0/255 files as masks or with a label_map, and mask any pixels to ignore."
         )
-        return check_range(extremes(y), 0, 1, message)
+        return check_range(values, 0, 1, message)
 
 
 class BinaryCrossEntropy(_CrossEntropy):
@@ -75,17 +80,18 @@ class BinaryCrossEntropy(_CrossEntropy):
         self._check_weight_count(2)
 
     def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
-        if self.from_logits and self.class_weights is None:
-            return torch.addcmul(F.softplus(x), x, y, value=-1)
-        if self.from_logits:
-            log_yes = F.logsigmoid(x)
-            log_no = log_yes - x
-        else:  # Each side is clipped on its own, since 1 − eps is not a float32 number.
-            log_yes, log_no = (p.clamp(self.eps, 1 - self.eps).log() for p in (x, 1 - x))
-        if self.class_weights is None:
-            return torch.lerp(log_no, log_yes, y).neg_()
-        no, yes = self.class_weights
-        return torch.lerp(log_no * -no, log_yes * -yes, y)
+        return self._loss().pointwise(x, y)
+
+    def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
+        if self.reduction == "none" or y.requires_grad:
+            return self.score_by_stages({"x": x, "y": y, MASK: y_mask})
+        mean, count, margins = run(self._loss(), x, y, y_mask)
+        checks = () if self.from_logits else check_probabilities(margins[:1], self.name)
+        checks += self._check_distribution(margins[1:])
+        return Measurement(in_wanted_form(self, mean, count, x), count, checks)
+
+    def _loss(self) -> LogLoss:
+        return LogLoss(self.from_logits, self.eps, *self.class_weights or ())
 
 
 class CrossEntropy(_CrossEntropy):

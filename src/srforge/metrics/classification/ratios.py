@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from srforge.errors import BadTypeError, check_not_negative
@@ -122,9 +123,7 @@ class MCC(ConfusionRatio):
 
     def ratio(self, c: Counts) -> Tensor:
         product = c.predicted_positive * c.actual_positive * (c.tn + c.fp) * (c.tn + c.fn)
-        empty = product <= 0
-        root = product.masked_fill(empty, 1).sqrt()
-        return ((c.tp * c.tn - c.fp * c.fn) / root).masked_fill(empty, 0)
+        return (c.tp * c.tn - c.fp * c.fn) * torch.where(product <= 0, torch.inf, product).rsqrt()
 
 
 def _always_soft(loss: ConfusionRatio, options: dict[str, Any]) -> dict[str, Any]:

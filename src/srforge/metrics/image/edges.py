@@ -14,7 +14,7 @@ from srforge.metrics.metric import Metric
 from srforge.metrics.roots import root
 from srforge.metrics.stages import Measurement, scores_of
 from srforge.ops.error_sums import ABSOLUTE, SQUARED, MeanError
-from srforge.ops.masking import blank, erode_mask, sample_sums, valid_count, weigh, weights
+from srforge.ops.masking import blank, erode_mask, masked_mean, weights
 from srforge.ops.precision import divide_or_zero, promote
 from srforge.ops.primitive import as_planes, run
 
@@ -96,28 +96,29 @@ class TotalVariation(Metric):
         mask = y_mask
         if mask is not None:
             mask = weights(mask, x.dtype if mask.is_floating_point() else torch.bool)
-        mean, count = (self._anisotropic if self.anisotropic else self._isotropic)(x, mask)
-        return Measurement(mean, None if mask is None else count)
+        return Measurement(*(self._anisotropic if self.anisotropic else self._isotropic)(x, mask))
 
-    def _anisotropic(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        sums = []
+    def _anisotropic(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        means: list[Tensor] = []
+        counts: list[Any] = []
         for start, end in ((..., _HEAD), (..., _TAIL)), ((..., _HEAD, _ALL), (..., _TAIL, _ALL)):
             if (starts := x[start]).numel():
                 weight = None if mask is None else mask[start] * mask[end]
                 mean, count, _ = run(MeanError(ABSOLUTE), x[end], starts, weight)
-                count = valid_count(starts, None) if count is None else count
-                sums.append(torch.stack([mean * count, count]))
-        total, count = sum(sums[1:], sums[0])
-        return divide_or_zero(total, count).to(x.dtype), count
+                means.append(mean)
+                counts.append(starts.numel() if count is None else count)
+        count = sum(counts[1:], counts[0])
+        if mask is None:
+            return means[0].lerp(means[-1], counts[-1] / count), None
+        return means[0].lerp(means[-1], divide_or_zero(counts[-1], count).to(x.dtype)), count
 
-    def _isotropic(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _isotropic(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         corner, right, below = (..., _HEAD, _HEAD), (..., _HEAD, _TAIL), (..., _TAIL, _HEAD)
         x = blank(x, mask)
         origin = x[corner]
         sizes = root(_squared_length(x[right] - origin, x[below] - origin))
         weight = None if mask is None else mask[corner] * mask[corner] * mask[right] * mask[below]
-        count = valid_count(sizes, weight)
-        mean = divide_or_zero(sample_sums(weigh(sizes, weight)), count)
+        mean, count = masked_mean(sizes, weight)
         return blank(mean + self.eps, count), count
 
 

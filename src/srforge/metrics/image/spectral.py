@@ -12,7 +12,7 @@ from srforge.metrics.roots import root
 from srforge.metrics.stages import Measurement, scores_of
 from srforge.metrics.traits import MASK
 from srforge.ops.error_sums import SQUARED, MeanError
-from srforge.ops.masking import valid_count, weigh, weights
+from srforge.ops.masking import sample_sums, weigh, weights
 from srforge.ops.precision import divide_or_zero, working_dtype
 from srforge.ops.primitive import as_planes, run
 
@@ -108,9 +108,9 @@ class ERGAS(Metric):
             _check_both_dicts(self, x, y)
             masks = y_mask if isinstance(y_mask, dict) else dict.fromkeys(x, y_mask)
             moments = [_band_moments(x[band], y[band], masks[band]) for band in x]
+            errors, means = (torch.cat(parts, 1) for parts in zip(*moments, strict=True))
         else:
-            moments = [_band_moments(x, y, y_mask)]
-        errors, means = (torch.cat(parts, 1) for parts in zip(*moments, strict=True))
+            errors, means = _band_moments(x, y, y_mask)
         count = (means != 0).sum(1)
         relative = divide_or_zero(divide_or_zero(errors, means.square()).sum(1), count)
         return Measurement(root(relative) * (100 / self.scale), count)
@@ -123,10 +123,12 @@ def _band_moments(x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Tensor, Te
     if mask is not None:
         mask = mask.expand(x.shape).reshape(-1, 1, *grid)
     x, y = x.reshape(-1, 1, *grid), y.reshape(-1, 1, *grid)
-    errors = run(MeanError(SQUARED), x, y, mask)
-    totals = weigh(y.to(errors.value.dtype), mask).sum((1, 2, 3))
-    means = divide_or_zero(totals, valid_count(y, None) if errors.count is None else errors.count)
-    return errors.value.view(batch, bands), means.view(batch, bands)
+    errors, count, _ = run(MeanError(SQUARED), x, y, mask)
+    if count is None:
+        means = y.mean((1, 2, 3), dtype=errors.dtype)
+    else:
+        means = divide_or_zero(sample_sums(weigh(y.to(errors.dtype), mask)), count)
+    return errors.view(batch, bands), means.view(batch, bands)
 
 
 def _check_both_dicts(metric: Metric, x: Any, y: Any) -> None:

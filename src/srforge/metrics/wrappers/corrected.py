@@ -11,13 +11,15 @@ from srforge.errors import BadTypeError, BadValueError, check_whole
 from srforge.metrics.adapters import adapt
 from srforge.metrics.inputs import check_size, scale_integers
 from srforge.metrics.metric import Metric
+from srforge.metrics.regression import PSNR, ElementError
 from srforge.metrics.stages import Measurement, scores_of
 from srforge.metrics.traits import MASK, Inputs
 from srforge.ops import shift_search
 from srforge.ops.error_sums import SIGNED, MeanError
 from srforge.ops.masking import per_sample, valid_count
 from srforge.ops.precision import divide_or_zero
-from srforge.ops.primitive import run
+from srforge.ops.primitive import Reduced, run
+from srforge.ops.window_error import WindowError, run_in_windows
 
 _FIELDS = ("x", "y", MASK)
 
@@ -76,21 +78,39 @@ class CorrectedLoss(Metric):
             ).at(self, "io")
         for _, image in named_tensors({"x": x}):
             check_size(self.name, image, 2 * self.border + 1)
+        error = self._ranking_error()
         with torch.no_grad():
-            shift = shift_search.best_shift(*self._costs(x, y, y_mask))
+            if error is None:
+                costs = self._costs(x, y, y_mask)
+            else:
+                costs = shift_search.shift_costs(
+                    error, x, y, y_mask, self.border, self.do_correction
+                )
+            shift = shift_search.best_shift(*costs)
             # NaN if the target holds a real NaN, which the winning window might just avoid.
             poison = _mean_difference(y, y, y_mask)
-        cut = shift_search.windows_at(shift, self.border)
-        raw, support, checks = self._score_window(x, y, y_mask, cut)
-        return Measurement(
-            raw + poison.to(raw.dtype).view(-1, *[1] * (raw.ndim - 1)), support, checks
-        )
+
+        def in_windows(error: MeanError, *images: Any) -> Reduced:
+            return run_in_windows(
+                WindowError(shift, self.border, self.do_correction, error), *images
+            )
+
+        if error is None:
+            cut = shift_search.windows_at(shift, self.border)
+            raw, support, checks = self._score_window(x, y, y_mask, cut)
+        else:
+            raw, support, checks = self.base_metric.measure(x, y, y_mask, in_windows)
+        poison = poison.to(raw.dtype).view(-1, *[1] * (raw.ndim - 1))
+        return Measurement(raw + poison, support, checks)
+
+    def _ranking_error(self) -> MeanError | None:
+        """The error that kernels can search and score in place of the base, if there is one."""
+        base = self.base_metric
+        plain = base.preparation is None and base.binding.fields() == {f: f for f in _FIELDS}
+        return base.ranking_error() if plain and isinstance(base, ElementError | PSNR) else None
 
     def _costs(self, x: Any, y: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
         """For each sample and shift, a cost that is lowest for the best, and the valid weight."""
-        error = getattr(self.base_metric, "ranking_error", lambda: None)()
-        if error is not None and self.base_metric.binding.fields() == {f: f for f in _FIELDS}:
-            return shift_search.shift_costs(error, x, y, mask, self.border, self.do_correction)
         costs, counts = [], []
         for top, left in shift_search.shifts(self.border):
 

@@ -1,19 +1,23 @@
 """`ops.confusion` on a CPU."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from srforge.ops.confusion import Cells
-from srforge.ops.cpu import elementwise
-from srforge.ops.cpu.compiling import kernel
+from srforge.ops.cpu import elementwise, simd
+from srforge.ops.cpu.compiling import inline, kernel
+from srforge.ops.cpu.elementwise import AHEAD, Rows, row_function
+from srforge.ops.cpu.simd import LANES, Pointer, Vector, advance, full, load_within, total, where
 from srforge.ops.primitive import Reduced
 
 
 def forward(
     cells: Cells, x: Tensor, y: Tensor, mask: Tensor | None, keep: bool
 ) -> tuple[Reduced, None]:
-    partials = elementwise.sums(cells.kind, float(cells.threshold or 0), x, y, mask)
+    partials = elementwise.sums(*_prepared(cells), x, y, mask)
     sums, counts = np.zeros((4, len(partials))), np.zeros(len(partials))
     extremes = _finish(partials, sums, counts)
     count = None if mask is None else torch.from_numpy(counts)
@@ -45,4 +49,57 @@ def backward(
     if of_y or cells.threshold is not None:
         return None
     tp, fp, fn, tn = upstream.numpy(force=True)
-    return elementwise.gradient(cells.kind, 0.0, x, y, mask, np.stack([tp - fn, fp - tn], 1))
+    return elementwise.gradient(_gradient_rows(), np.stack([tp - fn, fp - tn], 1), x, y, mask)
+
+
+@functools.lru_cache(maxsize=64)
+def _prepared(cells: Cells) -> tuple[Rows, np.ndarray]:
+    return _sum_rows(cells.threshold is not None), np.array([[cells.threshold or 0]], np.float64)
+
+
+@inline
+def _step(values: Vector, threshold: float) -> Vector:
+    return where(values >= threshold, 1, where(values < threshold, 0, np.nan))
+
+
+@functools.cache
+def _sum_rows(hard: bool) -> Rows:
+    def add(
+        x: Pointer, y: Pointer, mask: Pointer, length: int, numbers: Pointer, out: Pointer
+    ) -> None:
+        """`tp, fp, fn, tn`, and the peaks of `x` and `−x`."""
+        threshold = numbers[0]
+        tp = fp = fn = tn = high = low = full(0)
+        for j in range(0, length, LANES):
+            simd.prefetch(advance(x, j + AHEAD))
+            simd.prefetch(advance(y, j + AHEAD))
+            weight = load_within(mask, j, length)
+            predicted = where(weight > 0, load_within(x, j, length), 0)
+            high, low = simd.maximum(high, predicted), simd.minimum(low, predicted)
+            if hard:
+                predicted = _step(predicted, threshold)
+            positive = weight * _step(where(weight > 0, load_within(y, j, length), 0), 0.5)
+            negative = weight - positive
+            tp += predicted * positive
+            fp += predicted * negative
+            fn += (1 - predicted) * positive
+            tn += (1 - predicted) * negative
+        for cell, value in enumerate((total(tp), total(fp), total(fn), total(tn))):
+            out[cell] += value
+        out[4], out[5] = max(out[4], simd.largest(high)), max(out[5], simd.largest(0 - low))
+
+    return Rows(row_function(add, "float64"))
+
+
+@functools.cache
+def _gradient_rows() -> Rows:
+    def gradients(
+        x: Pointer, y: Pointer, mask: Pointer, length: int, numbers: Pointer, out: Pointer
+    ) -> None:
+        if_true, if_false = numbers[0], numbers[1]
+        for j in range(0, length, LANES):
+            slope = where(load_within(y, j, length) >= 0.5, if_true, if_false)
+            weight = load_within(mask, j, length)
+            simd.store(out, j, where(weight > 0, weight * slope, 0))
+
+    return Rows(row_function(gradients, "float32"))

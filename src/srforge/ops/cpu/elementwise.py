@@ -1,215 +1,133 @@
-"""One pass over two images and a mask: sums of errors or of confusion cells, or their gradient."""
+"""One pass over two images and a mask, for an operation that treats each element on its own.
 
-from typing import Any
+The operation is a *row function* of `(x, y, weights, length, numbers, out)`, compiled on its own.
+It adds to the results at `out`, or writes a row of the gradient there.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba import types
 from torch import Tensor
 
-from srforge.ops.confusion import HARD_CELLS
-from srforge.ops.cpu import simd
-from srforge.ops.cpu.compiling import inline, kernel, subroutine
+from srforge.ops.cpu.compiling import callback, kernel, subroutine
 from srforge.ops.cpu.rows import (
     ADDRESS,
+    BYTES,
     CHANNEL,
-    Image,
+    Addresses,
     address_of,
     buffer,
+    call,
     fill,
-    image_of,
+    image_at,
+    layouts_of,
     prefetch_row,
     read_row,
     write_row,
 )
-from srforge.ops.cpu.simd import LANES, Pointer, Vector, advance, full, load_within, total, where
+from srforge.ops.cpu.simd import pointer
 from srforge.ops.cpu.threads import Workspace, launch, next_task, on_team, own_scratch
-from srforge.ops.error_sums import ABSOLUTE, CHARBONNIER, SIGNED, SQUARED
-from srforge.ops.layout import NO_STRIDES, longest_rows, mask_strides
+from srforge.ops.layout import NO_STRIDES, Strides, longest_rows, mask_strides
+
+AHEAD = 256
+"""Floats to prefetch. The processor's own prefetching stops at the end of a page."""
 
 _RESULTS = 6
 _SEGMENT = 1024  # Sums leave float32 after this many elements.
-_AHEAD = 256  # The processor's own prefetching stops at the end of a page.
 _TASK_ELEMENTS = 1 << 15
 _THREAD_ELEMENTS = 1 << 16
-_NO_SLOPES = np.empty((0, 2))
 _NO_RESULTS = np.empty((0, 0, _RESULTS))
+_NO_MOVES = np.empty((0, 2), np.int64)
 
 
-def sums(kind: int, option: float, x: Tensor, y: Tensor, mask: Tensor | None) -> np.ndarray:
-    """`[B, tasks, results]`, as `error_sums` or `_cell_sums` returns them."""
-    shape = tuple(x.shape)
-    partials = np.zeros((shape[0], _tasks_per_sample(shape), _RESULTS))
-    _launch(kind, option, shape, x, y, mask, None, _NO_SLOPES, partials)
+class Rows(NamedTuple):
+    """The address of a row function, and of one for two 8-bit rows without a mask, if any."""
+
+    of_floats: int
+    of_bytes: int = 0
+
+
+def row_function(function: Callable[..., None], out: str, row: str = "float32") -> int:
+    """Compile a row function, given the types of what it writes and of its `x` and `y`."""
+    rows, weights, numbers, results = (
+        types.CPointer(getattr(types, name)) for name in (row, "float32", "float64", out)
+    )
+    return callback(function, types.void(rows, rows, weights, types.intp, numbers, results))
+
+
+def sums(
+    rows: Rows,
+    numbers: np.ndarray,
+    x: Tensor,
+    y: Tensor,
+    mask: Tensor | None,
+    moves: np.ndarray = _NO_MOVES,
+) -> np.ndarray:
+    """The results, `[B, tasks, 6]`. `numbers` has a row for each sample, or one for all.
+
+    `moves`, `[B, 2]`, is by how many elements each sample's `y` and mask lie further on.
+    """
+    masking = (None, NO_STRIDES) if mask is None else (mask.dtype, mask_strides(mask))
+    described = x.dtype, x.stride(), y.dtype, y.stride(), *masking
+    results, threaded, plan, layouts = _plan(rows, x.shape, *described, None, NO_STRIDES)
+    partials = np.zeros(results)
+    addresses = x.data_ptr(), y.data_ptr(), 0 if mask is None else mask.data_ptr(), 0
+    launch(_start, 4 * _SEGMENT, threaded, plan, addresses, layouts, numbers, moves, partials)
     return partials
 
 
 def gradient(
-    kind: int, option: float, x: Tensor, y: Tensor, mask: Tensor | None, slopes: np.ndarray
-) -> Tensor:
-    """The gradient of `x`. `slopes` is `[B, 2]`: see `_gradients`."""
-    result = torch.empty_like(x, dtype=torch.float32)
-    _launch(kind, option, tuple(x.shape), x, y, mask, result, slopes, _NO_RESULTS)
-    return result
-
-
-def _tasks_per_sample(shape: tuple[int, ...]) -> int:
-    return -(-shape[1] * shape[2] * shape[3] // _TASK_ELEMENTS)
-
-
-def _launch(
-    kind: int,
-    option: float,
-    shape: tuple[int, ...],
+    rows: Rows,
+    numbers: np.ndarray,
     x: Tensor,
     y: Tensor,
     mask: Tensor | None,
-    out: Tensor | None,
-    slopes: np.ndarray,
-    partials: np.ndarray,
-) -> None:
-    tasks = _tasks_per_sample(shape)
-    out_strides = NO_STRIDES if out is None else out.stride()
-    shape, steps = longest_rows(shape, x.stride(), y.stride(), mask_strides(mask), out_strides)
-    images = image_of(x, steps[0]), image_of(y, steps[1]), image_of(mask, steps[2], True)
-    arguments = kind, option, shape, tasks, *images, image_of(out, steps[3]), slopes, partials
-    as_bytes = (
-        x.dtype is y.dtype is torch.uint8
-        and kind in (ABSOLUTE, SQUARED)
-        and mask is out is None
-        and steps[0][3] == steps[1][3] == 1
-    )
-    launch(_start, 4 * _SEGMENT, x.numel() >= _THREAD_ELEMENTS, *arguments, as_bytes)
+    moves: np.ndarray = _NO_MOVES,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The gradient of `x`, in float32. The arguments are those of `sums`."""
+    out = torch.empty_like(x, dtype=torch.float32) if out is None else out
+    masking = (None, NO_STRIDES) if mask is None else (mask.dtype, mask_strides(mask))
+    described = x.dtype, x.stride(), y.dtype, y.stride(), *masking
+    _, threaded, plan, layouts = _plan(rows, x.shape, *described, out.dtype, out.stride())
+    addresses = x.data_ptr(), y.data_ptr(), 0 if mask is None else mask.data_ptr(), out.data_ptr()
+    launch(_start, 4 * _SEGMENT, threaded, plan, addresses, layouts, numbers, moves, _NO_RESULTS)
+    return out
 
 
-@inline
-def error(kind: int, epsilon: float, difference: Vector) -> Vector:
-    if kind == ABSOLUTE:
-        return simd.absolute(difference)
-    if kind == SQUARED:
-        return difference * difference
-    if kind == SIGNED:
-        return difference
-    return simd.sqrt(difference * difference + epsilon * epsilon)
-
-
-@inline
-def _error_sums(
-    kind: int, epsilon: float, x: Pointer, y: Pointer, mask: Pointer, length: int
-) -> tuple[float, float, float]:
-    """The weighted error, the weight and the peak of `y`."""
-    errors = count = peak = full(0)
-    for j in range(0, length, LANES):
-        simd.prefetch(advance(x, j + _AHEAD))
-        simd.prefetch(advance(y, j + _AHEAD))
-        weight, target = load_within(mask, j, length), load_within(y, j, length)
-        difference = load_within(x, j, length) - target
-        errors += weight * error(kind, epsilon, where(weight > 0, difference, 0))
-        count += weight
-        peak = simd.maximum(peak, where(weight > 0, target, 0))
-    return total(errors), total(count), simd.largest(peak)
-
-
-@inline
-def _add_byte_sums(kind: int, x_address: int, y_address: int, length: int, out: Pointer) -> None:
-    """Errors of two 8-bit rows, which integer instructions sum several times faster."""
-    x, y = simd.pointer(x_address, np.uint8), simd.pointer(y_address, np.uint8)
-    errors = np.int32(0)
-    for j in range(length):
-        difference = np.int32(np.int32(x[j]) - np.int32(y[j]))
-        errors = np.int32(
-            errors + (difference * difference if kind == SQUARED else abs(difference))
-        )
-    out[0], out[1] = out[0] + errors, out[1] + length
-
-
-@inline
-def _step(values: Vector, threshold: float) -> Vector:
-    return where(values >= threshold, 1, where(values < threshold, 0, np.nan))
-
-
-@inline
-def _cell_sums(
-    kind: int, threshold: float, x: Pointer, y: Pointer, mask: Pointer, length: int
-) -> tuple[float, float, float, float, float, float]:
-    """`tp, fp, fn, tn`, and the peaks of `x` and `−x`."""
-    tp = fp = fn = tn = high = low = full(0)
-    for j in range(0, length, LANES):
-        weight = load_within(mask, j, length)
-        predicted = where(weight > 0, load_within(x, j, length), 0)
-        high, low = simd.maximum(high, predicted), simd.minimum(low, predicted)
-        if kind == HARD_CELLS:
-            predicted = _step(predicted, threshold)
-        positive = weight * _step(where(weight > 0, load_within(y, j, length), 0), 0.5)
-        negative = weight - positive
-        tp += predicted * positive
-        fp += predicted * negative
-        fn += (1 - predicted) * positive
-        tn += (1 - predicted) * negative
-    return total(tp), total(fp), total(fn), total(tn), simd.largest(high), simd.largest(0 - low)
-
-
-@subroutine
-def _add_sums(
-    kind: int, option: float, x: Pointer, y: Pointer, mask: Pointer, length: int, out: Pointer
-) -> None:
-    if kind <= CHARBONNIER:
-        # A constant kind takes the choice out of the loop.
-        if kind == ABSOLUTE:
-            errors, count, peak = _error_sums(ABSOLUTE, option, x, y, mask, length)
-        elif kind == SQUARED:
-            errors, count, peak = _error_sums(SQUARED, option, x, y, mask, length)
-        else:
-            errors, count, peak = _error_sums(kind, option, x, y, mask, length)
-        out[0], out[1], out[2] = out[0] + errors, out[1] + count, max(out[2], peak)
-    else:
-        cells = _cell_sums(kind, option, x, y, mask, length)
-        for k in range(_RESULTS):
-            out[k] = out[k] + cells[k] if k < 4 else max(out[k], cells[k])
-
-
-@subroutine
-def _gradients(
-    kind: int,
-    epsilon: float,
-    rows: tuple[Pointer, Pointer, Pointer],
-    length: int,
-    slopes: tuple[float, float],
-    out: Pointer,
-) -> None:
-    """An error's slope times `slopes[0]`; for cells, `slopes[0]` where `y` is true, else `[1]`."""
-    x, y, mask = rows
-    for j in range(0, length, LANES):
-        weight, target = load_within(mask, j, length), load_within(y, j, length)
-        difference = load_within(x, j, length) - target
-        if kind == ABSOLUTE:
-            slope = where(difference > 0, 1, where(difference < 0, -1, difference)) * slopes[0]
-        elif kind == SQUARED:
-            slope = difference * (2 * slopes[0])
-        elif kind == CHARBONNIER:
-            slope = difference / error(kind, epsilon, difference) * slopes[0]
-        elif kind == SIGNED:
-            slope = full(slopes[0])
-        else:
-            slope = where(target >= 0.5, slopes[0], slopes[1])
-        simd.store(out, j, where(weight > 0, weight * slope, 0))
+@functools.lru_cache(maxsize=256)
+def _plan(
+    rows: Rows, shape: torch.Size, *described: Any
+) -> tuple[tuple[int, int, int], bool, np.ndarray, np.ndarray]:
+    """How to walk `x`, `y`, the mask and the gradient, given the type and strides of each."""
+    tasks = -(-shape[1:].numel() // _TASK_ELEMENTS)
+    dtypes: tuple[Any, ...] = described[::2]
+    strides: tuple[Strides, ...]
+    walked, strides = longest_rows(tuple(shape), *described[1::2])
+    side_by_side = strides[0][3] == strides[1][3] == 1
+    as_bytes = rows.of_bytes and side_by_side and dtypes == (torch.uint8, torch.uint8, None, None)
+    plan = np.array([rows.of_bytes if as_bytes else rows.of_floats, tasks, *walked], np.int64)
+    layouts = layouts_of(dtypes, strides, torch.uint8 if as_bytes else torch.float32)
+    return (shape[0], tasks, _RESULTS), shape.numel() >= _THREAD_ELEMENTS, plan, layouts
 
 
 @subroutine
 def _walk(
     workspace: Workspace,
-    kind: int,
-    option: float,
-    shape: tuple[int, int, int, int],
-    tasks: int,
-    x: Image,
-    y: Image,
-    mask: Image,
-    out: Image,
-    slopes: np.ndarray,
+    plan: np.ndarray,
+    addresses: Addresses,
+    layouts: np.ndarray,
+    numbers: np.ndarray,
+    moves: np.ndarray,
     partials: np.ndarray,
-    as_bytes: bool,
 ) -> None:
-    samples, channels, height, width = shape
+    function, tasks, samples, channels, height, width = plan
+    x, y = image_at(addresses, layouts, 0), image_at(addresses, layouts, 1)
+    mask, out = image_at(addresses, layouts, 2), image_at(addresses, layouts, 3)
     x_buffer = own_scratch(workspace)
     y_buffer, mask_buffer = buffer(x_buffer, 1, _SEGMENT), buffer(x_buffer, 2, _SEGMENT)
     out_buffer = buffer(x_buffer, 3, _SEGMENT)
@@ -222,28 +140,26 @@ def _walk(
         if task >= samples * tasks:
             return
         sample, part = divmod(task, tasks)
-        results = simd.pointer(np.int64(partials.ctypes.data) + 8 * _RESULTS * task, np.float64)
+        results = pointer(np.int64(partials.ctypes.data) + 8 * _RESULTS * task, np.float64)
+        own = np.int64(numbers.ctypes.data) + sample % len(numbers) * numbers.strides[0]
+        y_move = moves[sample, 0] * y[BYTES] if len(moves) else 0
+        mask_move = moves[sample, 1] * mask[BYTES] if len(moves) else 0
         for segment in range(segments * part // tasks, segments * (part + 1) // tasks):
             row, column = segment // per_row, segment % per_row * _SEGMENT
             length = min(_SEGMENT, width - column)
             for channel in range(channels):
                 at = sample, channel, row, column
-                if as_bytes:
-                    _add_byte_sums(kind, address_of(x, *at), address_of(y, *at), length, results)
-                    continue
                 if mask[ADDRESS] and (channel == 0 or mask[CHANNEL]):
-                    weights = read_row(mask, address_of(mask, *at), length, mask_buffer)
-                    prefetch_row(
-                        mask, address_of(mask, sample, channel, row, column + length), length
-                    )
+                    weights = read_row(mask, address_of(mask, *at) + mask_move, length, mask_buffer)
+                    following = address_of(mask, sample, channel, row, column + length)
+                    prefetch_row(mask, following + mask_move, length)
                 xs = read_row(x, address_of(x, *at), length, x_buffer)
-                ys = read_row(y, address_of(y, *at), length, y_buffer)
+                ys = read_row(y, address_of(y, *at) + y_move, length, y_buffer)
                 if out[ADDRESS]:
-                    pair = slopes[sample, 0], slopes[sample, 1]
-                    _gradients(kind, option, (xs, ys, weights), length, pair, out_buffer)
+                    call(function, (xs, ys, weights, length, own, out_buffer))
                     write_row(out, address_of(out, *at), length, out_buffer)
                 else:
-                    _add_sums(kind, option, xs, ys, weights, length, results)
+                    call(function, (xs, ys, weights, length, own, results))
 
 
 _walk_on_team = on_team(_walk)

@@ -5,31 +5,62 @@ function that converts its type. So it is compiled once, and never copies more t
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import register_jitable
 from torch import Tensor
 
 from srforge.ops.cpu.compiling import callback, inline
 from srforge.ops.cpu.simd import LANES, Pointer, advance, intrinsic, pointer, prefetch
-from srforge.ops.layout import Strides, mask_strides
+from srforge.ops.layout import NO_STRIDES, Strides, mask_strides
 
 Image = tuple[int, int, int, int, int, int, int]
 ADDRESS, CONVERTER, BYTES, SAMPLE, CHANNEL, ROW, COLUMN = range(7)
-ABSENT: Image = (0, 0, 0, 0, 0, 0, 0)
+Addresses = tuple[int, int, int, int]
+"""Of `x`, `y`, the mask and the gradient; 0 for one that is absent."""
 
 
-def image_of(tensor: Tensor | None, strides: Strides | None = None, is_mask: bool = False) -> Any:
-    if tensor is None:
-        return ABSENT
-    dtype, strides = tensor.dtype, strides or (mask_strides if is_mask else Tensor.stride)(tensor)
-    in_place = dtype is torch.float32 and strides[3] == 1
-    converter = 0 if in_place else _converter(dtype, is_mask).address
-    return tensor.data_ptr(), converter, dtype.itemsize, *strides
+def layouts_of(
+    dtypes: Sequence[torch.dtype | None],
+    strides: Sequence[Strides],
+    in_place: torch.dtype = torch.float32,
+) -> np.ndarray:
+    """All but the addresses of those four images. An array is quicker to hand to a kernel."""
+    layouts = np.zeros((4, 6), np.int64)
+    for index, (dtype, steps) in enumerate(zip(dtypes, strides, strict=True)):
+        if dtype is not None:
+            as_it_is = dtype is in_place and steps[3] == 1
+            converter = 0 if as_it_is else _converter(dtype, is_mask=index == 2)
+            layouts[index] = converter, dtype.itemsize, *steps
+    return layouts
+
+
+def images_of(
+    x: Tensor, y: Tensor, mask: Tensor | None, out: Tensor | None = None
+) -> tuple[Addresses, np.ndarray]:
+    """What a kernel needs for `image_at`."""
+    masking = (None, 0) if mask is None else (mask.dtype, mask.data_ptr())
+    writing = (None, 0, NO_STRIDES) if out is None else (out.dtype, out.data_ptr(), out.stride())
+    layouts = _remembered_layouts(
+        (x.dtype, y.dtype, masking[0], writing[0]),
+        (x.stride(), y.stride(), mask_strides(mask), writing[2]),
+    )
+    return (x.data_ptr(), y.data_ptr(), masking[1], writing[1]), layouts
+
+
+_remembered_layouts = functools.lru_cache(maxsize=256)(layouts_of)
+
+
+@inline
+def image_at(addresses: Addresses, layouts: np.ndarray, index: int) -> Image:
+    converter, size, sample, channel, row, column = layouts[index]
+    return addresses[index], converter, size, sample, channel, row, column
 
 
 @inline
@@ -39,13 +70,16 @@ def address_of(image: Image, sample: int, channel: int, row: int, column: int) -
 
 
 @intrinsic
-def _call(_: Any, function: Any, address: Any, step: Any, length: Any, out: Any) -> Any:
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    """Call the `callback` at an address."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values[1:]])
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
+        given = cgutils.unpack_tuple(builder, values[1])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in given])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), given)
         return context.get_dummy_value()
 
-    return types.none(types.intp, types.intp, types.intp, types.intp, out), generate
+    return types.none(types.intp, arguments), generate
 
 
 @inline
@@ -53,7 +87,7 @@ def read_row(image: Image, address: int, length: int, buffer: Pointer) -> Pointe
     """`length` floats of a row: in place if they lie side by side, else copied to `buffer`."""
     if not image[CONVERTER]:
         return pointer(address, np.float32)
-    _call(image[CONVERTER], address, image[COLUMN], length, buffer)
+    call(image[CONVERTER], (address, image[COLUMN], length, buffer))
     return buffer
 
 
@@ -120,7 +154,7 @@ def _float16(value: Any) -> Any:
 
 
 @functools.cache
-def _converter(dtype: torch.dtype, is_mask: bool) -> Any:
+def _converter(dtype: torch.dtype, is_mask: bool) -> int:
     if dtype in (torch.float16, torch.bfloat16):
         stored, decode = "uint16", _float16 if dtype == torch.float16 else _bfloat16
     elif dtype == torch.bool:

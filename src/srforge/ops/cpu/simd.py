@@ -112,6 +112,54 @@ def sqrt(_: Any, a: Any) -> Any:
     return _vector(a), _emitter(lambda b, v: _call(b, f"llvm.sqrt.v{LANES}f32", _FLOATS, v))
 
 
+@intrinsic
+def rounded(_: Any, a: Any) -> Any:
+    return _vector(a), _emitter(lambda b, v: _call(b, f"llvm.rint.v{LANES}f32", _FLOATS, v))
+
+
+@intrinsic
+def exponent(_: Any, a: Any) -> Any:
+    """`floor(log2(a))` of positive numbers."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        biased = builder.lshr(builder.bitcast(vector, _INDICES), _INDICES(23))
+        return builder.sitofp(builder.sub(biased, _INDICES(127)), _FLOATS)
+
+    return _vector(a), _emitter(emit)
+
+
+@intrinsic
+def power_of_two(_: Any, a: Any) -> Any:
+    """For whole numbers from −126 to 127."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        # In this sum, the lowest bits of the mantissa are the biased exponent.
+        bits = builder.bitcast(builder.fadd(vector, _FLOATS(2.0**23 + 127)), _INDICES)
+        return builder.bitcast(builder.shl(bits, _INDICES(23)), _FLOATS)
+
+    return _vector(a), _emitter(emit)
+
+
+@intrinsic
+def byte_errors(_: Any, x: Any, y: Any, squared: Any) -> Any:
+    """The absolute or squared differences of 32 bytes, with neighbours added."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        stored, shorts, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (8, 16, 32))
+        rows = (builder.load(builder.bitcast(v, stored.as_pointer()), align=1) for v in values[:2])
+        difference = builder.sub(*(builder.zext(row, shorts) for row in rows))
+        sign = builder.or_(builder.ashr(difference, shorts(15)), shorts(1))
+        factor = builder.select(values[2], difference, sign)
+        errors = builder.mul(builder.sext(difference, wide), builder.sext(factor, wide))
+        even, odd = (
+            builder.shuffle_vector(errors, errors, _INDICES(list(range(first, 2 * LANES, 2))))
+            for first in (0, 1)
+        )
+        return builder.sitofp(builder.add(even, odd), _FLOATS)
+
+    return _vector(x, y, types.boolean), generate
+
+
 def _pick(symbol: str) -> Callable[..., Any]:
     return lambda builder, a, b: builder.select(builder.fcmp_ordered(symbol, b, a), b, a)
 

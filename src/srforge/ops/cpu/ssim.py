@@ -17,11 +17,13 @@ from srforge.ops.cpu.filters import Taps, blur, erode
 from srforge.ops.cpu.means import COUNT, PEAK, SUM, gradient_of_sums, means_of
 from srforge.ops.cpu.rows import (
     ADDRESS,
+    Addresses,
     Image,
     address_of,
     buffer,
     fill,
-    image_of,
+    image_at,
+    images_of,
     prefetch_row,
     read_row,
     whole_vectors,
@@ -95,7 +97,7 @@ def _launch(
     size = similarity.window_size
     pitch = (min(x.shape[3], _TILE_WIDTH) + 2 * size) // LANES * LANES + 3 * LANES
     options = (*similarity.constants, float(similarity.structure_only))
-    images = image_of(x), image_of(y), image_of(mask, is_mask=True), image_of(gradient)
+    images = images_of(x, y, mask, gradient)
     scratch = pitch * (_ROWS + (_OUT - _X) * size)
     threaded = x.numel() >= _THREAD_ELEMENTS
     taps, binary = gaussian_taps(size), mask is None or not mask.is_floating_point()
@@ -251,10 +253,8 @@ def _share(length: int, parts: int, part: int, multiple: int) -> tuple[int, int]
 def _walk(
     workspace: Workspace,
     shape: tuple[int, int, int, int],
-    x: Image,
-    y: Image,
-    mask: Image,
-    out: Image,
+    addresses: Addresses,
+    layouts: np.ndarray,
     taps: Taps,
     options: tuple[float, float, float],
     pitch: int,
@@ -264,6 +264,8 @@ def _walk(
     partials: np.ndarray,
 ) -> None:
     samples, channels, height, width = shape
+    x, y = image_at(addresses, layouts, 0), image_at(addresses, layouts, 1)
+    mask, out = image_at(addresses, layouts, 2), image_at(addresses, layouts, 3)
     size, images, rows = len(taps), (x, y, mask), own_scratch(workspace)
     margin, per_plane = size - 1, tiles[0] * tiles[1]
     is_backward = out[ADDRESS] != 0

@@ -13,8 +13,9 @@ def forward(
 ) -> tuple[Reduced, None]:
     sums = x.new_empty((4, x.shape[0]), dtype=torch.float64)
     counts = None if mask is None else sums.new_empty(x.shape[0])
-    extremes = elementwise.sums(cells.kind, float(cells.threshold or 0), x, y, mask, sums, counts)
-    return Reduced(sums, counts, extremes), None
+    numbers = (float(cells.threshold or 0),)
+    partials = elementwise.sums(cells.kind, numbers, x, y, mask, sums, counts)
+    return Reduced(sums, counts, partials[4:]), None
 
 
 def backward(
@@ -29,4 +30,4 @@ def backward(
 ) -> Tensor | None:
     if of_y or cells.threshold is not None:
         return None
-    return elementwise.gradient(cells.kind, 0.0, x, y, mask, None, upstream)
+    return elementwise.gradient(cells.kind, (0.0,), x, y, mask, None, upstream)

@@ -1,14 +1,16 @@
-"""One pass over two images and a mask: sums of errors or of confusion cells, or their gradient."""
+"""One pass over two images and a mask: sums of errors, losses or cells, or their gradient."""
 
 import functools
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from srforge.ops import error_sums
-from srforge.ops.confusion import HARD_CELLS
+from srforge.ops.confusion import HARD_CELLS, SOFT_CELLS
+from srforge.ops.error_sums import CHARBONNIER, Windows
+from srforge.ops.gpu import terms
 from srforge.ops.gpu.launch import ceil_div, launch
 from srforge.ops.gpu.means import (
     Block,
@@ -22,49 +24,61 @@ from srforge.ops.gpu.means import (
 )
 from srforge.ops.layout import NO_STRIDES, Strides, longest_rows, mask_strides
 
-_SIGNED = tl.constexpr(error_sums.SIGNED)
-_ABSOLUTE = tl.constexpr(error_sums.ABSOLUTE)
-_SQUARED = tl.constexpr(error_sums.SQUARED)
-_CHARBONNIER = tl.constexpr(error_sums.CHARBONNIER)
-_HARD_CELLS = tl.constexpr(HARD_CELLS)
+_LAST_ERROR = tl.constexpr(CHARBONNIER)
+_HARD_CELLS, _SOFT_CELLS = tl.constexpr(HARD_CELLS), tl.constexpr(SOFT_CELLS)
 _BLOCK = tl.constexpr(1024)
 _ENOUGH_PROGRAMS = 4096
+_NO_WINDOWS = (None, None), None
 
 
 def sums(
     kind: int,
-    option: float,
+    numbers: tuple[float, ...],
     x: Tensor,
     y: Tensor,
     mask: Tensor | None,
     values: Tensor,
     counts: Tensor | None,
+    windows: Windows | None = None,
+    decibels_below: float | None = None,
 ) -> Tensor:
-    """Write the mean errors or the cells, and the counts. Return the extremes."""
-    samples, is_error = x.shape[0], kind <= error_sums.CHARBONNIER
+    """Write the means or the cells, and the counts. Return the programs' own results.
+
+    Their rows are the sum, the count and one or two extremes; or four cells and two extremes.
+    """
+    samples, rows = x.shape[0], 3 if kind <= CHARBONNIER else 6 if kind <= SOFT_CELLS else 4
     programs, scalars = _plan(x.shape, x.stride(), y.stride(), mask_strides(mask), NO_STRIDES)
-    partials = x.new_empty((3 if is_error else 6, samples * programs), dtype=torch.float64)
-    tensors = x, y, mask, partials, arrival_counters(x, samples), values, counts
-    launch(_sums, samples * programs, tensors, (*scalars, kind, option))
-    return partials[2] if is_error else partials[4:]
+    partials = x.new_empty((rows, samples * programs), dtype=torch.float64)
+    moving, moves = _NO_WINDOWS if windows is None else _moves(windows, y, mask)
+    tensors = x, y, mask, *moving, partials, arrival_counters(x, samples), values, counts
+    launch(_sums, samples * programs, tensors, (*scalars, moves, kind, numbers, decibels_below))
+    return partials
 
 
 def gradient(
     kind: int,
-    option: float,
+    numbers: tuple[float, ...],
     x: Tensor,
     y: Tensor,
     mask: Tensor | None,
     count: Tensor | None,
     upstream: Tensor,
+    windows: Windows | None = None,
+    lift: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """The gradient of `x`, given that of the mean errors or of the cells."""
-    result = torch.empty_like(x, dtype=torch.float32)
-    programs, scalars = _plan(x.shape, x.stride(), y.stride(), mask_strides(mask), result.stride())
+    """The gradient of `x`, given that of the means or of the cells. `lift` is shared out evenly."""
+    out = torch.empty_like(x, dtype=torch.float32) if out is None else out
+    programs, scalars = _plan(x.shape, x.stride(), y.stride(), mask_strides(mask), out.stride())
     strides = upstream.stride(0), upstream.stride(-1)
-    tensors = x, y, mask, result, count, upstream
-    launch(_gradient, x.shape[0] * programs, tensors, (*scalars, kind, option, *strides))
-    return result
+    moving, moves = _NO_WINDOWS if windows is None else _moves(windows, y, mask)
+    tensors = x, y, mask, *moving, out, count, upstream, lift
+    launch(_gradient, x.shape[0] * programs, tensors, (*scalars, moves, kind, numbers, *strides))
+    return out
+
+
+def _moves(windows: Windows, y: Tensor, mask: Tensor | None) -> tuple[Any, Any]:
+    return (windows.shift, windows.offset), (windows.side, *y.stride()[2:], *mask_strides(mask)[2:])
 
 
 @functools.lru_cache(maxsize=256)
@@ -79,16 +93,9 @@ def _plan(shape: tuple[int, ...], *given: Strides) -> tuple[int, tuple[object, .
 
 
 @triton.jit
-def error(kind: tl.constexpr, epsilon: Block, difference: Block) -> Block:
-    if kind == _SIGNED:
-        result = difference
-    elif kind == _ABSOLUTE:
-        result = tl.abs(difference)
-    elif kind == _SQUARED:
-        result = difference * difference
-    else:
-        result = tl.sqrt_rn(difference * difference + epsilon * epsilon)
-    return result
+def _move(shifts: Block, sample: Block, side: Block, down: Block, right: Block) -> Block:
+    shift = tl.load(shifts + sample)
+    return shift // side * down + shift % side * right
 
 
 @triton.jit
@@ -130,6 +137,21 @@ def _read(
 
 
 @triton.jit
+def _difference(xs: Block, ys: Block, offsets: Block, sample: Block) -> Block:
+    difference = xs - ys
+    if offsets is not None:
+        difference -= tl.load(offsets + sample)
+    return difference
+
+
+@triton.jit
+def _excess(largest: Block, values: Block) -> Block:
+    """How far any value has reached beyond [0, 1]."""
+    excess = tl.maximum(values - 1, -values)
+    return tl.where(excess > largest, excess, largest)
+
+
+@triton.jit
 def _step(values: Block, threshold: Block) -> Block:
     """0 or 1, and NaN for NaN."""
     return tl.where(values >= threshold, 1.0, tl.where(values < threshold, 0.0, values))
@@ -140,6 +162,8 @@ def _sums(
     x: Block,
     y: Block,
     mask: Block,
+    shifts: Block,
+    offsets: Block,
     partials: Block,
     counters: Block,
     values: Block,
@@ -151,45 +175,53 @@ def _sums(
     programs: Block,
     rounds: Block,
     flat: tl.constexpr,
+    moves: Block,
     kind: tl.constexpr,
-    option: Block,
+    numbers: Block,
+    decibels_below: Block,
 ) -> None:
     sample = (tl.program_id(0) // programs).to(tl.int64)
     first = (tl.program_id(0) % programs).to(tl.int64) * rounds
+    if shifts is not None:
+        y += _move(shifts, sample, moves[0], moves[1], moves[2])
+        if mask is not None:
+            mask += _move(shifts, sample, moves[0], moves[3], moves[4])
     zeros = tl.zeros([_BLOCK], tl.float32)
-    errors, count, tp, fp, fn, tn, high, low = (
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-    )
+    errors, count, high, low = zeros, zeros, zeros, zeros
+    tp, fp, fn, tn = zeros, zeros, zeros, zeros
     for block in range(rounds):
         index = (first + block) * _BLOCK + tl.arange(0, _BLOCK)
         for channel in range(channels):
             xs, ys, weight = _read(x, y, mask, strides, sample, channel, index, length, width, flat)
-            if kind <= _CHARBONNIER:
-                errors += weight * error(kind, option, xs - ys)
+            if kind <= _LAST_ERROR:
+                difference = _difference(xs, ys, offsets, sample)
+                errors += weight * terms.error(kind, numbers[0], difference)
                 count += weight
                 high = tl.where(ys > high, ys, high)
+            elif kind > _SOFT_CELLS:
+                errors += weight * terms.loss(kind, numbers, xs, ys)
+                count += weight
+                high, low = _excess(high, xs), _excess(low, ys)
             else:
                 high, low = tl.where(xs > high, xs, high), tl.where(xs < low, xs, low)
                 if kind == _HARD_CELLS:
-                    xs = _step(xs, option)
+                    xs = _step(xs, numbers[0])
                 positive = weight * _step(ys, 0.5)
                 tp += xs * positive
                 fp += xs * (weight - positive)
                 fn += (1 - xs) * positive
                 tn += (1 - xs) * (weight - positive)
-    if kind <= _CHARBONNIER:
+    if kind <= _LAST_ERROR or kind > _SOFT_CELLS:
         store_partial(partials, 0, tl.sum(errors))
         store_partial(partials, 1, tl.sum(count.to(tl.float64)))
-        store_partial(partials, 2, tl.max(high))
+        if kind > _SOFT_CELLS:
+            store_partial(partials, 2, -tl.max(high))
+            store_partial(partials, 3, -tl.max(low))
+        else:
+            store_partial(partials, 2, tl.max(high))
         if arrives_last(counters, sample, programs):
-            store_mean(partials, tl.num_programs(0), sample, programs, values, counts)
+            row = tl.num_programs(0)
+            store_mean(partials, row, sample, programs, values, counts, decibels_below)
     else:
         store_partial(partials, 0, tl.sum(tp.to(tl.float64)))
         store_partial(partials, 1, tl.sum(fp.to(tl.float64)))
@@ -212,9 +244,12 @@ def _gradient(
     x: Block,
     y: Block,
     mask: Block,
+    shifts: Block,
+    offsets: Block,
     out: Block,
     counts: Block,
     upstream: Block,
+    lifts: Block,
     strides: Block,
     channels: Block,
     length: Block,
@@ -222,16 +257,23 @@ def _gradient(
     programs: Block,
     rounds: Block,
     flat: tl.constexpr,
+    moves: Block,
     kind: tl.constexpr,
-    option: Block,
+    numbers: Block,
     cell_stride: Block,
     sample_stride: Block,
 ) -> None:
     sample = (tl.program_id(0) // programs).to(tl.int64)
     first = (tl.program_id(0) % programs).to(tl.int64) * rounds
-    if kind <= _CHARBONNIER:
+    if shifts is not None:
+        y += _move(shifts, sample, moves[0], moves[1], moves[2])
+        if mask is not None:
+            mask += _move(shifts, sample, moves[0], moves[3], moves[4])
+    if kind <= _LAST_ERROR or kind > _SOFT_CELLS:
         size = channels.to(tl.int64) * length
         scale = gradient_of_sum(upstream, sample_stride, counts, size, sample)
+        if lifts is not None:
+            lift = gradient_of_sum(lifts, 1, counts, size, sample)
     else:
         cells = upstream + sample * sample_stride
         if_true = (tl.load(cells) - tl.load(cells + 2 * cell_stride)).to(tl.float32)
@@ -240,16 +282,13 @@ def _gradient(
         index = (first + block) * _BLOCK + tl.arange(0, _BLOCK)
         for channel in range(channels):
             xs, ys, weight = _read(x, y, mask, strides, sample, channel, index, length, width, flat)
-            difference = xs - ys
-            if kind == _SIGNED:
-                slope = scale
-            elif kind == _ABSOLUTE:
-                sign = tl.where(difference > 0, 1.0, tl.where(difference < 0, -1.0, difference))
-                slope = scale * sign
-            elif kind == _SQUARED:
-                slope = 2 * scale * difference
-            elif kind == _CHARBONNIER:
-                slope = scale * difference / error(kind, option, difference)
+            if kind <= _LAST_ERROR:
+                difference = _difference(xs, ys, offsets, sample)
+                slope = scale * terms.error_slope(kind, numbers[0], difference)
+                if lifts is not None:
+                    slope += lift
+            elif kind > _SOFT_CELLS:
+                slope = scale * terms.loss_slope(kind, numbers, xs, ys)
             else:
                 slope = tl.where(ys >= 0.5, if_true, if_false)
             at = _offsets(strides[3], sample, tl.cast(channel, tl.int64), index, width, flat)

@@ -5,6 +5,7 @@ fixed order, so one launch gives a repeatable result.
 """
 
 import functools
+import math
 from typing import TypeAlias
 
 import torch
@@ -12,10 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from srforge.ops.error_sums import MOST_DECIBELS
 from srforge.ops.gpu.launch import current_stream
 
 Block: TypeAlias = tl.tensor
 _BLOCK = tl.constexpr(256)
+_DECIBELS_PER_NEPER = tl.constexpr(-10 / math.log(10))
+_MOST_DECIBELS = tl.constexpr(MOST_DECIBELS)
 _USUAL_GROUPS = 4096
 
 
@@ -62,12 +66,22 @@ def add_up(partials: Block, programs: Block) -> Block:
 
 @triton.jit
 def store_mean(
-    partials: Block, row_length: Block, group: Block, programs: Block, means: Block, counts: Block
+    partials: Block,
+    row_length: Block,
+    group: Block,
+    programs: Block,
+    means: Block,
+    counts: Block,
+    decibels_below: Block = None,
 ) -> None:
     """Finish one group of `[(sum, count, ...), groups, programs]`."""
     total = add_up(partials + group * programs, programs)
     count = add_up(partials + row_length + group * programs, programs)
-    tl.store(means + group, (total / tl.where(count > 0, count, 1)).to(tl.float32))
+    mean = total / tl.where(count > 0, count, 1)
+    if decibels_below is not None:
+        mean = tl.log(mean / decibels_below / decibels_below) * _DECIBELS_PER_NEPER
+        mean = tl.where(count > 0, tl.where(mean > _MOST_DECIBELS, _MOST_DECIBELS, mean), 0)
+    tl.store(means + group, mean.to(tl.float32))
     if counts is not None:
         tl.store(counts + group, count)
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from srforge.ops.error_sums import MeanError
-from srforge.ops.gpu.elementwise import error as error_of
+from srforge.ops.gpu import terms
 from srforge.ops.gpu.launch import ceil_div, launch
 from srforge.ops.gpu.means import Block, as_weight, store_mean
 from srforge.ops.layout import mask_strides
@@ -21,9 +21,9 @@ def means(
     side = 2 * border + 1
     programs = ceil_div(channels * height * width, _BLOCK.value)
     partials = x.new_empty((3, samples * side * side, programs), dtype=torch.float32)
-    offset_strides = (0, 0) if offsets is None else offsets.stride()
+    offset_strides = (0, 0) if offsets is None else offsets.expand(-1, side * side).stride()
     strides = x.stride(), y.stride(), mask_strides(mask), offset_strides
-    scalars = (strides, channels, height, width, programs, side, *error)
+    scalars = (strides, channels, height, width, programs, side, error.kind, error.epsilon)
     launch(_shifted_sums, samples * programs, (x, y, mask, offsets, partials), scalars, warps=1)
     errors, differences, counts = x.new_empty((3, samples, side * side), dtype=torch.float32)
     launch(_means, errors.numel(), (partials, errors, differences, counts), (programs,), warps=1)
@@ -83,7 +83,7 @@ def _shifted_sums(
                 weight *= as_weight(tl.load(mask + left * strides[2][3]))
             difference = tl.where(weight > 0, difference, 0)
             result = results + shift * programs
-            tl.store(result, tl.sum(weight * error_of(kind, epsilon, difference)))
+            tl.store(result, tl.sum(weight * terms.error(kind, epsilon, difference)))
             tl.store(result + row_length, tl.sum(weight * difference))
             tl.store(result + 2 * row_length, tl.sum(weight))
         y += strides[1][2]
