@@ -65,10 +65,9 @@ def fields_of_call(
 ) -> Mapping[str, Any] | None:
     """The fields given as an entry or as keywords; None for a call with positional inputs."""
     if not args:
-        entry = keywords.get("entry")
-        if not isinstance(entry, Mapping):
+        if "entry" not in keywords or not isinstance(keywords["entry"], Mapping):
             return keywords
-        args, keywords = (entry,), {k: v for k, v in keywords.items() if k != "entry"}
+        args, keywords = (keywords["entry"],), {k: v for k, v in keywords.items() if k != "entry"}
     if keywords:
         raise BadTypeError(
             f"{owner} takes an entry, or keywords, or positional inputs, but not a mix of them."

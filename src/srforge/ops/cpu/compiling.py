@@ -1,7 +1,9 @@
 """How the CPU kernels and their parts are compiled."""
 
 import functools
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -19,18 +21,27 @@ subroutine = _njit(no_cpython_wrapper=True, **_OPTIONS)
 def kernel(function: Callable[..., Any], any_order: bool = False) -> Any:
     """Compile a function that Python calls. With `any_order`, its sums may be regrouped."""
     options = _OPTIONS | {"nogil": True, "fastmath": {"reassoc"} if any_order else False}
-    return _cached(lambda cache: _njit(function, cache=cache, **options))
+    return _cached(functools.partial(_njit, **options), function)
 
 
 def callback(function: Callable[..., Any], signature: Any) -> int:
     """Compile a function that kernels call by its address, and so need not compile again."""
-    compile_ = functools.partial(numba.cfunc, signature, error_model="numpy")
-    _callbacks.append(_cached(lambda cache: compile_(cache=cache)(function)))
-    return _callbacks[-1].address
+    compiled = _cached(functools.partial(numba.cfunc, signature, error_model="numpy"), function)
+    _callbacks.append(compiled)
+    return compiled.address
 
 
-def _cached(build: Callable[[bool], Any]) -> Any:
+def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    # numba names its cache after the function, and watches only the function's own file.
+    function.__qualname__ += f"_{_digest_of_sources()}"
     try:
-        return build(True)
+        return decorator(cache=True)(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
-        return build(False)
+        return decorator(cache=False)(function)
+
+
+@functools.cache
+def _digest_of_sources() -> str:
+    folder = Path(__file__).parent
+    sources = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])
+    return f"{zlib.crc32(b''.join(path.read_bytes() for path in sources)):08x}"
