@@ -425,6 +425,57 @@ def test_nan_survives_lerc(tmp_path):
     bands = np.array([[[np.nan, 0], [1, 2]]], np.float32)
     gdal_file(tmp_path / "a.tif", bands, compress="lerc")
     assert np.array_equal(read(tmp_path / "a.tif"), bands, equal_nan=True)
+    pages = np.tile(bands, (2, 4, 4))
+    tifffile.imwrite(tmp_path / "b.tif", pages, compression="lerc")
+    assert np.array_equal(read(tmp_path / "b.tif"), pages, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("count", "layout"),
+    [
+        (1, {"blockysize": 16, "nodata": -9}),
+        (3, {"blockysize": 16, "nodata": np.nan}),
+        (3, {"blockysize": 16, "interleave": "band"}),
+        (3, {"tiled": True, "blockxsize": 16, "blockysize": 16, "nodata": -9}),
+    ],
+)
+def test_nan_survives_sparse_lerc(tmp_path, count, layout):
+    bands = noise(count, 37, 21).astype(np.float32)
+    bands[:, 1, 2] = bands[0, 35, 18] = np.nan
+    bands[:, 16:32] = layout.get("nodata", 0)
+    gdal_file(tmp_path / "a.tif", bands, compress="lerc_zstd", sparse_ok=True, **layout)
+    with tifffile.TiffFile(tmp_path / "a.tif") as tiff:
+        assert not all(tiff.pages.first.databytecounts)
+    assert np.array_equal(read(tmp_path / "a.tif"), bands, equal_nan=True)
+
+
+@pytest.mark.parametrize("imagej", [True, False])
+@pytest.mark.parametrize("byteorder", "<>")
+def test_a_stack_that_lists_only_its_first_page(tmp_path, imagej, byteorder):
+    path, bands = tmp_path / "a.tif", noise(5, 16, 18, dtype=np.uint16)
+    tifffile.imwrite(path, bands, imagej=imagej, truncate=True, byteorder=byteorder)
+    assert np.array_equal(read(path), bands)
+    path.write_bytes(path.read_bytes()[:-600])
+    with pytest.raises(BadFileError, match="cut off"):
+        probe(path)
+
+
+def test_a_page_taken_from_an_imagej_stack_is_one_band(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", bands := noise(5, 16, 18), imagej=True)
+    with Image.open(tmp_path / "a.tif") as stack:
+        stack.save(tmp_path / "b.tif", description=stack.tag_v2[270])
+    assert np.array_equal(read(tmp_path / "b.tif"), bands[:1])
+
+
+def test_a_palette_tiff_keeps_its_alpha(tmp_path):
+    image = Image.frombytes("PA", (3, 1), bytes([0, 255, 1, 70, 1, 0]))
+    image.putpalette([0, 0, 0, 128, 5, 0])
+    image.save(path := tmp_path / "a.tif")
+    assert read(path)[:, 0].T.tolist() == [[0, 0, 0, 255], [128, 5, 0, 70], [128, 5, 0, 0]]
+    assert probe(path).alpha
+    assert read(path, "mask").tolist() == [[[False, True, False]]]
+    assert read(path, "labels").tolist() == [[[0, 1, 1]]]
 
 
 @pytest.mark.filterwarnings("ignore")

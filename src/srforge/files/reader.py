@@ -144,7 +144,7 @@ def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
     if kind != "image":
         channels, alpha = 1 if header.photograph else channels, False
     elif header.palette is not None:
-        channels, dtype = header.palette.shape[1], torch.uint8
+        channels, dtype = header.palette.shape[1] + alpha, torch.uint8
         alpha = channels == 4
     photograph = header.photograph and kind == "image"
     band = header.decode_mask is not None
@@ -173,7 +173,11 @@ def _upright(pixels: np.ndarray, header: Header) -> np.ndarray:
 
 def _colours(stored: np.ndarray, header: Header) -> np.ndarray:
     if header.palette is not None:
-        return header.palette.take(stored[..., 0], axis=0)
+        colours = header.palette.take(stored[..., 0], axis=0)
+        if not header.alpha:
+            return colours
+        opaque = 2 ** (header.bits or 8 * stored.itemsize) - 1
+        return np.dstack([colours, np.rint(stored[..., 1] * (255 / opaque)).astype(np.uint8)])
     pixels = stored * np.uint8(255 // (2**header.bits - 1)) if header.bits else stored
     return ~pixels if header.white_is_zero and pixels.dtype.kind == "u" else pixels
 
@@ -181,7 +185,7 @@ def _colours(stored: np.ndarray, header: Header) -> np.ndarray:
 def _mask(stored: np.ndarray, header: Header) -> np.ndarray:
     if header.palette is not None:
         shown = header.palette[:, :3].any(1) & header.palette[:, 3:].all(1)
-        mask = shown.take(stored)
+        mask = np.dstack([shown.take(stored[..., 0]), stored[..., 1:] != 0])
     else:
         mask = stored > stored.max() // 2 if header.lossy else stored != 0
     if (valid := valid_pixels(torch.from_numpy(stored), header.nodata)) is not None:

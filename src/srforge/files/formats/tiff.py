@@ -1,6 +1,5 @@
 """TIFF and GeoTIFF."""
 
-import math
 from itertools import islice, takewhile
 from operator import add
 from typing import Any, BinaryIO
@@ -31,9 +30,8 @@ def read_header(file: BinaryIO) -> Header:
 
     def decode() -> np.ndarray:
         if len(pages) > 1:
-            return np.moveaxis(
-                np.stack([p.asarray() for p in pages]), 0, 0 if rows_are_pages else 2
-            )
+            planes = [_lerc(p, file)[0, 0, ..., 0] if _has_gaps(p) else p.asarray() for p in pages]
+            return np.moveaxis(np.stack(planes), 0, 0 if rows_are_pages else 2)
         pixels = _decode_page(page, file)
         return pixels[0, 0] if len(pixels) == 1 else pixels[:, 0, :, :, 0].transpose(1, 2, 0)
 
@@ -79,12 +77,11 @@ def _decode_page(page: Any, file: BinaryIO) -> np.ndarray:
     """The first page as `[planes, 1, H, W, interleaved samples]`."""
     if not any(page.databytecounts):  # tifffile would take the header for a lone absent strip.
         return np.full(page.shaped, page.nodata, page.dtype)
+    if _has_gaps(page):
+        return _lerc(page, file)
     plain = page.bitspersample == 8 * page.dtype.itemsize and all(page.databytecounts)
     # libtiff unpacks LZW with half the work, which tifffile makes up only on several threads.
-    faster = plain and page.compression == _LZW and page.maxworkers <= 2
-    # tifffile reads LERC's NaN as 0. libtiff keeps them, but refuses absent tiles.
-    with_nan = page.dtype.kind == "f" and (all(page.databytecounts) or math.isnan(page.nodata))
-    if faster or (page.compression == _LERC and with_nan):
+    if plain and page.compression == _LZW and page.maxworkers <= 2:
         import imagecodecs
 
         file.seek(0)
@@ -92,6 +89,31 @@ def _decode_page(page: Any, file: BinaryIO) -> np.ndarray:
     if page.compression in _JPEG and page.photometric == _RGB and page.shaped[0] > 1:
         page.photometric = _GREY  # Or tifffile would ask for RGB from each plane.
     return page.asarray(squeeze=False)
+
+
+def _has_gaps(page: Any) -> bool:
+    """LERC stores NaN as a mask, which tifffile drops."""
+    return page.compression == _LERC and page.dtype.kind == "f"
+
+
+def _lerc(page: Any, file: BinaryIO) -> np.ndarray:
+    """A page with its NaN. libtiff would keep them too, but refuses absent tiles."""
+    import imagecodecs
+
+    pixels = np.full(page.shaped, page.nodata, page.dtype)
+    for index, (start, size) in enumerate(zip(page.dataoffsets, page.databytecounts, strict=True)):
+        if not size:
+            continue
+        file.seek(start)
+        values, valid = imagecodecs.lerc_decode(file.read(size), masks=True)
+        if valid is not None:
+            values[~valid] = np.nan
+            if valid.ndim == 3:  # With a mask for each band, the bands come first.
+                values = np.moveaxis(values, 0, 2)
+        _, (plane, _, top, left, _), (_, rows, columns, _) = page.decode(None, index)
+        place = pixels[plane, 0, top : top + rows, left : left + columns]
+        place[:] = np.atleast_3d(values)[: place.shape[0], : place.shape[1]]
+    return pixels
 
 
 def _pages(tiff: Any, file: BinaryIO) -> list[Any]:
@@ -108,7 +130,31 @@ def _pages(tiff: Any, file: BinaryIO) -> list[Any]:
     file.seek(tiff.pages.next_page_offset)
     if file.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
         raise EOFError("its last pages are missing")
-    return alike
+    return alike if len(tiff.pages) > 1 else [first, *_unlisted_pages(tiff, first)]
+
+
+def _unlisted_pages(tiff: Any, first: Any) -> list[Any]:
+    """The pictures that follow a lone page's own, as in an ImageJ stack of over 4 GB."""
+    import tifffile
+
+    count = 1
+    if first.is_imagej:
+        count = tiff.imagej_metadata.get("images", 1)
+    elif first.is_stk or (first.is_shaped and "truncated" in first.description):
+        count = tiff.series[0].size // first.size
+    start, size = first.dataoffsets[0], first.nbytes
+    # A page that was taken out of a stack keeps its description, but nothing follows it.
+    alone = first.offset > start or start + size == tiff.filehandle.size
+    if count == 1 or not first.is_final or (first.is_imagej and alone):
+        return []
+    if start + count * size > tiff.filehandle.size:
+        raise EOFError("its last pages are missing")
+    return [
+        tifffile.TiffFrame(
+            tiff, i, keyframe=first, dataoffsets=(start + i * size,), databytecounts=(size,)
+        )
+        for i in range(1, count)
+    ]
 
 
 def _masks(tiff: Any) -> list[Any]:
