@@ -211,3 +211,19 @@ def test_coordinates_are_never_dropped_or_misplaced_silently(tmp_path, monkeypat
     for source in sources:
         with pytest.raises(UserError, match="pip install rasterio"):
             predict(bicubic(), source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("photometric", ["minisblack", "miniswhite"], ids=["windows", "whole"])
+@pytest.mark.parametrize("trained_on_zeros", [False, True])
+def test_what_lies_under_a_mask_band_is_no_data(tmp_path, photometric, trained_on_zeros):
+    mask = np.triu(np.full((40, 50), 255, "uint8"))
+    stored = np.where(mask, 100 if photometric == "minisblack" else 155, 222).astype("uint8")
+    source = scene(tmp_path / "a.tif", stored[None], photometric=photometric)
+    with rasterio.open(source, "r+") as file:
+        file.write_mask(mask)
+    scaling = {"image": {"kind": "image", "nodata": trained_on_zeros}}
+    predictor = Predictor(models.Bicubic(2), scaling, tile=16, device="cpu")
+    result = files.read_image(*predict(predictor, source, tmp_path / "b.tif"))
+    seen = np.where(mask | (not trained_on_zeros), 100, 0).astype("uint8")
+    expected = resize(torch.from_numpy(seen)[None], 2)
+    assert torch.equal(result.pixels[result.valid()], expected[result.valid()])

@@ -51,14 +51,16 @@ class Raster:
 
     def valid(self) -> Tensor | None:
         """False at NaN and no-data; None if the file has no NaN, no-data value or mask band."""
-        valid = valid_pixels(self.stored, self.nodata)
-        if self.mask_band is not None:
-            return self.mask_band.expand_as(self.stored) & (True if valid is None else valid)
-        return None if valid is None or (self.nodata is None and valid.all()) else valid
+        valid = valid_pixels(self.stored, self.nodata, self.mask_band)
+        declared = self.nodata is not None or self.mask_band is not None
+        return valid if valid is None or declared or not valid.all() else None
 
 
-def valid_pixels(pixels: Tensor, nodata: float | None) -> Tensor | None:
-    """False at NaN and at `nodata`; None for integers without a no-data value."""
+def valid_pixels(pixels: Tensor, nodata: float | None, band: Tensor | None = None) -> Tensor | None:
+    """False at NaN, at `nodata` and outside a mask `band`; None for integers with neither."""
+    if band is not None:
+        valid = valid_pixels(pixels, nodata)
+        return band.expand_as(pixels) & (True if valid is None else valid)
     if pixels.is_floating_point():
         valid = ~pixels.isnan()
         if nodata is not None and abs(nodata) > _NEAR_FLOAT32_MAX:

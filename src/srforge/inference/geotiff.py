@@ -91,6 +91,12 @@ def read_window(dataset: Any, rows: slice, columns: slice) -> Tensor:
         return torch.from_numpy(dataset.read(window=_window(rows, columns)))
 
 
+def read_mask(dataset: Any, rows: slice, columns: slice) -> Tensor:
+    """Where the mask band of a window `[H, W]` is not zero."""
+    with _naming(Path(dataset.name), "read"):
+        return torch.from_numpy(dataset.read_masks(1, window=_window(rows, columns)) != 0)
+
+
 @contextmanager
 def writing(info: ImageInfo, source: Any, same_bands: bool) -> Iterator[Any]:
     """Yield `write(pixels, rows, columns)` for a GeoTIFF that appears only if the block succeeds.

@@ -101,7 +101,7 @@ class ResultFile:
             top = self._nodata == torch.iinfo(pixels.dtype).max
             values[values == self._nodata] = self._nodata + (-1 if top else 1)
         for frames in self._origins:
-            known = [files.valid_pixels(f.stored(window), f.info.nodata) for f in frames]
+            known = [frame.valid(window, frame.stored(window)) for frame in frames]
             masks = [valid for valid in known if valid is not None]
             if len(masks) < len(frames):
                 continue
@@ -117,7 +117,8 @@ class ResultFile:
 
     def _opacity(self, window: Window, ratio: int) -> Tensor:
         """The input's alpha, enlarged with the two cells around the window that bicubic reads."""
-        pixels, inner = self._like.around(window, 2)
+        outer, inner = self._like.around(window, 2)
+        pixels = self._like.stored(outer)
         alpha = resize(files.to_float(pixels[-1:]), ratio / self._like.ratio).clamp(0, 1)
         at = inner.slices(window.height * ratio, window.width * ratio)
         return files.to_stored(alpha[:, *at], self._dtype)

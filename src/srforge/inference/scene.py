@@ -13,7 +13,7 @@ from srforge import files
 from srforge.data import Entry
 from srforge.dataset.staged import nested
 from srforge.errors import BadFileError
-from srforge.inference.geotiff import open_georeferenced, read_window, reads_alike
+from srforge.inference.geotiff import open_georeferenced, read_mask, read_window, reads_alike
 from srforge.inference.samples import Files
 from srforge.inference.tiling import Window
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
@@ -29,7 +29,9 @@ class Layer:
         self.info = files.probe(path, self.kind, max_pixels=sys.maxsize)
         self.geo = open_georeferenced(self.info, stack)
         windowed = self.geo and self.kind == "image" and reads_alike(self.geo, self.info)
-        self._pixels = None if windowed else files.read_image(path, self.kind).pixels
+        raster = None if windowed else files.read_image(path, self.kind)
+        self._pixels = raster.pixels if raster else None
+        self._valid = raster.valid() if raster else None
         self.channels = files.matched_channels(self.info, how.get("channels") or self.info.channels)
         self.as_trained = how.get("dtype") in (None, str(self.info.dtype).removeprefix("torch."))
         self.max_value = how.get("max_value") if self.as_trained or self._same_range() else None
@@ -55,32 +57,42 @@ class Layer:
 
     def stored(self, window: Window) -> Tensor:
         """The file's own values `[C, H, W]`."""
-        rows, columns = window.slices(window.height * self.ratio, window.width * self.ratio)
         if self._pixels is None:
-            return read_window(self.geo, rows, columns)
-        return self._pixels[:, rows, columns]
+            return read_window(self.geo, *self._slices(window))
+        return self._pixels[:, *self._slices(window)]
 
-    def around(self, window: Window, cells: int) -> tuple[Tensor, Window]:
-        """The stored values of a window with a border, and where the window lies in them."""
+    def valid(self, window: Window, stored: Tensor) -> Tensor | None:
+        """`Raster.valid` for a window and its stored values."""
+        if self._pixels is not None:
+            return None if self._valid is None else self._valid[:, *self._slices(window)]
+        band = read_mask(self.geo, *self._slices(window)) if self.info.mask_band else None
+        return files.valid_pixels(stored, self.info.nodata, band)
+
+    def _slices(self, window: Window) -> tuple[slice, slice]:
+        return window.slices(window.height * self.ratio, window.width * self.ratio)
+
+    def around(self, window: Window, cells: int) -> tuple[Window, Window]:
+        """A window with a border, and where the window lies in that."""
         top, left = max(0, window.top - cells), max(0, window.left - cells)
         bottom = min(self.info.height // self.ratio, window.top + window.height + cells)
         right = min(self.info.width // self.ratio, window.left + window.width + cells)
-        pixels = self.stored(Window(top, left, bottom - top, right - left))
-        return pixels, window._replace(top=window.top - top, left=window.left - left)
+        outer = Window(top, left, bottom - top, right - left)
+        return outer, window._replace(top=window.top - top, left=window.left - left)
 
     def read(self, window: Window) -> Tensor:
         """The values as a dataset gives them."""
         if self.kind == "mask":
             return self.stored(window)
-        pixels, inner = self.around(window, FILL_PIXELS)
-        valid = files.valid_pixels(pixels, self.info.nodata)
+        outer, inner = self.around(window, FILL_PIXELS)
+        pixels = self.stored(outer)
+        valid = self.valid(outer, pixels)
         values = pixels.long() if self.kind == "labels" else files.to_float(pixels, self.max_value)
         if valid is not None and not valid.all():
             values = values.masked_fill(~valid, 0)
             # A model that was trained or validated on zeros there must get them again.
             if self.kind == "image" and not self.how.get("nodata", "kind" in self.how):
                 values = continued(values, valid)
-        values = values[:, *inner.slices(window.height * self.ratio, window.width * self.ratio)]
+        values = values[:, *self._slices(inner)]
         if self.kind == "labels":
             return files.to_labels(values, self.how.get("label_map"))
         self._check_units(values)
