@@ -57,7 +57,7 @@ def test_a_deep_rrdbnet_is_blended_within_a_grey_level():
             nn.init.kaiming_normal_(layer.weight, a=1)
     whole = model(image)
     assert whole.std() > 0.1
-    assert_close(Predictor(model, device="cpu")(image), whole, atol=1 / 255, rtol=0)
+    assert_close(Predictor(model, tile=256, device="cpu")(image), whole, atol=1 / 255, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +92,17 @@ def test_a_model_that_sees_everything_leaves_no_seam():
     assert result.max() - result.min() > 1
     # Neighbouring tiles differ by a quarter, spread over 32 pixels.
     assert max(result.diff(dim=axis).abs().max() for axis in (-1, -2)) < 0.26 / 32
+
+
+def test_by_default_a_model_of_unknown_reach_gets_the_whole_image_or_says_so(caplog):
+    predictor, image = Predictor(TileMean(), device="cpu"), torch.rand(1, 1, 600, 600).cumsum(-1)
+    small = image[..., :400, :]
+    assert_close(predictor(small), small.mean().expand_as(small))
+    Predictor(TileMean(), tile=300)(image)
+    Predictor(models.Bicubic(1), device="cpu")(image)
+    assert not caplog.records
+    assert predictor(image).std() > 1 and predictor(image).shape == image.shape
+    assert caplog.text.count("use --tile 0") == 1
 
 
 def test_self_ensemble_is_the_mean_of_eight_symmetries():

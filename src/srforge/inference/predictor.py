@@ -1,5 +1,6 @@
 """A model with the steps around it, run in tiles."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,12 +27,16 @@ from srforge.models import (
 )
 from srforge.transform.geometry import Grid, crop, flip_rotate, map_pictures, spatial_sizes
 
+log = logging.getLogger(__name__)
+
 Step = Callable[[Entry], Entry]
 Reader = Callable[[Window], Entry]
 
 MAX_EXACT_REACH = 128
 """Models that see further, or do not say, get blended tiles with `BLENDED_MARGIN` pixels."""
 BLENDED_MARGIN = 32
+MAX_WHOLE_PIXELS = 512 * 512
+"""Blending is approximate, so by default it is kept for inputs with more pixels than this."""
 
 # Other networks may call `view`, which fails on this layout.
 _CHANNELS_LAST = (ChangeUNet, Compact, EDSR, FSRCNN, RRDBNet)
@@ -82,6 +87,7 @@ class Predictor:
         self.inputs = list(inputs or self.model.input_fields())
         self.output, self.target = output or self.model.output_fields()[0], target
         self.tile, self.self_ensemble = tile, self_ensemble
+        self._warned = False
 
     def __call__(self, batch: Entry | Tensor) -> Any:
         """The output, a tensor or a dict of bands, on the device that the input was on."""
@@ -124,14 +130,17 @@ class Predictor:
         exact = reach is not None and reach <= MAX_EXACT_REACH
         margin = reach if reach is not None and exact else BLENDED_MARGIN
         tile = self.tile
-        if tile is None:
+        pixels = grid.height * grid.width * grid.finest**2 * frames
+        if tile is None and not exact and pixels <= MAX_WHOLE_PIXELS:
+            tile = 0
+        elif tile is None:
             # Twenty margins keep the extra work near a fifth. Small tiles stay in a CPU's cache.
             fit = min(3, math.ceil(20 * margin / 256)) if self.device.type == "cpu" else 3
             tile = max(128, 256 * (max(1, fit) if exact else 1) // math.isqrt(frames))
         step = self.model.size_multiple // math.gcd(self.model.size_multiple, grid.finest)
 
-        def cells(pixels: int) -> int:
-            return math.ceil(pixels / (grid.finest * step)) * step
+        def cells(length: int) -> int:
+            return math.ceil(length / (grid.finest * step)) * step
 
         # Interpolating the coarsest band reads two of its pixels.
         tile, margin = (
@@ -148,6 +157,14 @@ class Predictor:
 
     def _tiles(self, grid: Grid, read: Reader, frames: int) -> Iterator[tuple[Window, Pictures]]:
         tiling = self.tiling(grid, frames)
+        blended = tiling.fade and max(grid.height, grid.width) > tiling.tile + tiling.margin
+        if blended and self.tile is None and not self._warned:
+            self._warned = True
+            log.warning(
+                "Large images are run in tiles to save memory. This model may look further than "
+                "they overlap, so the result can differ from that of the whole image. For that "
+                "result, use --tile 0 (tile=0 in Python)."
+            )
         return stitched(lambda w: self._results(read(w)), grid.height, grid.width, tiling)
 
     @torch.no_grad()
