@@ -104,6 +104,27 @@ def test_containers_and_wrappers_adapt_their_members():
         assert_close(container(x=x, y=y).total_weighted(), mine(x=x, y=y).total_weighted())
 
 
+@pytest.mark.parametrize(
+    ("make", "squash"),
+    [
+        (lambda: torchmetrics.F1Score("binary"), "Sigmoid"),
+        (lambda: 1 - classification.BinaryJaccardIndex(), "Sigmoid"),
+        (lambda: classification.MultilabelAccuracy(2), "Sigmoid"),
+        (lambda: classification.MulticlassAUROC(2), "Softmax"),
+        (lambda: classification.MulticlassCalibrationError(2), "Softmax"),
+    ],
+)
+def test_the_library_is_not_left_to_guess_which_images_hold_logits(make, squash):
+    logits = torch.tensor([[[0.2, 0.9], [0.7, 0.1]], [[-2.0, 3.0], [0.2, -1.0]]])
+    x, y = logits.sigmoid(), (logits > 0.5).long()
+    if squash == "Softmax":
+        x, y = logits.softmax(1), logits.argmax(1)
+    metric = m.adapt(make())
+    with pytest.raises(ValueError, match=f"transform {squash}"):
+        metric(logits, y)
+    assert_close(metric(x, y)[metric.name].raw[1], make()(x[1:], y[1:]))
+
+
 def test_refusals():
     inner = torchmetrics.MeanSquaredError()
     with pytest.raises(TypeError, match="reduction"):

@@ -79,7 +79,9 @@ class Adapter(Metric):
     def score_settled(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         # Library code calls `view`, which fails on other memory layouts.
         tensors = (tensor.contiguous() for tensor in self.convert(*inputs.values()))
-        return Measurement(self.calculate_score(**dict(zip(inputs, tensors, strict=True))))
+        checks = self.check_values(inputs)
+        raw = self.calculate_score(**dict(zip(inputs, tensors, strict=True)))
+        return Measurement(raw, checks=checks)
 
     def convert(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The inputs in the types that the library should get."""

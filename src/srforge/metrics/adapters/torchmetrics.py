@@ -11,10 +11,18 @@ from torch import Tensor
 
 from srforge.errors import BadValueError
 from srforge.metrics.adapters.adapter import Adapter
+from srforge.metrics.checks import Check, check_range
+from srforge.metrics.classification.probabilities import extremes
 
 _RULES = {f"dim_zero_{rule}": rule for rule in ("sum", "mean", "min", "max")}
 _STATE_IN_USE = threading.RLock()  # One for all, since a lock in the adapter would not pickle.
 _OF_IMAGES = ("torchmetrics.image", "torchmetrics.regression")
+# Its other multiclass metrics only rank the classes, which logits do as well.
+_OF_SOFTMAX = (
+    "MulticlassPrecisionRecallCurve",
+    "MulticlassCalibrationError",
+    "MulticlassHingeLoss",
+)
 # The library declares no direction for the first two, and the wrong one for the third.
 _BEST_MIN = {
     "torchmetrics.classification.specificity": False,
@@ -41,12 +49,23 @@ class TorchMetricAdapter(Adapter):
         self.take(has_reference=_tensors_taken(inner) > 1)
         self._of_images = any(base.__module__.startswith(_OF_IMAGES) for base in type(inner).mro())
         self.labels = () if self._of_images else ("y",)
+        self._squash = next(filter(None, map(_guessed_squash, inner.modules())), None)
         for part in inner.modules():
             if self.recognises(part):  # Processes merge their scores once, outside the metric.
                 part.sync_on_compute = part.dist_sync_on_step = False
                 part.distributed_available_fn = _never
         if self.aggregate == "micro":
             self.reductions = self._state_rules()
+
+    def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
+        if not self._squash or not inputs["x"].is_floating_point():
+            return ()
+        message = (
+            f"{self.name} takes probabilities, but x has values outside [0, 1], and torchmetrics "
+            "would guess for each image whether it holds logits. Pass them through the transform "
+            f"{self._squash} first, or use a built-in metric with from_logits: true."
+        )
+        return check_range(extremes(inputs["x"]), 0, 1, message)
 
     def convert(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if self._of_images:
@@ -115,6 +134,17 @@ class TorchMetricAdapter(Adapter):
                 f"merges states by sum, mean, min, max or concatenation, and {reason}."
             ).at(None, "params.aggregate")
         return rules
+
+
+def _guessed_squash(part: Any) -> str | None:
+    """What the library applies to an image only if it has a value outside [0, 1]."""
+    for base in type(part).mro():
+        if base.__module__.startswith("torchmetrics.classification"):
+            if base.__name__ in _OF_SOFTMAX:
+                return "Softmax"
+            if base.__name__.startswith(("Binary", "Multilabel")):
+                return "Sigmoid"
+    return None
 
 
 def _never() -> bool:
