@@ -50,6 +50,18 @@ def test_the_local_history_has_each_epoch_once(tmp_path):
     ]
 
 
+def test_the_history_is_appended_to_and_mended_after_a_broken_write(tmp_path):
+    tracker, path = LocalTracker(), tmp_path / "metrics.jsonl"
+    tracker.start(tmp_path, [{"epoch": 0}])
+    first = path.stat().st_ino
+    tracker.log_epoch({"epoch": 1})
+    assert path.stat().st_ino == first
+    path.write_bytes(path.read_bytes()[:-4])
+    assert read_history(tmp_path) == [{"epoch": 0}]
+    tracker.log_epoch({"epoch": 2})
+    assert read_history(tmp_path) == [{"epoch": epoch} for epoch in range(3)]
+
+
 def test_nan_is_written_as_null(tmp_path):
     train(tmp_path, None, values=[math.nan])
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.optim import lr_scheduler
+from torch.utils._pytree import tree_leaves
 
 from srforge.errors import BadFileError, BadTypeError
 from srforge.files.weights import read_description, read_weights
@@ -148,6 +149,14 @@ def test_a_signal_leaves_a_run_that_resumes(tmp_path, caplog, number, error):
     trainer = halving_trainer(tmp_path)
     trainer.train(4, STEP, STEP)
     assert trainer.model.w.item() == pytest.approx(0.8125)
+
+
+def test_a_checkpoint_holds_no_more_objects_after_more_epochs(tmp_path):
+    def objects(epochs):
+        halving_trainer(tmp_path).train(epochs, STEP, STEP)
+        return len(tree_leaves(read_checkpoint(tmp_path / "checkpoint_last.pth")))
+
+    assert objects(2) == objects(5)
 
 
 def test_a_finished_run_is_left_alone(tmp_path):

@@ -1,5 +1,6 @@
 """Models and runs that are small enough to work out by hand, or to repeat many times."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -194,6 +195,7 @@ def assert_same_run(folder, expected):
         for kind in ("last", "best"):
             found[f"{kind} model"] = read_weights(run / f"model_{kind}.safetensors")
             found[kind] = state = read_checkpoint(run / f"checkpoint_{kind}.pth")
+            state["history"] = list(map(json.loads, state["history"].splitlines()))
             state["hooks"] = {name: own for name, own in state["hooks"].items() if own}
         return comparable(found)
 

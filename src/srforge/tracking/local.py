@@ -1,6 +1,7 @@
 """The tracker that writes into the run folder."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
@@ -22,7 +23,7 @@ class LocalTracker(Tracker):
 
     def __init__(self, directory: str | Path | None = None) -> None:
         self.directory = None if directory is None else Path(directory)
-        self._lines: list[str] = []
+        self._text = bytearray()
         self._run_folder: Path | None = None
 
     @property
@@ -31,15 +32,22 @@ class LocalTracker(Tracker):
 
     def start(self, run_folder: Path | None, history: Sequence[Record]) -> None:
         self._run_folder = run_folder
-        self._lines = [strict_json(record) + "\n" for record in history]
+        self._text = bytearray().join(map(_line, history))
         # A crash can leave a line for an epoch that no checkpoint holds.
         path = self._folder / HISTORY
-        if (path.read_bytes() if path.exists() else b"") != "".join(self._lines).encode():
+        if (path.read_bytes() if path.exists() else b"") != self._text:
             self._write()
 
     def log_epoch(self, record: Record) -> None:
-        self._lines.append(strict_json(record) + "\n")
-        self._write()
+        path, line, before = self._folder / HISTORY, _line(record), len(self._text)
+        self._text += line
+        if not path.exists() or path.stat().st_size != before:  # New, or a write has failed.
+            self._write()
+            return
+        with path.open("ab") as file:
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
 
     def log_image(self, name: str, image: np.ndarray, epoch: int) -> None:
         from PIL import Image
@@ -51,9 +59,14 @@ class LocalTracker(Tracker):
 
     def _write(self) -> None:
         with replacing(self._folder / HISTORY) as temporary:
-            temporary.write_bytes("".join(self._lines).encode())
+            temporary.write_bytes(self._text)
+
+
+def _line(record: Record) -> bytes:
+    return (strict_json(record) + "\n").encode()
 
 
 def read_history(run_folder: str | Path) -> list[Record]:
     """The epochs of a run. A value that was not finite is None."""
-    return [json.loads(line) for line in (Path(run_folder) / HISTORY).read_bytes().splitlines()]
+    *lines, _unfinished = (Path(run_folder) / HISTORY).read_bytes().split(b"\n")
+    return [json.loads(line) for line in lines]

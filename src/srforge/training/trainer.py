@@ -1,5 +1,6 @@
 """`PyTorchTrainer`: epochs of training and validation, which can be resumed."""
 
+import json
 import logging
 import math
 import time
@@ -73,6 +74,7 @@ class PyTorchTrainer:
         self.hooks = checked_hooks(hooks)
         self.epoch, self.stopped = 0, False
         self.history: list[Record] = []
+        self._history_lines: list[str] = []
         self._network = model.generator if isinstance(model, GANModel) else self.model
         self._average = None if ema is None else MovingAverage(self._network, ema)
         self._schedules = Schedules(lr_scheduler, lr_scheduler_interval)
@@ -202,10 +204,12 @@ class PyTorchTrainer:
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that the next epoch depends on. Every process must call this."""
+        # As text, each record is encoded once, and not walked again by every later checkpoint.
+        self._history_lines += map(json.dumps, self.history[len(self._history_lines) :])
         return {
             "epochs_done": self.epoch,
             "stopped": self.stopped,
-            "history": self.history,
+            "history": "\n".join(self._history_lines),
             "random": World.current().gather(self._streams.state_dict()),
         } | {name: part.state_dict() for name, part in self._parts().items()}
 
@@ -219,7 +223,8 @@ class PyTorchTrainer:
                     "settings that made it, or train in another folder."
                 ) from error
         self.epoch, self.stopped = state["epochs_done"], state["stopped"]
-        self.history = list(state["history"])
+        self._history_lines = state["history"].splitlines()
+        self.history = list(map(json.loads, self._history_lines))
         world, streams = World.current(), state["random"]
         if world.rank < len(streams):
             self._streams.load_state_dict(streams[world.rank])
