@@ -212,8 +212,8 @@ def test_a_replayed_step_skips_what_is_not_finite_and_follows_the_default_schedu
 
 @on_gpu
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.RMSprop])
-def test_an_eager_step_never_waits_for_the_gpu(precision, make):
+@pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.SGD])
+def test_an_eager_fused_step_never_waits_for_the_gpu(precision, make):
     class Forbid(Hook):
         def on_pre_step(self, ctx):
             if ctx.batch_index == 10:
