@@ -88,6 +88,7 @@ def _saved(name: str, tree: dict) -> Path:
 
 def _plan(size: Size) -> tuple[Size, int]:
     """The validation set and the number of steps, which both grow with the training set."""
+    # Swapped sides give it a folder of its own.
     return Size(max(1, size.files // 25), size.width, size.height), max(1, size.files // 5)
 
 

@@ -27,7 +27,7 @@ from benchmarks.timing import hardware, print_table, race
 FEW = [Size(files, 322, 482) for files in (2, 13, 130)]
 MANY = [Size(files, 322, 482) for files in (3, 53, 530)]
 PIXELS = [Size(1, 202, 310), Size(1, 1262, 1906), Size(1, 3990, 6026)]
-QUICK = [Size(1, 58, 74), Size(7, 58, 74)]
+QUICK = [Size(1, 58, 74), Size(27, 58, 74)]
 
 # For each part, its rows: a label, the maker of a case, and the sizes, if the work has any.
 PARTS: dict[str, list[tuple[str, Callable[..., Case], Sequence[Size]]]] = {
