@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
 
@@ -180,3 +181,12 @@ print(child.exitcode)
 def test_a_kernel_first_used_in_a_forked_process_runs_on_several_threads():
     command = [sys.executable, "-c", FORKED_AFTER_TORCH_USED_ITS_THREADS]
     assert subprocess.run(command, capture_output=True, text=True).stdout.strip() == "0"
+
+
+def test_each_variant_and_each_state_of_the_sources_has_its_own_cache(tmp_path, monkeypatch):
+    (script := tmp_path / "variants.py").write_text("def times(n): return lambda value: n * value")
+    times = runpy.run_path(str(script), run_name=__name__)["times"]
+    for factor, digest in (2, "old"), (3, "old"), (3, "new"), (3, "new"):
+        monkeypatch.setattr(compiling, "_digest_of_sources", lambda digest=digest: digest)
+        assert compiling.kernel(times(factor))(7) == 7 * factor
+    assert len(list(tmp_path.rglob("*.nbi"))) == 3

@@ -32,8 +32,11 @@ def callback(function: Callable[..., Any], signature: Any) -> int:
 
 
 def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
-    # numba names its cache after the function, and watches only the function's own file.
-    function.__qualname__ += f"_{_digest_of_sources()}"
+    # numba names a cache after its function. It would miss a change in another file, and may swap
+    # two variants of a closure if two processes save them at once.
+    variant = [cell.cell_contents for cell in function.__closure__ or ()]
+    names = [getattr(value, "__name__", str(value)) for value in variant]
+    function.__qualname__ = "_".join([function.__qualname__, *names, _digest_of_sources()])
     try:
         return decorator(cache=True)(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written.

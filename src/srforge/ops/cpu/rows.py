@@ -176,4 +176,5 @@ def _converter(dtype: torch.dtype, is_mask: bool) -> int:
                 out[j] = decode(source[step * j])
 
     source, floats = types.CPointer(getattr(types, stored)), types.CPointer(types.float32)
+    convert.__qualname__ += f"_{stored}"
     return callback(convert, types.void(source, types.intp, types.intp, floats))
