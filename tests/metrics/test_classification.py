@@ -183,3 +183,13 @@ def test_cross_entropy_refuses_what_it_cannot_read_unless_it_is_masked():
     with pytest.raises(ValueError, match="targets from 0 to 1"):
         value(m.CrossEntropy(), x, x * 3)
     assert value(m.CrossEntropy(), pixel(0, 1), row(0)) == approx(-math.log(1e-12))
+
+
+@pytest.mark.parametrize("base", [m.BinaryCrossEntropy, m.F1Score, m.L1])
+def test_a_subclass_keeps_its_own_check_of_values(base):
+    class Strict(base):
+        def check_values(self, inputs):
+            raise ValueError("checked")
+
+    with pytest.raises(ValueError, match="checked"):
+        Strict()(x=torch.rand(1, 4), y=torch.ones(1, 4))

@@ -50,3 +50,40 @@ def test_a_base_without_a_mask_input_serves_only_without_a_mask():
 def test_a_pooled_base_is_refused():
     with pytest.raises(ValueError, match="Supported: 'macro'"):
         m.CorrectedLoss(m.PSNR(aggregate="micro"))
+
+
+@pytest.mark.parametrize(("base", "perfect"), [(m.L1, 0), (m.MSE, 0), (m.PSNR, 120)])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32])
+def test_brightness_is_forgiven_in_any_number_format(base, perfect, dtype, device):
+    y = torch.randint(200, (2, 1, 16, 50), device=device)
+    metric = m.CorrectedLoss(base(data_range=255) if base is m.PSNR else base())
+    assert value(metric, (y.roll(1, -1) + 20).to(dtype), y.to(dtype)) == perfect
+
+
+def test_a_large_difference_in_brightness_costs_no_digits_of_the_gradient(device):
+    y = torch.rand(1, 1, 64, 64, device=device)
+    x = y + 1000 + 1e-3 * torch.randn_like(y)
+
+    def gradient(x, y):
+        total = m.CorrectedLoss(m.PSNR())(x=x.requires_grad_(), y=y).total_weighted()
+        return torch.autograd.grad(total, x)[0]
+
+    expected = gradient(x.double(), y.double())
+    assert (gradient(x, y) - expected).norm() < 3e-3 * expected.norm()
+
+
+def test_a_subclass_as_base_keeps_its_own_steps():
+    class Clipped(m.L1):
+        def settle(self, inputs):
+            return super().settle(inputs | {"x": inputs["x"].clamp(0, 1)})
+
+    ones = torch.ones(1, 1, 8, 8)
+    assert value(m.CorrectedLoss(Clipped(), do_correction=False), 5 * ones, ones) == 0
+
+
+def test_a_search_without_gradients_copies_no_image():
+    x, y = torch.rand(2, 2, 1, 64, 64)
+    metric, mask = m.CorrectedLoss(m.PSNR()), y > 0.2
+    with torch.profiler.profile(profile_memory=True) as profile:
+        metric(x=x, y=y, y_mask=mask)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < x.numel() // 2

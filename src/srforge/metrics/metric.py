@@ -47,7 +47,7 @@ class Metric(Bindable, Criterion):
     calculate_score: Callable[..., Any] = _not_written
     measure: Callable[..., Measurement] = _not_written
     """A shortcut from settled inputs, still in their own types, to the result."""
-    maths: ClassVar[tuple[str, ...]] = ("pointwise", "calculate_score", "reduce")
+    maths: ClassVar[tuple[str, ...]] = ("pointwise", "calculate_score", "reduce", "check_values")
     """The methods that `measure` stands for. Overriding one of them switches it off."""
     declares_inputs: ClassVar[bool] = False
     """Whether instances call `declare_inputs`, so that the scoring method may take `**inputs`."""

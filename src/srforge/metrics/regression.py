@@ -20,9 +20,7 @@ Run = Callable[[MeanError, Tensor, Tensor, Tensor | None], Reduced]
 """`ops.primitive.run`, or what `CorrectedLoss` puts in its place."""
 
 
-class ElementError(Metric):
-    """An error of `x − y` that has a kernel."""
-
+class _ElementError(Metric):
     best_min = True
     error: MeanError
 
@@ -37,10 +35,10 @@ class ElementError(Metric):
 
     def ranking_error(self) -> MeanError | None:
         """An error whose mean orders images as this metric does, if there is one."""
-        return self.error if self.traits.measure and self.reduction == "mean" else None
+        return self.error if self.reduction == "mean" else None
 
 
-class L1(ElementError):
+class L1(_ElementError):
     """Mean absolute error, `|x − y|`, in the units of the inputs.
 
     >>> L1()(x=torch.zeros(2, 1, 4, 4), y=torch.ones(2, 1, 4, 4))["L1"].raw
@@ -50,13 +48,13 @@ class L1(ElementError):
     error = MeanError(ABSOLUTE)
 
 
-class MSE(ElementError):
+class MSE(_ElementError):
     """Mean squared error, `(x − y)²`."""
 
     error = MeanError(SQUARED)
 
 
-class Charbonnier(ElementError):
+class Charbonnier(_ElementError):
     """`sqrt((x − y)² + epsilon²)`: L1 with a smooth minimum. Equal images score `epsilon`."""
 
     def __init__(self, epsilon: float = 1e-3, **kwargs: Any) -> None:
@@ -95,12 +93,12 @@ class PSNR(FidelityMetric):
             return Measurement(value, count, checks)
         if self.aggregate != "macro":
             return Measurement(in_wanted_form(self, value / data_range**2, count, x), count, checks)
-        errors = self.reduce(error.pointwise(*(blank(t, mask) for t in promote(x, y))), mask)
-        scores, scored = (
-            decibels(errors / data_range**2),
-            mask if self.reduction == "none" else count,
-        )
-        return Measurement(blank(scores, scored), count, checks)
+        if self.reduction == "sum" and self.traits.measure:
+            errors = in_wanted_form(self, value, count, x)
+        else:  # A map is wanted, or a subclass may have its own `reduce`.
+            errors = self.reduce(error.pointwise(*(blank(t, mask) for t in promote(x, y))), mask)
+        scored = mask if self.reduction == "none" else count
+        return Measurement(blank(decibels(errors / data_range**2), scored), count, checks)
 
     def finalize(self, raw: dict[str, Tensor]) -> Tensor:
         return decibels(mean_of_parts(raw))
@@ -108,4 +106,4 @@ class PSNR(FidelityMetric):
     def ranking_error(self) -> MeanError | None:
         """An error whose mean orders images as this metric does, if there is one."""
         plain = self.reduction == "mean" and not self.luma and not self.crop_border
-        return self.error if plain and self.traits.measure else None
+        return self.error if plain else None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from srforge.ops.error_sums import SIGNED, SQUARED, MeanError, Windows
+from srforge.ops.error_sums import SIGNED, MeanError, Windows
 from srforge.ops.masking import sample_sums
 from srforge.ops.primitive import Reduced, as_planes, kernel_for, run, with_gradient
 from srforge.ops.shift_search import crop, window, windows_at
@@ -70,7 +70,6 @@ class _Backward(NamedTuple):
         arguments = task.error, *task.views(x, y, mask), count, upstream, kept, of_y, self.windows
         inner = crop(gradient, task.border)
         self.sums.backward(*arguments, None, inner)
-        if task.correct and task.error.kind != SQUARED:
-            # The correction spreads each pixel's slope over all. Those of squared errors add to 0.
+        if task.correct:  # The correction spreads each pixel's slope over all.
             self.sums.backward(*arguments, sample_sums(gradient).neg_(), inner)
         return gradient

@@ -49,7 +49,7 @@ class ConfusionMetric(Metric):
     """
 
     soft = False
-    maths: ClassVar[tuple[str, ...]] = ("predicted", "actual", "calculate_score")
+    maths: ClassVar[tuple[str, ...]] = ("predicted", "actual", "calculate_score", "check_values")
 
     def __init__(
         self, threshold: float | None = None, from_logits: bool = False, **kwargs: Any

@@ -11,7 +11,7 @@ from srforge.errors import BadTypeError, BadValueError, check_whole
 from srforge.metrics.adapters import adapt
 from srforge.metrics.inputs import check_size, scale_integers
 from srforge.metrics.metric import Metric
-from srforge.metrics.regression import PSNR, ElementError
+from srforge.metrics.regression import L1, MSE, PSNR, Charbonnier
 from srforge.metrics.stages import Measurement, scores_of
 from srforge.metrics.traits import MASK, Inputs
 from srforge.ops import shift_search
@@ -22,6 +22,7 @@ from srforge.ops.primitive import Reduced, run
 from srforge.ops.window_error import WindowError, run_in_windows
 
 _FIELDS = ("x", "y", MASK)
+_SEARCHED = (L1, MSE, Charbonnier, PSNR)  # Not their subclasses, which may change any step.
 
 
 class CorrectedLoss(Metric):
@@ -32,7 +33,6 @@ class CorrectedLoss(Metric):
     `x` first. Around PSNR this is the cPSNR of ESA's PROBA-V challenge. Only the winning shift is
     differentiated.
 
-    >>> from srforge.metrics import L1
     >>> y = torch.arange(64.0).view(1, 1, 8, 8).square()
     >>> CorrectedLoss(L1(), border=1)(x=y.roll(1, -1) + 5, y=y)["CorrectedLoss"].raw
     tensor([0.])
@@ -105,9 +105,9 @@ class CorrectedLoss(Metric):
 
     def _ranking_error(self) -> MeanError | None:
         """The error that kernels can search and score in place of the base, if there is one."""
-        base = self.base_metric
+        base: Any = self.base_metric
         plain = base.preparation is None and base.binding.fields() == {f: f for f in _FIELDS}
-        return base.ranking_error() if plain and isinstance(base, ElementError | PSNR) else None
+        return base.ranking_error() if plain and type(base) in _SEARCHED else None
 
     def _costs(self, x: Any, y: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
         """For each sample and shift, a cost that is lowest for the best, and the valid weight."""

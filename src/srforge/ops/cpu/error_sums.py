@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from srforge.ops.cpu import elementwise, simd
@@ -26,11 +27,10 @@ def forward(
     keep: bool,
     windows: Windows | None = None,
 ) -> tuple[Reduced, Tensor | None]:
-    rows, numbers = _prepared(error)
     if windows is None:
-        partials = elementwise.sums(rows, numbers, x, y, mask)
+        partials = elementwise.sums(*_prepared(error, x.dtype), x, y, mask)
     else:
-        numbers = _numbers(error, len(x), windows)
+        rows, numbers = Rows(_float_sums(error.kind)), _numbers(error, len(x), windows)
         partials = elementwise.sums(rows, numbers, x, y, mask, _moves(windows, y, mask))
     result = means_of(partials, mask is not None, error.peak)
     return result, result.value if error.peak else None
@@ -61,8 +61,10 @@ def backward(
 
 
 @functools.lru_cache(maxsize=64)
-def _prepared(error: MeanError) -> tuple[Rows, np.ndarray]:
-    return _sum_rows(error.kind), _numbers(error, 1, None)
+def _prepared(error: MeanError, dtype: torch.dtype) -> tuple[Rows, np.ndarray]:
+    has_bytes = dtype is torch.uint8 and error.kind in (ABSOLUTE, SQUARED)
+    rows = Rows(_float_sums(error.kind), _byte_sums(error.kind) if has_bytes else 0)
+    return rows, _numbers(error, 1, None)
 
 
 def _numbers(error: MeanError, samples: int, windows: Windows | None) -> np.ndarray:
@@ -90,8 +92,8 @@ def error_of(kind: int, epsilon: float, difference: Vector) -> Vector:
 
 
 @functools.cache
-def _sum_rows(kind: int) -> Rows:
-    def of_floats(
+def _float_sums(kind: int) -> int:
+    def add(
         x: Pointer, y: Pointer, mask: Pointer, length: int, numbers: Pointer, out: Pointer
     ) -> None:
         epsilon, offset = numbers[_EPSILON], numbers[_OFFSET]
@@ -100,7 +102,7 @@ def _sum_rows(kind: int) -> Rows:
             simd.prefetch(advance(x, j + AHEAD))
             simd.prefetch(advance(y, j + AHEAD))
             weight, target = load_within(mask, j, length), load_within(y, j, length)
-            difference = load_within(x, j, length) - target - offset
+            difference = load_within(x, j, length) - offset - target
             errors += weight * error_of(kind, epsilon, where(weight > 0, difference, 0))
             count += weight
             peak = simd.maximum(peak, where(weight > 0, target, 0))
@@ -108,7 +110,12 @@ def _sum_rows(kind: int) -> Rows:
         out[COUNT] += total(count)
         out[PEAK] = max(out[PEAK], simd.largest(peak))
 
-    def of_bytes(
+    return row_function(add, "float64")
+
+
+@functools.cache
+def _byte_sums(kind: int) -> int:
+    def add(
         x: Pointer, y: Pointer, mask: Pointer, length: int, numbers: Pointer, out: Pointer
     ) -> None:
         """Integer instructions sum these several times faster."""
@@ -123,10 +130,7 @@ def _sum_rows(kind: int) -> Rows:
             out[SUM] += difference * difference if kind == SQUARED else abs(difference)
         out[COUNT] += length
 
-    floats = row_function(of_floats, "float64")
-    if kind not in (ABSOLUTE, SQUARED):
-        return Rows(floats)
-    return Rows(floats, row_function(of_bytes, "float64", "uint8"))
+    return row_function(add, "float64", "uint8")
 
 
 @functools.cache
@@ -140,7 +144,7 @@ def _gradient_rows(kind: int) -> Rows:
             simd.prefetch(advance(x, j + AHEAD))
             simd.prefetch(advance(y, j + AHEAD))
             weight = load_within(mask, j, length)
-            difference = load_within(x, j, length) - load_within(y, j, length) - offset
+            difference = load_within(x, j, length) - offset - load_within(y, j, length)
             if kind == ABSOLUTE:
                 slope = where(difference > 0, 1, where(difference < 0, -1, difference))
             elif kind == SQUARED:

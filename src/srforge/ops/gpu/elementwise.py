@@ -138,10 +138,9 @@ def _read(
 
 @triton.jit
 def _difference(xs: Block, ys: Block, offsets: Block, sample: Block) -> Block:
-    difference = xs - ys
     if offsets is not None:
-        difference -= tl.load(offsets + sample)
-    return difference
+        xs -= tl.load(offsets + sample)
+    return xs - ys
 
 
 @triton.jit
