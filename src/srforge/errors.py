@@ -98,7 +98,6 @@ def require(module: str, feature: str, package: str | None = None) -> ModuleType
         library = module.partition(".")[0]
         if error.name not in (module, library):
             raise
-        package = package or library
         raise MissingLibraryError(
-            f"{feature} needs {package}, which is not installed. Run: pip install {package}"
+            f"{feature} needs {library}, which is not installed. Run: pip install {package or library}"
         ) from error

@@ -29,9 +29,8 @@ class Similarity(NamedTuple):
     def kernel(self) -> str:
         return "ssim"
 
-    @property
     def constants(self) -> tuple[float, float]:
-        """`C1` and `C2`."""
+        """`C1` and `C2`. Not a property, which torch 2.10 cannot compile on a named tuple."""
         return (0.01 * self.data_range) ** 2, (0.03 * self.data_range) ** 2
 
     def definition(self, x: Tensor, y: Tensor, mask: Tensor | None) -> Reduced:
@@ -43,7 +42,7 @@ class Similarity(NamedTuple):
         covariance = _blur(x * y, taps) - mean_x * mean_y
         variance_d = _blur((x - y).square(), taps) - (mean_x - mean_y).square()
 
-        c1, c2 = self.constants
+        c1, c2 = self.constants()
         structure = 2 * covariance + c2
         similarity = structure / (structure + variance_d)
         if not self.structure_only:

@@ -122,7 +122,7 @@ class MCC(ConfusionRatio):
     """
 
     def ratio(self, c: Counts) -> Tensor:
-        product = c.predicted_positive * c.actual_positive * (c.tn + c.fp) * (c.tn + c.fn)
+        product = (c.tp + c.fp) * (c.tp + c.fn) * (c.tn + c.fp) * (c.tn + c.fn)
         return (c.tp * c.tn - c.fp * c.fn) * torch.where(product <= 0, torch.inf, product).rsqrt()
 
 

@@ -96,7 +96,7 @@ def _launch(
 ) -> None:
     size = similarity.window_size
     pitch = (min(x.shape[3], _TILE_WIDTH) + 2 * size) // LANES * LANES + 3 * LANES
-    options = (*similarity.constants, float(similarity.structure_only))
+    options = (*similarity.constants(), float(similarity.structure_only))
     images = images_of(x, y, mask, gradient)
     scratch = pitch * (_ROWS + (_OUT - _X) * size)
     threaded = x.numel() >= _THREAD_ELEMENTS

@@ -104,7 +104,7 @@ def forward(
     scalars = (
         (x.stride(), y.stride(), mask_strides(mask)),
         *(channels, height, width, *strips, paired, half_taps(size), planes // groups),
-        *(*similarity.constants, similarity.structure_only),
+        *(*similarity.constants(), similarity.structure_only),
     )
     tensors = x, y, mask, partials, arrival_counters(x, groups), means, counts, maps
     launch(_forward, planes * strips.programs, tensors, scalars, _WARPS)
