@@ -99,5 +99,6 @@ def require(module: str, feature: str, package: str | None = None) -> ModuleType
         if error.name not in (module, library):
             raise
         raise MissingLibraryError(
-            f"{feature} needs {library}, which is not installed. Run: pip install {package or library}"
+            f"{feature} needs {library}, which is not installed. "
+            f"Run: pip install {package or library}"
         ) from error

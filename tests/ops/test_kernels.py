@@ -103,8 +103,8 @@ def test_a_valid_nan_reaches_only_its_own_sample(primitive, poisoned, device):
     images = [image.to(device) for image in make_images((2, 1, 20, 20))]
     images[poisoned][1, 0, 0, 0] = torch.nan
     result, _ = kernel_of(primitive.kernel, device).forward(primitive, *images, None, False)
-    assert result.value[..., 0].isfinite().all()
-    assert result.value[..., 1].isnan().all()
+    assert result.value[0].isfinite().all()
+    assert result.value[1].isnan().all()
 
 
 @pytest.mark.parametrize("error", ERRORS[1:], ids=repr)

@@ -11,6 +11,7 @@ from srforge.metrics.checks import Check, check_range
 from srforge.metrics.inputs import check_size
 from srforge.metrics.masks import across_channels
 from srforge.metrics.metric import Metric
+from srforge.metrics.stages import Measurement
 from srforge.metrics.traits import MASK
 from srforge.ops import color
 from srforge.ops.masking import blank
@@ -44,13 +45,11 @@ class FidelityMetric(Metric):
         check_whole(kind, "crop_border", crop_border, minimum=0)
         self.data_range, self.luma, self.crop_border = data_range, luma, crop_border
 
-    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        inputs = super().settle(inputs)
-        if not self.traits.measure and self.data_range is None:
-            # A subclass's own maths gets floats, whose type no longer tells the range.
-            peak = self._range_of(inputs["y"])
-            inputs = inputs if peak == 1 else inputs | {n: inputs[n] / peak for n in ("x", "y")}
-        return inputs
+    def score_by_stages(self, inputs: dict[str, Any]) -> Measurement:
+        # A subclass's own maths gets floats, whose type no longer tells the range.
+        if self.data_range is None and (peak := self._range_of(inputs["y"])) != 1:
+            inputs = inputs | {name: inputs[name] / peak for name in ("x", "y")}
+        return super().score_by_stages(inputs)
 
     def frame(
         self, x: Tensor, y: Tensor, mask: Tensor | None, smallest: int
@@ -59,27 +58,20 @@ class FidelityMetric(Metric):
         data_range = float(self.data_range or self._range_of(y))
         border = self.crop_border
         if smallest > 1 or border:
-            check_size(self.name, x, smallest + 2 * border)
+            check_size(self._name, x, smallest + 2 * border)
         if border:
             inner = (..., slice(border, -border), slice(border, -border))
             x, y, mask = x[inner], y[inner], None if mask is None else mask[inner]
         if self.luma and x.ndim > 3:
-            if x.ndim > 4 and x.shape[-3] == 3:
-                raise BadValueError(
-                    f"{self.name} cannot tell colours from frames in shape {list(x.shape)}. For "
-                    "luma, fold the frames into the batch: [B · T, 3, H, W]."
-                ).at(self, "params.luma")
-            rounded = self.luma == "matlab"
-            try:
-                x, y = (color.luma(image, data_range, rounded, axis=1) for image in (x, y))
-            except BadValueError as error:
-                raise BadValueError(f"{self.name}: {error}").at(self, "params.luma") from None
+            x, y = self._luma(x, data_range), self._luma(y, data_range)
             mask = None if mask is None else across_channels(mask)
         return x, y, mask, data_range
 
     def check_peak(self, peaks: Tensor | tuple[float, ...], data_range: float) -> tuple[Check, ...]:
         """Refuse a target that is plainly not on the scale which was assumed for it."""
         if self.data_range is not None or data_range != 1:
+            return ()
+        if type(peaks) is tuple and max(peaks) <= LARGEST_UNIT_VALUE:
             return ()
         message = (
             f"{self._name} assumes float images in [0, 1], but the target has values above 10. "
@@ -89,6 +81,17 @@ class FidelityMetric(Metric):
 
     def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
         return self.check_peak(blank(inputs["y"].detach(), inputs.get(MASK)).amax(), 1)
+
+    def _luma(self, image: Tensor, data_range: float) -> Tensor:
+        if image.ndim > 4 and image.shape[-3] == 3:
+            raise BadValueError(
+                f"{self.name} cannot tell colours from frames in shape {list(image.shape)}. For "
+                "luma, fold the frames into the batch: [B · T, 3, H, W]."
+            ).at(self, "params.luma")
+        try:
+            return color.luma(image, data_range, self.luma == "matlab", axis=1)
+        except BadValueError as error:
+            raise BadValueError(f"{self.name}: {error}").at(self, "params.luma") from None
 
     def _range_of(self, y: Tensor) -> float:
         if y.is_floating_point():

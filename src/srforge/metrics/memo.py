@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
-Memo = dict[Hashable, Any]
+Memo = dict[Hashable, Any] | None
+"""None for a metric that is called on its own."""
 T = TypeVar("T")
 
 
@@ -17,6 +18,8 @@ class SharedFields(dict[str, Any]):
 
 def once(memo: Memo, task: Hashable, inputs: Mapping[str, Any], work: Callable[[], T]) -> T:
     """The result of `work`, reused if `task` was already done on these very inputs."""
+    if memo is None:
+        return work()
     wants_graph = torch.is_grad_enabled()
     done = memo.setdefault(task, [])
     for earlier, has_graph, result in done:

@@ -56,6 +56,8 @@ class Metric(Bindable, Criterion):
     """What `pointwise` sees under a zero mask: harmless to a logarithm or a quotient."""
     scales_integers: bool = False
     """Whether integer images are divided by their type's maximum before they are scored."""
+    columns: tuple[str, ...] = ()
+    """The names of parts that `measure` returns as one tensor: see `MetricEntry`."""
     preparation: Any = None
     """What a protocol does to the inputs first. It returns them, and checks on their values."""
 
@@ -162,20 +164,10 @@ class Metric(Bindable, Criterion):
 
     def forward(self, *args: Any, **keywords: Any) -> MetricScores:
         """Score an entry, fields given as keywords, or all inputs given in order."""
-        fields = fields_of_call(self._name, args, keywords)
-        names = self.binding.parameters.names
-        if args and len(names) == 1 and type(fields) is dict:  # It may be one band dict.
-            fields = fields if self.binding.fields()[names[0]] in fields else None
-        if fields is not None:
-            inputs = self.binding.read(fields, self)
-        elif len(args) == len(names):
-            inputs = dict(zip(names, args, strict=True))
+        if args or "entry" in keywords:
+            inputs, memo = self._read(args, keywords)
         else:
-            raise BadTypeError(
-                f"{self._name} takes {len(names)} positional inputs ({', '.join(names)}), but got "
-                f"{len(args)}. Pass None for an optional one, or use keywords or an Entry."
-            )
-        memo = fields.memo if type(fields) is SharedFields else {}
+            inputs, memo = self.binding.read(keywords, self), None
         scores = MetricScores()
         if self._weight == 0 and torch.is_grad_enabled():
             with torch.no_grad():
@@ -186,12 +178,16 @@ class Metric(Bindable, Criterion):
 
     def score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         """The result for one band, or for all bands at once. Wrappers call this on their base."""
-        score = self._score if self.preparation is None else self._prepare_and_score
         if torch._C._is_any_autocast_enabled():
             device = next(named_tensors(inputs))[1].device.type
-            with torch.autocast(device, enabled=False):
-                return score(inputs, memo)
-        return score(inputs, memo)
+            if torch.is_autocast_enabled(device):
+                with torch.autocast(device, enabled=False):
+                    return self.score(inputs, memo)
+        if self.preparation is not None:
+            return self._prepare_and_score(inputs, memo)
+        if inputs.get(MASK) is None and not self.inputs.whole:
+            return self.score_settled(self.settle(inputs), memo)
+        return self._score(inputs, memo)
 
     def score_settled(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         """The result for settled tensors. `memo` is shared by the members of a combiner."""
@@ -203,16 +199,27 @@ class Metric(Bindable, Criterion):
         """The result of `pointwise` or `calculate_score` for settled tensors."""
         return run_stages(self, self._prepared(inputs))
 
+    def _read(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[dict[str, Any], Memo]:
+        fields = fields_of_call(self._name, args, keywords)
+        if type(fields) is SharedFields:
+            return self.binding.read(fields, self), fields.memo
+        names = self.binding.parameters.names
+        if args and len(names) == 1 and type(fields) is dict:  # It may be one band dict.
+            fields = fields if self.binding.fields()[names[0]] in fields else None
+        if fields is not None:
+            return self.binding.read(fields, self), None
+        if len(args) != len(names):
+            raise BadTypeError(
+                f"{self._name} takes {len(names)} positional inputs ({', '.join(names)}), but got "
+                f"{len(args)}. Pass None for an optional one, or use keywords or an Entry."
+            )
+        return dict(zip(names, args, strict=True)), None
+
     def _entry(self, inputs: dict[str, Any], memo: Memo) -> MetricEntry:
         banded = band_dicts(inputs)
         by_band = bool(banded) and not self.inputs.whole
-        raw: Any
-        support: Any
         if by_band:
-            results = {b: self.score(i, memo) for b, i in self._split(inputs, banded).items()}
-            raw = {band: result.raw for band, result in results.items()}
-            support = {band: result.support for band, result in results.items()}
-            checks = tuple(check for result in results.values() for check in result.checks)
+            raw, support, checks = self._score_bands(self._split(inputs, banded), memo)
         else:
             raw, support, checks = self.score(inputs, memo)
         if self.aggregate == "macro":
@@ -220,9 +227,26 @@ class Metric(Bindable, Criterion):
         rules = self.reductions
         if rules is None and not self.traits.calculate_score:
             rules = POOLED_RULES
-        options = (self.best_min, self._weight, self.finalize, rules, self.aggregate, by_band)
-        size = batch_size_of(inputs)
-        return MetricEntry(raw, *options, support=support, size=size, checks=checks)
+        size = None if self.columns else batch_size_of(inputs)
+        return MetricEntry(
+            raw,
+            self.best_min,
+            self._weight,
+            self.finalize,
+            rules,
+            self.aggregate,
+            by_band,
+            support=support,
+            size=size,
+            checks=checks,
+            columns=self.columns,
+        )
+
+    def _score_bands(self, split: dict[str, dict[str, Any]], memo: Memo) -> tuple[Any, Any, Any]:
+        results = {band: self.score(inputs, memo) for band, inputs in split.items()}
+        raw = {band: result.raw for band, result in results.items()}
+        support = {band: result.support for band, result in results.items()}
+        return raw, support, tuple(check for result in results.values() for check in result.checks)
 
     def _prepare_and_score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         prepared, checks = once(memo, self.preparation, inputs, lambda: self.preparation(inputs))
@@ -235,8 +259,7 @@ class Metric(Bindable, Criterion):
                 inputs = self.gather_bands(join_bands(self._split(inputs, banded), banded))
             if banded := band_dicts(inputs):
                 return self._score_whole(inputs, banded)
-        result = self.score_settled(self.settle(inputs), memo)
-        mask = inputs.get(MASK)
+        result, mask = self.score_settled(self.settle(inputs), memo), inputs.get(MASK)
         if mask is None or not mask.is_floating_point():
             return result
         checks = once(memo, "mask range", {MASK: mask}, lambda: check_weights(mask, self._name))

@@ -44,12 +44,22 @@ class MetricEntry:
     `raw` is `[B]` or a scalar under `macro`; under `micro` and `custom` it holds the parts that
     `reductions` collapses and `finalize` finishes. With `bands`, it is a dict of those by band.
     `support` (by band too) is 0 for each sample that had nothing valid to score; so is its `raw`.
+    Parts with one rule may come as the `columns` of one tensor, which is quicker to accumulate.
 
     >>> MetricEntry(torch.tensor([30.0, 32.0]), best_min=False, weight=0.5).weighted_batch()
     tensor([-15., -16.])
     """
 
-    __slots__ = ("_checks", "_tallies", "aggregate", "bands", "best_min", "finalize", "weight")
+    __slots__ = (
+        "_checks",
+        "_columns",
+        "_tallies",
+        "aggregate",
+        "bands",
+        "best_min",
+        "finalize",
+        "weight",
+    )
 
     def __init__(
         self,
@@ -64,25 +74,24 @@ class MetricEntry:
         support: Any = None,
         size: int | None = None,
         checks: Sequence[Check] = (),
+        columns: tuple[str, ...] = (),
     ) -> None:
         self.best_min, self.weight, self.finalize = best_min, weight, finalize
-        self.aggregate, self._checks = aggregate, list(checks)
+        self.aggregate, self._checks = aggregate, checks
+        self._columns = columns
         self.bands = bands or (aggregate == "macro" and isinstance(raw, dict))
         rules = "mean" if aggregate == "macro" else _checked_rules(reductions, aggregate)
-        self._tallies: dict[Any, Tally]
+        self._tallies: dict[Any, Tally] = {}
         if self.bands:
-            support = support or {}
-            self._tallies = {
-                band: Tally(_chunk(part, support.get(band), size), rules)
-                for band, part in raw.items()
-            }
+            for band, part in raw.items():
+                self._tallies[band] = Tally(_chunk(part, (support or {}).get(band), size), rules)
         else:
-            self._tallies = {None: Tally(_chunk(raw, support, size), rules)}
+            self._tallies[None] = Tally(_chunk(raw, support, size), rules)
 
     @property
     def raw(self) -> Any:
         """What the metric returned: a tensor, a dict of parts, or a dict of either by band."""
-        return self._by_band(lambda tally: tally.samples().raw)
+        return self._by_band(lambda tally: self._named(tally.samples().raw))
 
     @property
     def reductions(self) -> Rules:
@@ -178,13 +187,15 @@ class MetricEntry:
         """The collapsed parts of an unbanded micro or custom entry that are single numbers."""
         if self.bands or self.aggregate == "macro":
             return {}
-        return {k: v for k, v in self._first().totals().parts.items() if k and v.ndim == 0}
+        parts = self._first().totals().parts
+        parts = self._named(*parts.values()) if self._columns else parts
+        return {name: value for name, value in parts.items() if name and value.ndim == 0}
 
     def enforce_checks(self) -> None:
         """Raise if a value that was scored on a GPU turned out to be out of range."""
         if self._checks and host_can_read():
             enforce(self._checks)
-            self._checks = []
+            self._checks = ()
 
     def extend(self, other: "MetricEntry", name: str = "The metric") -> None:
         """Append the samples of another entry of the same metric."""
@@ -203,7 +214,7 @@ class MetricEntry:
             )
         for band, tally in self._tallies.items():
             tally.append(other._tallies[band].samples())
-        self._checks += other._checks
+        self._checks = [*self._checks, *other._checks]
         if len(self._checks) > FOLD_EVERY:
             self._checks = condense(self._checks)
 
@@ -227,7 +238,7 @@ class MetricEntry:
         moved = self.mapped(lambda tensor: tensor.detach().cpu())
         rules = self.reductions
         return {
-            "raw": moved.raw,
+            "raw": moved._by_band(lambda tally: tally.samples().raw),
             "best_min": self.best_min,
             "weight": self.weight,
             "reductions": rules if isinstance(rules, str) else dict(rules),
@@ -235,6 +246,7 @@ class MetricEntry:
             "bands": self.bands,
             "support": moved._by_band(lambda tally: tally.samples().support),
             "size": self.size,
+            "columns": self._columns,
         }
 
     def __repr__(self) -> str:
@@ -243,7 +255,8 @@ class MetricEntry:
     def _with(self, chunks: Iterable[Chunk], checks: Sequence[Check]) -> "MetricEntry":
         entry = MetricEntry.__new__(MetricEntry)
         entry.best_min, entry.weight, entry.finalize = self.best_min, self.weight, self.finalize
-        entry.aggregate, entry.bands, entry._checks = self.aggregate, self.bands, list(checks)
+        entry.aggregate, entry.bands, entry._checks = self.aggregate, self.bands, checks
+        entry._columns = self._columns
         rules = self.reductions
         entry._tallies = {b: Tally(c, rules) for b, c in zip(self._tallies, chunks, strict=True)}
         return entry
@@ -255,6 +268,9 @@ class MetricEntry:
         if self.bands:
             return {band: read(tally) for band, tally in self._tallies.items()}
         return read(self._tallies[None])
+
+    def _named(self, raw: Any) -> Any:
+        return dict(zip(self._columns, raw.unbind(-1), strict=True)) if self._columns else raw
 
     def _factor(self) -> float:
         return 1 if self.aggregate == "custom" else self.sign * self.weight
@@ -273,19 +289,21 @@ class MetricEntry:
         if tallies[0].keeps_samples() and scored == 0:
             return parts[0].new_zeros((), dtype=working_dtype(parts[0])), scored
         finalize = mean_of_parts if self.finalize is None else self.finalize
-        value = _as_tensor(finalize(collapsed))
+        value = _as_tensor(finalize(self._named(collapsed)))
         if value.numel() != 1:
             raise BadValueError(
                 f"finalize must return one number, but returned shape {list(value.shape)}. "
                 "Declare reductions to collapse the samples, or reduce them in finalize."
             )
-        value = value.reshape(())
+        value = value.reshape(()) if value.ndim else value
         if self.aggregate == "micro" and any(part.dtype == torch.float32 for part in parts):
             value = value.float()
         return value.masked_fill(scored == 0, 0) if isinstance(scored, Tensor) else value, scored
 
 
 def _checked_rules(reductions: Rules | None, aggregate: str) -> Rules:
+    if reductions == "sum" and aggregate == "micro":
+        return reductions
     one_of("MetricEntry", "aggregate", aggregate, ("macro", "micro", "custom"))
     if reductions is None:
         return POOLED_RULES if aggregate == "micro" else "cat"
@@ -296,8 +314,11 @@ def _checked_rules(reductions: Rules | None, aggregate: str) -> Rules:
 
 def _chunk(raw: Any, support: Tensor | None, size: int | None) -> Chunk:
     if size is None:
-        raw = raw if isinstance(raw, (Tensor, dict)) else torch.as_tensor(raw)
-        shape = (next(iter(raw.values())) if isinstance(raw, dict) else raw).shape
+        if isinstance(raw, dict):
+            shape = next(iter(raw.values())).shape
+        else:
+            raw = raw if type(raw) is Tensor else _as_tensor(raw)
+            shape = raw.shape
         size = shape[0] if shape else 1
     return Chunk(raw, support, size)
 

@@ -203,7 +203,10 @@ class MetricScores:
                     f"{name} holds {len(term)} samples and another metric {size}, so there is no "
                     "total per sample. Read as_summary_dict()['total'] instead."
                 )
-            total = term * factor if total is None else total.add(term, alpha=factor)
+            if total is not None:
+                total = total.add(term, alpha=factor)
+            else:  # A product with a Python number takes several times as long as a copy.
+                total = term.clone() if factor == 1 and term.is_floating_point() else term * factor
         if total is None:
             return self._zeros(size)
         return total if total.shape == (size,) else total.expand(size)

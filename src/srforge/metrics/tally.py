@@ -63,7 +63,7 @@ class Tally:
         self.rules, self.size = rules, chunk.size
         self._recent = [chunk]
         self._folded: list[Chunk] = []
-        self._totals: list[Totals] = []
+        self._totals: Sequence[Totals] = ()
 
     def append(self, chunk: Chunk) -> None:
         if len(self._recent) == FOLD_EVERY:

@@ -15,7 +15,7 @@ HARD_CELLS, SOFT_CELLS = CHARBONNIER + 1, CHARBONNIER + 2
 
 
 class Cells(NamedTuple):
-    """Per sample, the masked sums `tp, fp, fn, tn`, as `[4, B]` in float64.
+    """Per sample, the masked sums `tp, fp, fn, tn`, as `[B, 4]` in float64.
 
     The prediction is `x ≥ threshold`, or `x` itself if `threshold` is None; the truth is
     `y ≥ 0.5`. A valid NaN makes every cell NaN. The extremes are those of `x`.
@@ -44,4 +44,4 @@ def count_cells(predicted: Tensor, actual: Tensor, unknown: Tensor, mask: Tensor
     dtype = exact_dtype(predicted)
     predicted, actual = predicted.to(dtype), actual.to(dtype).masked_fill(unknown, torch.nan)
     cells = [p * a for p in (predicted, 1 - predicted) for a in (actual, 1 - actual)]
-    return torch.stack([sample_sums(weigh(cell, mask)) for cell in cells])
+    return torch.stack([sample_sums(weigh(cell, mask)) for cell in cells], 1)

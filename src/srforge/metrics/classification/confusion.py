@@ -1,6 +1,7 @@
 """`ConfusionMetric`: the base of every score made from true and false positives and negatives."""
 
 import math
+from functools import partial
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
@@ -84,7 +85,7 @@ class ConfusionMetric(Metric):
     def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Any:
         unknown = blank(x.isnan() | y.isnan(), y_mask, False)
         cells = count_cells(self.predicted(x), self.actual(y), unknown, y_mask)
-        return self._typed(self.from_counts(Counts(*cells)), x, y)
+        return self._typed(self.from_counts(Counts(*cells.unbind(1))), x, y)
 
     def check_values(self, inputs: dict[str, Any]) -> Any:
         if not self._takes_probabilities or type(self).predicted is not ConfusionMetric.predicted:
@@ -93,35 +94,35 @@ class ConfusionMetric(Metric):
 
     def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None, memo: Memo) -> Measurement:
         cells = Cells(None if self.soft else self._cut())
-        squash = self.soft and self.from_logits
+        if memo is None:
+            raw, support, peaks = self._count(cells, x, y, y_mask)
+        else:
+            task, given = (cells, self.soft and self.from_logits), {"x": x, "y": y, MASK: y_mask}
+            raw, support, peaks = once(memo, task, given, partial(self._count, cells, x, y, y_mask))
+        checks = check_probabilities(peaks, self._name) if self._takes_probabilities else ()
+        if not self.columns:
+            raw = self._typed(self.from_counts(Counts(*raw.unbind(1))), x, y)
+            raw = blank(raw, support) if isinstance(raw, Tensor) else raw
+        return Measurement(raw, support, checks)
 
-        def count() -> tuple[Reduced, Counts]:
-            given = blank(x.to(working_dtype(x, y)), y_mask).sigmoid() if squash else x
-            result = run(cells, given, y, y_mask)
-            return result, Counts(*result.value.unbind())
-
-        counted, counts = once(memo, (cells, squash), {"x": x, "y": y, MASK: y_mask}, count)
-        checks = (
-            check_probabilities(counted.extremes, self.name) if self._takes_probabilities else ()
-        )
-        raw = self._typed(self.from_counts(counts), x, y)
-        if isinstance(raw, Tensor):
-            raw = blank(raw, counted.count)
-        return Measurement(raw, counted.count, checks)
-
-    def score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
+    def _score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         x, mask = inputs.get("x"), inputs.get(MASK)
         if isinstance(x, Tensor) and isinstance(mask, Tensor) and mask.ndim != x.ndim:
             # Members recognise each other's cells by their inputs, so they must share one view.
             given = {"x": x, MASK: mask}
             fitted = once(memo, "mask axes", given, lambda: fit_mask(mask, x.shape, self.name))
             inputs = inputs | {MASK: fitted}
-        return super().score(inputs, memo)
+        return super()._score(inputs, memo)
 
     def score_settled(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         if self.traits.measure:
             return self.measure(**inputs, memo=memo)
         return self.score_by_stages(inputs)
+
+    def _count(self, cells: Cells, x: Tensor, y: Tensor, mask: Tensor | None) -> Reduced:
+        if self.soft and self.from_logits:
+            x = blank(x.to(working_dtype(x, y)), mask).sigmoid()
+        return run(cells, x, y, mask)
 
     def _cut(self) -> float:
         """The threshold on the scale of `x`, which spares hard metrics the sigmoid."""

@@ -13,6 +13,8 @@ def extremes(values: Tensor) -> Tensor:
 
 def check_probabilities(values: Tensor | tuple[float, ...], owner: str) -> tuple[Check, ...]:
     """Refuse predictions whose extremes lie outside [0, 1]."""
+    if type(values) is tuple and min(values) >= 0 and max(values) <= 1:
+        return ()
     message = (
         f"{owner} takes probabilities, but x has values outside [0, 1]. If they are logits, set "
         "from_logits: true."

@@ -44,6 +44,8 @@ class ConfusionRatio(ConfusionMetric):
             check_not_negative(kind, "smooth", smooth)
         self.soft = self.differentiable = soft
         self.smooth = float(soft if smooth is None else smooth)
+        if self.aggregate == "micro" and self.traits.measure and self.reductions == "sum":
+            self.columns = Counts._fields
 
     def ratio(self, c: Counts) -> Tensor:
         """The score of these cells, element by element."""

@@ -19,20 +19,17 @@ _WINDOW = 11
 _FAR = 16
 
 
-class _Structural(FidelityMetric):
-    def _similarity(
-        self, similarity: Similarity, x: Tensor, y: Tensor, mask: Tensor | None
-    ) -> Reduced:
-        result = run(similarity, x, y, mask)
-        peaks = result.extremes
-        # Kernels take an offset out of each tile, but not a step that dwarfs the range.
-        if self.data_range and isinstance(peaks, tuple) and max(peaks) > _FAR * self.data_range:
-            value, count, _ = run(similarity, x.double(), y.double(), mask)
-            return Reduced(value.float(), count, peaks)
-        return result
+def _at_any_level(similarity: Similarity, x: Tensor, y: Tensor, mask: Tensor | None) -> Reduced:
+    """Kernels take an offset out of each tile, but not a step that dwarfs the range."""
+    result = run(similarity, x, y, mask)
+    peaks = result.extremes
+    if isinstance(peaks, tuple) and max(peaks) > _FAR * similarity.data_range:
+        value, count, _ = run(similarity, x.double(), y.double(), mask)
+        return Reduced(value.float(), count, peaks)
+    return result
 
 
-class SSIM(_Structural):
+class SSIM(FidelityMetric):
     """Structural similarity (Wang et al. 2004), from −1 to 1.
 
     Per channel, `(2μxμy + C1)(2σxy + C2) / ((μx² + μy² + C1)(σx² + σy² + C2))` in a Gaussian
@@ -64,12 +61,13 @@ class SSIM(_Structural):
         return scores_of(self.measure(x, y, y_mask))
 
     def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
-        x, y, mask, data_range = self.frame(x, y, y_mask, smallest=self.window_size)
-        value, count, peaks = self._similarity(Similarity(self.window_size, data_range), x, y, mask)
+        x, y, mask, data_range = self.frame(x, y, y_mask, self.window_size)
+        score = _at_any_level if self.data_range else run  # Without it, the peak is checked.
+        value, count, peaks = score(Similarity(self.window_size, data_range), x, y, mask)
         return Measurement(value, count, self.check_peak(peaks, data_range))
 
 
-class MSSSIM(_Structural):
+class MSSSIM(FidelityMetric):
     """Multi-scale SSIM (Wang et al. 2003), from 0 to 1, for images of 161 pixels a side or more.
 
     Per channel, the weighted product of SSIM's structure term at four scales and of SSIM at the
@@ -91,7 +89,7 @@ class MSSSIM(_Structural):
                 if mask is not None:
                     mask = -F.max_pool2d(-weights(mask, x.dtype), 2, ceil_mode=True)
             similarity = Similarity(_WINDOW, data_range, scale < coarsest, per_channel=True)
-            results.append(self._similarity(similarity, x, y, mask))
+            results.append(_at_any_level(similarity, x, y, mask))
 
         terms = torch.stack([result.value for result in results])
         vanishes = terms <= 0

@@ -131,7 +131,7 @@ class CorrectedLoss(Metric):
             offset = _mean_difference(x, y, mask)
             x = map_tensors(lambda image: image - offset.view(-1, *[1] * (image.ndim - 1)), x)
         base = self.base_metric
-        return base.score(base.binding.read({"x": x, "y": y, MASK: mask}, base), {})
+        return base.score(base.binding.read({"x": x, "y": y, MASK: mask}, base), None)
 
 
 def _mean_difference(x: Any, y: Any, mask: Any) -> Tensor:

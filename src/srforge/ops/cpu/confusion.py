@@ -8,8 +8,9 @@ from torch import Tensor
 
 from srforge.ops.confusion import Cells
 from srforge.ops.cpu import elementwise, simd
-from srforge.ops.cpu.compiling import inline, kernel
+from srforge.ops.cpu.compiling import inline
 from srforge.ops.cpu.elementwise import AHEAD, Rows, row_function
+from srforge.ops.cpu.means import NO_MEANS, PEAK
 from srforge.ops.cpu.simd import LANES, Pointer, Vector, advance, full, load_within, total, where
 from srforge.ops.primitive import Reduced
 
@@ -17,23 +18,9 @@ from srforge.ops.primitive import Reduced
 def forward(
     cells: Cells, x: Tensor, y: Tensor, mask: Tensor | None, keep: bool
 ) -> tuple[Reduced, None]:
-    partials = elementwise.sums(*_prepared(cells), x, y, mask)
-    sums, counts = np.zeros((4, len(partials))), np.zeros(len(partials))
-    extremes = _finish(partials, sums, counts)
-    count = None if mask is None else torch.from_numpy(counts)
-    return Reduced(torch.from_numpy(sums), count, extremes), None
-
-
-@kernel
-def _finish(partials: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
-    low = high = 0.0
-    for sample, tasks in enumerate(partials):
-        for task in tasks:
-            for cell in range(4):
-                sums[cell, sample] += task[cell]
-                counts[sample] += 1 if np.isnan(task[cell]) else task[cell]  # NaN is not empty.
-            low, high = min(low, -task[5]), max(high, task[4])
-    return low, high
+    (rows, numbers), sums = _prepared(cells), np.empty((x.shape[0], 4))
+    count, (high, low) = elementwise.walk(rows, numbers, x, y, mask, NO_MEANS, sums)
+    return Reduced(torch.from_numpy(sums), count, (-low, high)), None
 
 
 def backward(
@@ -48,7 +35,7 @@ def backward(
 ) -> Tensor | None:
     if of_y or cells.threshold is not None:
         return None
-    tp, fp, fn, tn = upstream.numpy(force=True)
+    tp, fp, fn, tn = upstream.numpy(force=True).T
     return elementwise.gradient(_gradient_rows(), np.stack([tp - fn, fp - tn], 1), x, y, mask)
 
 
@@ -86,7 +73,8 @@ def _sum_rows(hard: bool) -> Rows:
             tn += (1 - predicted) * negative
         for cell, value in enumerate((total(tp), total(fp), total(fn), total(tn))):
             out[cell] += value
-        out[4], out[5] = max(out[4], simd.largest(high)), max(out[5], simd.largest(0 - low))
+        out[PEAK] = max(out[PEAK], simd.largest(high))
+        out[PEAK + 1] = max(out[PEAK + 1], simd.largest(0 - low))
 
     return Rows(row_function(add, "float64"))
 

@@ -6,7 +6,7 @@ It adds to the results at `out`, or writes a row of the gradient there.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,14 +14,17 @@ from numba import types
 from torch import Tensor
 
 from srforge.ops.cpu.compiling import callback, kernel, subroutine
+from srforge.ops.cpu.means import NO_CELLS, NO_COUNTS, NO_MEANS, RESULTS, finish
 from srforge.ops.cpu.rows import (
     ADDRESS,
     BYTES,
     CHANNEL,
     Addresses,
+    Described,
     address_of,
     buffer,
     call,
+    describe,
     fill,
     image_at,
     layouts_of,
@@ -30,18 +33,23 @@ from srforge.ops.cpu.rows import (
     write_row,
 )
 from srforge.ops.cpu.simd import pointer
-from srforge.ops.cpu.threads import Workspace, launch, next_task, on_team, own_scratch
-from srforge.ops.layout import NO_STRIDES, Strides, longest_rows, mask_strides
+from srforge.ops.cpu.threads import (
+    Workspace,
+    launch,
+    new_workspace,
+    next_task,
+    on_team,
+    own_scratch,
+)
+from srforge.ops.layout import longest_rows
 
 AHEAD = 256
 """Floats to prefetch. The processor's own prefetching stops at the end of a page."""
 
-_RESULTS = 6
 _SEGMENT = 1024  # Sums leave float32 after this many elements.
 _TASK_ELEMENTS = 1 << 15
 _THREAD_ELEMENTS = 1 << 16
-_NO_RESULTS = np.empty((0, 0, _RESULTS))
-_NO_MOVES = np.empty((0, 2), np.int64)
+NO_MOVES = np.empty((0, 2), np.int64)
 
 
 class Rows(NamedTuple):
@@ -59,60 +67,61 @@ def row_function(function: Callable[..., None], out: str, row: str = "float32") 
     return callback(function, types.void(rows, rows, weights, types.intp, numbers, results))
 
 
-def sums(
+def walk(
     rows: Rows,
     numbers: np.ndarray,
     x: Tensor,
     y: Tensor,
     mask: Tensor | None,
-    moves: np.ndarray = _NO_MOVES,
-) -> np.ndarray:
-    """The results, `[B, tasks, 6]`. `numbers` has a row for each sample, or one for all.
-
-    `moves`, `[B, 2]`, is by how many elements each sample's `y` and mask lie further on.
-    """
-    masking = (None, NO_STRIDES) if mask is None else (mask.dtype, mask_strides(mask))
-    described = x.dtype, x.stride(), y.dtype, y.stride(), *masking
-    results, threaded, plan, layouts = _plan(rows, x.shape, *described, None, NO_STRIDES)
-    partials = np.zeros(results)
-    addresses = x.data_ptr(), y.data_ptr(), 0 if mask is None else mask.data_ptr(), 0
-    launch(_start, 4 * _SEGMENT, threaded, plan, addresses, layouts, numbers, moves, partials)
-    return partials
-
-
-def gradient(
-    rows: Rows,
-    numbers: np.ndarray,
-    x: Tensor,
-    y: Tensor,
-    mask: Tensor | None,
-    moves: np.ndarray = _NO_MOVES,
+    means: np.ndarray = NO_MEANS,
+    cells: np.ndarray = NO_CELLS,
+    decibels_below: float = 0.0,
+    moves: np.ndarray = NO_MOVES,
     out: Tensor | None = None,
-) -> Tensor:
-    """The gradient of `x`, in float32. The arguments are those of `sums`."""
-    out = torch.empty_like(x, dtype=torch.float32) if out is None else out
-    masking = (None, NO_STRIDES) if mask is None else (mask.dtype, mask_strides(mask))
-    described = x.dtype, x.stride(), y.dtype, y.stride(), *masking
-    _, threaded, plan, layouts = _plan(rows, x.shape, *described, out.dtype, out.stride())
-    addresses = x.data_ptr(), y.data_ptr(), 0 if mask is None else mask.data_ptr(), out.data_ptr()
-    launch(_start, 4 * _SEGMENT, threaded, plan, addresses, layouts, numbers, moves, _NO_RESULTS)
+) -> tuple[Tensor | None, tuple[float, float]]:
+    """Fill `means`, `cells` or the float32 gradient `out`. Return the counts and the two peaks.
+
+    `numbers` has a row for each sample, or one for all. `moves`, `[B, 2]`, is by how many elements
+    each sample's `y` and mask lie further on.
+    """
+    addresses, described = describe(x, y, mask, out)
+    threaded, plan, layouts = _plan(rows, x.shape, described)
+    counts = NO_COUNTS if mask is None or out is not None else np.empty(x.shape[0])
+    peaks = launch(
+        _start,
+        threaded,
+        plan,
+        addresses,
+        layouts,
+        numbers,
+        moves,
+        decibels_below,
+        means,
+        cells,
+        counts,
+    )
+    return None if counts is NO_COUNTS else torch.from_numpy(counts), peaks
+
+
+def gradient(rows: Rows, numbers: np.ndarray, x: Tensor, y: Tensor, mask: Tensor | None) -> Tensor:
+    """The gradient of `x`."""
+    out = torch.empty_like(x, dtype=torch.float32)
+    walk(rows, numbers, x, y, mask, out=out)
     return out
 
 
 @functools.lru_cache(maxsize=256)
 def _plan(
-    rows: Rows, shape: torch.Size, *described: Any
-) -> tuple[tuple[int, int, int], bool, np.ndarray, np.ndarray]:
-    """How to walk `x`, `y`, the mask and the gradient, given the type and strides of each."""
+    rows: Rows, shape: torch.Size, described: Described
+) -> tuple[bool, np.ndarray, np.ndarray]:
     tasks = -(-shape[1:].numel() // _TASK_ELEMENTS)
-    dtypes: tuple[Any, ...] = described[::2]
-    strides: tuple[Strides, ...]
-    walked, strides = longest_rows(tuple(shape), *described[1::2])
+    dtypes = described[:4]
+    walked, strides = longest_rows(tuple(shape), *described[4:])
     side_by_side = strides[0][3] == strides[1][3] == 1
     as_bytes = rows.of_bytes and side_by_side and dtypes == (torch.uint8, torch.uint8, None, None)
     plan = np.array([rows.of_bytes if as_bytes else rows.of_floats, tasks, *walked], np.int64)
-    layouts = layouts_of(dtypes, strides, torch.uint8 if as_bytes else torch.float32)
-    return (shape[0], tasks, _RESULTS), shape.numel() >= _THREAD_ELEMENTS, plan, layouts
+    layouts = layouts_of((*dtypes, *strides), torch.uint8 if as_bytes else torch.float32)
+    return shape.numel() >= _THREAD_ELEMENTS, plan, layouts
 
 
 @subroutine
@@ -140,7 +149,7 @@ def _walk(
         if task >= samples * tasks:
             return
         sample, part = divmod(task, tasks)
-        results = pointer(np.int64(partials.ctypes.data) + 8 * _RESULTS * task, np.float64)
+        results = pointer(np.int64(partials.ctypes.data) + 8 * RESULTS * task, np.float64)
         own = np.int64(numbers.ctypes.data) + sample % len(numbers) * numbers.strides[0]
         y_move = moves[sample, 0] * y[BYTES] if len(moves) else 0
         mask_move = moves[sample, 1] * mask[BYTES] if len(moves) else 0
@@ -166,5 +175,20 @@ _walk_on_team = on_team(_walk)
 
 
 @kernel
-def _start(team: int, workspace: Workspace, arguments: tuple[Any, ...]) -> None:
-    _walk_on_team(team, workspace, arguments)
+def _start(
+    team: int,
+    threads: int,
+    plan: np.ndarray,
+    addresses: Addresses,
+    layouts: np.ndarray,
+    numbers: np.ndarray,
+    moves: np.ndarray,
+    decibels_below: float,
+    means: np.ndarray,
+    cells: np.ndarray,
+    counts: np.ndarray,
+) -> tuple[float, float]:
+    partials = np.zeros((len(means) + len(cells), plan[1], RESULTS))
+    arguments = plan, addresses, layouts, numbers, moves, partials
+    _walk_on_team(team, new_workspace(threads, 4 * _SEGMENT), arguments)
+    return finish(partials, decibels_below, means, cells, counts)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from srforge.ops.cpu import elementwise, simd
 from srforge.ops.cpu.compiling import inline
-from srforge.ops.cpu.elementwise import AHEAD, Rows, row_function
-from srforge.ops.cpu.means import COUNT, PEAK, SUM, gradient_of_sums, means_of
+from srforge.ops.cpu.elementwise import AHEAD, NO_MOVES, Rows, row_function
+from srforge.ops.cpu.means import COUNT, NO_CELLS, PEAK, SUM, gradient_of_sums
 from srforge.ops.cpu.simd import LANES, Pointer, Vector, advance, full, load_within, total, where
 from srforge.ops.error_sums import ABSOLUTE, SIGNED, SQUARED, MeanError, Windows
 from srforge.ops.layout import mask_strides
@@ -28,12 +28,14 @@ def forward(
     windows: Windows | None = None,
 ) -> tuple[Reduced, Tensor | None]:
     if windows is None:
-        partials = elementwise.sums(*_prepared(error, x.dtype), x, y, mask)
+        (rows, numbers), moves = _prepared(error, x.dtype), NO_MOVES
     else:
         rows, numbers = Rows(_float_sums(error.kind)), _numbers(error, len(x), windows)
-        partials = elementwise.sums(rows, numbers, x, y, mask, _moves(windows, y, mask))
-    result = means_of(partials, mask is not None, error.peak)
-    return result, result.value if error.peak else None
+        moves = _moves(windows, y, mask)
+    means = np.empty(x.shape[0], np.float32)
+    count, peaks = elementwise.walk(rows, numbers, x, y, mask, means, NO_CELLS, error.peak, moves)
+    value = torch.from_numpy(means)
+    return Reduced(value, count, peaks), value if error.peak else None
 
 
 def backward(
@@ -56,8 +58,10 @@ def backward(
     if of_y:
         x, y = y, x
         numbers[:, _SCALE] *= -1 if error.kind == SIGNED else 1
-    moved = () if windows is None else (_moves(windows, y, mask), out)
-    return elementwise.gradient(_gradient_rows(error.kind), numbers, x, y, mask, *moved)
+    out = torch.empty_like(x, dtype=torch.float32) if out is None else out
+    moves = NO_MOVES if windows is None else _moves(windows, y, mask)
+    elementwise.walk(_gradient_rows(error.kind), numbers, x, y, mask, moves=moves, out=out)
+    return out
 
 
 @functools.lru_cache(maxsize=64)

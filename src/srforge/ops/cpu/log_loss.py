@@ -3,13 +3,14 @@
 import functools
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from srforge.ops.cpu import elementwise, simd
 from srforge.ops.cpu.compiling import inline
 from srforge.ops.cpu.elementwise import Rows, row_function
 from srforge.ops.cpu.logarithms import exp, log, log1p
-from srforge.ops.cpu.means import COUNT, PEAK, SUM, gradient_of_sums, means_of
+from srforge.ops.cpu.means import COUNT, PEAK, SUM, gradient_of_sums
 from srforge.ops.cpu.simd import LANES, Pointer, Vector, full, load_within, maximum, total, where
 from srforge.ops.log_loss import LogLoss
 from srforge.ops.primitive import Reduced
@@ -21,9 +22,9 @@ def forward(
     loss: LogLoss, x: Tensor, y: Tensor, mask: Tensor | None, keep: bool
 ) -> tuple[Reduced, None]:
     numbers = np.array([[loss.eps, loss.no, loss.yes]], np.float64)
-    partials = elementwise.sums(_sum_rows(loss.from_logits), numbers, x, y, mask)
-    value, count, (excess,) = means_of(partials, mask is not None)
-    return Reduced(value, count, (-excess, -partials[..., PEAK + 1].max())), None
+    means = np.empty(x.shape[0], np.float32)
+    count, excess = elementwise.walk(_sum_rows(loss.from_logits), numbers, x, y, mask, means)
+    return Reduced(torch.from_numpy(means), count, (-excess[0], -excess[1])), None
 
 
 def backward(

@@ -1,21 +1,15 @@
-"""Between the sums of a kernel's tasks and the masked means that a primitive returns."""
+"""Between the sums of a kernel's tasks and the per-sample results that a primitive returns."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from srforge.ops.cpu.compiling import kernel
+from srforge.ops.cpu.compiling import subroutine
 from srforge.ops.error_sums import MOST_DECIBELS
-from srforge.ops.primitive import Reduced
 
-SUM, COUNT, PEAK = range(3)
+# A task's results: a sum and its weight, or four cells; and then two peaks.
+SUM, COUNT, PEAK, RESULTS = 0, 1, 4, 6
 
-
-def means_of(partials: np.ndarray, masked: bool, decibels_below: float = 0.0) -> Reduced:
-    """Finish `[groups, tasks, (sum, count, peak, ...)]`."""
-    means, counts = np.empty(len(partials), np.float32), np.empty(len(partials))
-    peak = _finish(partials, means, counts, decibels_below)
-    return Reduced(torch.from_numpy(means), torch.from_numpy(counts) if masked else None, (peak,))
+NO_MEANS, NO_CELLS, NO_COUNTS = np.empty(0, np.float32), np.empty((0, 4)), np.empty(0)
 
 
 def gradient_of_sums(upstream: Tensor, count: Tensor | None, size: int) -> np.ndarray:
@@ -24,17 +18,34 @@ def gradient_of_sums(upstream: Tensor, count: Tensor | None, size: int) -> np.nd
     return upstream.numpy(force=True).astype(np.float64) / divisor
 
 
-@kernel
-def _finish(partials: np.ndarray, means: np.ndarray, counts: np.ndarray, below: float) -> float:
-    peak = 0.0
-    for group in range(partials.shape[0]):
-        total = count = 0.0
+@subroutine
+def finish(
+    partials: np.ndarray,
+    decibels_below: float,
+    means: np.ndarray,
+    cells: np.ndarray,
+    counts: np.ndarray,
+) -> tuple[float, float]:
+    """Write those results of `[groups, tasks, RESULTS]` that have room. Return the two peaks."""
+    first = second = 0.0
+    for group in range(len(partials)):
+        totals = partials[group, 0]
         for task in range(partials.shape[1]):
-            total += partials[group, task, SUM]
-            count += partials[group, task, COUNT]
-            peak = max(peak, partials[group, task, PEAK])
-        mean = total / count
-        if below:
-            mean = np.minimum(-10 * np.log10(mean / (below * below)), MOST_DECIBELS)
-        means[group], counts[group] = mean if count > 0 else 0.0, count
-    return peak
+            for k in range(PEAK if task else 0):
+                totals[k] += partials[group, task, k]
+            first = max(first, partials[group, task, PEAK])
+            second = max(second, partials[group, task, PEAK + 1])
+        if len(means):
+            count = totals[COUNT]
+            mean = totals[SUM] / count
+            if decibels_below:
+                mean = np.minimum(-10 * np.log10(mean / decibels_below**2), MOST_DECIBELS)
+            means[group] = mean if count > 0 else 0.0
+        else:
+            count = 0.0
+            for k in range(4):
+                cells[group, k] = totals[k]
+                count += 1 if np.isnan(totals[k]) else totals[k]  # NaN is not empty.
+        if len(counts):
+            counts[group] = count
+    return first, second

@@ -5,7 +5,6 @@ function that converts its type. So it is compiled once, and never copies more t
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,37 +23,32 @@ Image = tuple[int, int, int, int, int, int, int]
 ADDRESS, CONVERTER, BYTES, SAMPLE, CHANNEL, ROW, COLUMN = range(7)
 Addresses = tuple[int, int, int, int]
 """Of `x`, `y`, the mask and the gradient; 0 for one that is absent."""
+Described = tuple[Any, ...]
+"""The types of those four, None for one that is absent, and then their strides."""
+_ABSENT: tuple[int, torch.dtype | None, Strides] = 0, None, NO_STRIDES
 
 
-def layouts_of(
-    dtypes: Sequence[torch.dtype | None],
-    strides: Sequence[Strides],
-    in_place: torch.dtype = torch.float32,
-) -> np.ndarray:
-    """All but the addresses of those four images. An array is quicker to hand to a kernel."""
+def describe(
+    x: Tensor, y: Tensor, mask: Tensor | None, out: Tensor | None = None
+) -> tuple[Addresses, Described]:
+    mask_at, mask_type, mask_steps = out_at, out_type, out_steps = _ABSENT
+    if mask is not None:
+        mask_at, mask_type, mask_steps = mask.data_ptr(), mask.dtype, mask_strides(mask)
+    if out is not None:
+        out_at, out_type, out_steps = out.data_ptr(), out.dtype, out.stride()
+    described = x.dtype, y.dtype, mask_type, out_type, x.stride(), y.stride(), mask_steps, out_steps
+    return (x.data_ptr(), y.data_ptr(), mask_at, out_at), described
+
+
+def layouts_of(described: Described, in_place: torch.dtype = torch.float32) -> np.ndarray:
+    """All of the four images but their addresses. An array is quicker to hand to a kernel."""
     layouts = np.zeros((4, 6), np.int64)
-    for index, (dtype, steps) in enumerate(zip(dtypes, strides, strict=True)):
+    for index, (dtype, steps) in enumerate(zip(described[:4], described[4:], strict=True)):
         if dtype is not None:
             as_it_is = dtype is in_place and steps[3] == 1
             converter = 0 if as_it_is else _converter(dtype, is_mask=index == 2)
             layouts[index] = converter, dtype.itemsize, *steps
     return layouts
-
-
-def images_of(
-    x: Tensor, y: Tensor, mask: Tensor | None, out: Tensor | None = None
-) -> tuple[Addresses, np.ndarray]:
-    """What a kernel needs for `image_at`."""
-    masking = (None, 0) if mask is None else (mask.dtype, mask.data_ptr())
-    writing = (None, 0, NO_STRIDES) if out is None else (out.dtype, out.data_ptr(), out.stride())
-    layouts = _remembered_layouts(
-        (x.dtype, y.dtype, masking[0], writing[0]),
-        (x.stride(), y.stride(), mask_strides(mask), writing[2]),
-    )
-    return (x.data_ptr(), y.data_ptr(), masking[1], writing[1]), layouts
-
-
-_remembered_layouts = functools.lru_cache(maxsize=256)(layouts_of)
 
 
 @inline

@@ -21,9 +21,10 @@ from srforge.ops.cpu.rows import (
     address_of,
     buffer,
     call,
+    describe,
     fill,
     image_at,
-    images_of,
+    layouts_of,
     prefetch_row,
     read_row,
 )
@@ -39,7 +40,14 @@ from srforge.ops.cpu.simd import (
     total,
     where,
 )
-from srforge.ops.cpu.threads import Workspace, launch, next_task, on_team, own_scratch
+from srforge.ops.cpu.threads import (
+    Workspace,
+    launch,
+    new_workspace,
+    next_task,
+    on_team,
+    own_scratch,
+)
 from srforge.ops.error_sums import CHARBONNIER, SQUARED, MeanError
 
 _TASK_ROWS = 64
@@ -62,8 +70,9 @@ def means(
     options = _pair_function(error.kind, shared), error.epsilon, shared, tuple(y.shape), side
     pitch = (width // LANES + 2) * LANES
     scratch = (2 * side + 3) * pitch + 2 * LANES * (side * side + 1)
-    arguments = *options, pitch, *images_of(x, y, mask), offset_values, partials
-    launch(_start, scratch, y.numel() >= _THREAD_ELEMENTS, *arguments)
+    addresses, described = describe(x, y, mask)
+    arguments = *options, pitch, addresses, layouts_of(described), offset_values, partials
+    launch(_start, y.numel() >= _THREAD_ELEMENTS, scratch, arguments)
     sums = partials.reshape(3, samples, -1, side * side).sum(2)
     errors, counts, differences = sums
     sums[::2] /= np.where(counts > 0, counts, 1)
@@ -235,5 +244,5 @@ _walk_on_team = on_team(_walk)
 
 
 @kernel
-def _start(team: int, workspace: Workspace, arguments: tuple[Any, ...]) -> None:
-    _walk_on_team(team, workspace, arguments)
+def _start(team: int, threads: int, scratch: int, arguments: tuple[Any, ...]) -> None:
+    _walk_on_team(team, new_workspace(threads, scratch), arguments)

@@ -5,6 +5,7 @@ ring of the last rows, which is then filtered vertically. The backward pass walk
 three maps of derivatives through a second ring, so nothing the size of an image is kept.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +15,27 @@ from torch import Tensor
 from srforge.ops.cpu import simd
 from srforge.ops.cpu.compiling import inline, kernel, subroutine
 from srforge.ops.cpu.filters import Taps, blur, erode
-from srforge.ops.cpu.means import COUNT, PEAK, SUM, gradient_of_sums, means_of
+from srforge.ops.cpu.means import (
+    COUNT,
+    NO_COUNTS,
+    NO_MEANS,
+    PEAK,
+    RESULTS,
+    SUM,
+    finish,
+    gradient_of_sums,
+)
 from srforge.ops.cpu.rows import (
     ADDRESS,
     Addresses,
+    Described,
     Image,
     address_of,
     buffer,
+    describe,
     fill,
     image_at,
-    images_of,
+    layouts_of,
     prefetch_row,
     read_row,
     whole_vectors,
@@ -40,14 +52,20 @@ from srforge.ops.cpu.simd import (
     total,
     where,
 )
-from srforge.ops.cpu.threads import Workspace, launch, next_task, on_team, own_scratch
+from srforge.ops.cpu.threads import (
+    Workspace,
+    launch,
+    new_workspace,
+    next_task,
+    on_team,
+    own_scratch,
+)
 from srforge.ops.primitive import Reduced
 from srforge.ops.ssim import Similarity, gaussian_taps
 
 _TILE_WIDTH, _TILE_HEIGHT = 192, 256
 _THREAD_ELEMENTS = 1 << 15
 _NO_SLOPES = np.empty(0)
-_NO_RESULTS = np.empty((0, 0, 3))
 
 # Row buffers. Those from _X to _MAP_C have a ring each, after the rows.
 _RAW_X, _RAW_Y, _RAW_MASK, _X, _Y, _XY, _DD, _MASK, _MAP_A, _MAP_B, _MAP_C, _OUT, _ROWS = range(13)
@@ -56,13 +74,12 @@ _RAW_X, _RAW_Y, _RAW_MASK, _X, _Y, _XY, _DD, _MASK, _MAP_A, _MAP_B, _MAP_C, _OUT
 def forward(
     similarity: Similarity, x: Tensor, y: Tensor, mask: Tensor | None, keep: bool
 ) -> tuple[Reduced, None]:
-    samples, channels, height, width = x.shape
-    margin = similarity.window_size - 1
-    tiles = -((margin - height) // _TILE_HEIGHT), -((margin - width) // _TILE_WIDTH)
-    groups, planes = (samples * channels, 1) if similarity.per_channel else (samples, channels)
-    partials = np.zeros((groups, planes * tiles[0] * tiles[1], 3))
-    _launch(similarity, x, y, mask, None, tiles, _NO_SLOPES, partials)
-    return means_of(partials, mask is not None), None
+    addresses, described = describe(x, y, mask)
+    groups, threaded, constants = _plan(similarity, x.shape, described)
+    means, counts = np.empty(groups, np.float32), NO_COUNTS if mask is None else np.empty(groups)
+    peaks = launch(_start, threaded, *constants, addresses, _NO_SLOPES, means, counts)
+    count = None if mask is None else torch.from_numpy(counts)
+    return Reduced(torch.from_numpy(means), count, peaks), None
 
 
 def backward(
@@ -81,27 +98,28 @@ def backward(
     planes = 1 if similarity.per_channel else channels
     slopes = gradient_of_sums(upstream, count, planes * (height - margin) * (width - margin))
     result = torch.empty_like(x, dtype=torch.float32)
-    tiles = -(-height // _TILE_HEIGHT), -(-width // _TILE_WIDTH)
-    _launch(similarity, x, y, mask, result, tiles, slopes.repeat(planes), _NO_RESULTS)
+    addresses, described = describe(x, y, mask, result)
+    _, threaded, constants = _plan(similarity, x.shape, described)
+    launch(_start, threaded, *constants, addresses, slopes.repeat(planes), NO_MEANS, NO_COUNTS)
     return result
 
 
-def _launch(
-    similarity: Similarity,
-    x: Tensor,
-    y: Tensor,
-    mask: Tensor | None,
-    gradient: Tensor | None,
-    *rest: Any,
-) -> None:
-    size = similarity.window_size
-    pitch = (min(x.shape[3], _TILE_WIDTH) + 2 * size) // LANES * LANES + 3 * LANES
+@functools.lru_cache(maxsize=256)
+def _plan(
+    similarity: Similarity, shape: torch.Size, described: Described
+) -> tuple[int, bool, tuple[Any, ...]]:
+    """The number of results, whether threads pay, and the arguments that stay the same."""
+    samples, channels, height, width = shape
+    size, (mask_type, gradient_type) = similarity.window_size, described[2:4]
+    margin = 0 if gradient_type else size - 1
+    tiles = -((margin - height) // _TILE_HEIGHT), -((margin - width) // _TILE_WIDTH)
+    groups, planes = (samples * channels, 1) if similarity.per_channel else (samples, channels)
+    pitch = (min(width, _TILE_WIDTH) + 2 * size) // LANES * LANES + 3 * LANES
+    binary = mask_type is None or not mask_type.is_floating_point
+    plan = np.array([planes * tiles[0] * tiles[1], pitch, *shape, *tiles, binary], np.int64)
     options = (*similarity.constants(), float(similarity.structure_only))
-    images = images_of(x, y, mask, gradient)
-    scratch = pitch * (_ROWS + (_OUT - _X) * size)
-    threaded = x.numel() >= _THREAD_ELEMENTS
-    taps, binary = gaussian_taps(size), mask is None or not mask.is_floating_point()
-    launch(_start, scratch, threaded, tuple(x.shape), *images, taps, options, pitch, binary, *rest)
+    constants = plan, layouts_of(described), gaussian_taps(size), options
+    return groups, shape.numel() >= _THREAD_ELEMENTS, constants
 
 
 class _Tile(NamedTuple):
@@ -252,22 +270,19 @@ def _share(length: int, parts: int, part: int, multiple: int) -> tuple[int, int]
 @subroutine
 def _walk(
     workspace: Workspace,
-    shape: tuple[int, int, int, int],
+    plan: np.ndarray,
     addresses: Addresses,
     layouts: np.ndarray,
     taps: Taps,
     options: tuple[float, float, float],
-    pitch: int,
-    binary: bool,
-    tiles: tuple[int, int],
     slopes: np.ndarray,
     partials: np.ndarray,
 ) -> None:
-    samples, channels, height, width = shape
+    _, pitch, samples, channels, height, width, down, across, binary = plan
     x, y = image_at(addresses, layouts, 0), image_at(addresses, layouts, 1)
     mask, out = image_at(addresses, layouts, 2), image_at(addresses, layouts, 3)
     size, images, rows = len(taps), (x, y, mask), own_scratch(workspace)
-    margin, per_plane = size - 1, tiles[0] * tiles[1]
+    margin, per_plane = size - 1, down * across
     is_backward = out[ADDRESS] != 0
     # Forward, tiles divide the windows. Backward they divide the pixels, and share some windows.
     reach = margin if is_backward else 0
@@ -277,8 +292,8 @@ def _walk(
             return
         plane, part = divmod(task, per_plane)
         sample, channel = divmod(plane, channels)
-        top, bottom = _share(height - margin + reach, tiles[0], part // tiles[1], 1)
-        left, right = _share(width - margin + reach, tiles[1], part % tiles[1], LANES)
+        top, bottom = _share(height - margin + reach, down, part // across, 1)
+        left, right = _share(width - margin + reach, across, part % across, LANES)
         first_row, end_row = max(top - reach, 0), min(bottom + margin, height)
         first_column = max(left - reach, 0)
         length = min(right + margin, width) - first_column
@@ -304,7 +319,7 @@ def _walk(
                 peak = max(peak, _take_row(tile, raw[0], raw[1], raw[2], size))
                 _filter(tile, _X, _DD, tile.windows, row, complete, taps)
                 if tile.masked:
-                    erode(weights, tile.windows, mask_ring, pitch, row % size, size, binary)
+                    erode(weights, tile.windows, mask_ring, pitch, row % size, size, binary > 0)
                 if complete:
                     sums = _score_row(tile, options, maps, is_backward)
                     scores, count = scores + sums[0], count + sums[1]
@@ -326,5 +341,19 @@ _walk_on_team = on_team(_walk)
 
 
 @kernel
-def _start(team: int, workspace: Workspace, arguments: tuple[Any, ...]) -> None:
-    _walk_on_team(team, workspace, arguments)
+def _start(
+    team: int,
+    threads: int,
+    plan: np.ndarray,
+    layouts: np.ndarray,
+    taps: Taps,
+    options: tuple[float, float, float],
+    addresses: Addresses,
+    slopes: np.ndarray,
+    means: np.ndarray,
+    counts: np.ndarray,
+) -> tuple[float, float]:
+    partials = np.zeros((len(means), plan[0], RESULTS))
+    workspace = new_workspace(threads, plan[1] * (_ROWS + (_OUT - _X) * len(taps)))
+    _walk_on_team(team, workspace, (plan, addresses, layouts, taps, options, slopes, partials))
+    return finish(partials, 0.0, means, np.empty((0, 4)), counts)

@@ -11,7 +11,7 @@ numba's `parallel=True` would change torch's thread count and kill forked worker
 import ctypes
 import functools
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -28,19 +28,28 @@ Workspace = Any
 """Two counters, of tasks and of threads, and then equal scratch space for each thread."""
 
 
-def launch(start: Any, scratch_floats: int, threaded: bool, *arguments: Any) -> None:
-    """Call `start(team, workspace, arguments)`, a kernel that passes them on to `on_team`."""
-    threads = torch.get_num_threads() if threaded else 1
-    workspace = np.empty((threads, scratch_floats + 2 * LANES), np.int32)
-    workspace[0, 0] = workspace[0, 1] = 0
-    if threads == 1:
-        start(0, workspace, arguments)
-    elif (team := _openmp()) and os.getpid() == IMPORTING_PROCESS:  # No team survives a fork.
-        start(team, workspace, arguments)
-    else:
-        pool = _pool(threads, os.getpid())
-        for call in [pool.submit(start, 0, workspace, arguments) for _ in range(threads)]:
-            call.result()
+def launch(start: Any, threaded: bool, *arguments: Any) -> Any:
+    """Call `start(team, threads, *arguments)`, a kernel that uses `on_team`."""
+    if not threaded or (threads := torch.get_num_threads()) == 1:
+        return start(0, 1, *arguments)
+    if (team := _openmp()) and os.getpid() == IMPORTING_PROCESS:  # No team survives a fork.
+        return start(team, threads, *arguments)
+    # Not on the main thread, where Ctrl-C would break off the wait for the others.
+    team = ctypes.cast(_pool_team, ctypes.c_void_p).value
+    return _pool(threads, os.getpid()).submit(start, team, threads, *arguments).result()
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+def _pool_team(entry: int, data: int, threads: int, flags: int) -> None:
+    """Stands in for `GOMP_parallel`."""
+    member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry)
+    others = []
+    try:
+        for _ in range(threads - 1):
+            others.append(_pool(threads, os.getpid()).submit(member, data))
+    finally:
+        member(data)
+        wait([other for other in others if not other.cancel()])  # No task is left for late ones.
 
 
 @functools.cache
@@ -63,6 +72,13 @@ def _draw(_: Any, workspace: Any, counter: Any) -> Any:
         return builder.atomic_rmw("add", address, ir.IntType(32)(1), "monotonic")
 
     return types.int32(workspace, types.intp), generate
+
+
+@inline
+def new_workspace(threads: int, scratch_floats: int) -> Workspace:
+    workspace = np.empty((threads, scratch_floats + 2 * LANES), np.int32)
+    workspace[0, 0] = workspace[0, 1] = 0
+    return workspace
 
 
 @inline

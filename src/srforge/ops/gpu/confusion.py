@@ -11,7 +11,7 @@ from srforge.ops.primitive import Reduced
 def forward(
     cells: Cells, x: Tensor, y: Tensor, mask: Tensor | None, keep: bool
 ) -> tuple[Reduced, None]:
-    sums = x.new_empty((4, x.shape[0]), dtype=torch.float64)
+    sums = x.new_empty((x.shape[0], 4), dtype=torch.float64)
     counts = None if mask is None else sums.new_empty(x.shape[0])
     numbers = (float(cells.threshold or 0),)
     partials = elementwise.sums(cells.kind, numbers, x, y, mask, sums, counts)

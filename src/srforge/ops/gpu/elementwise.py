@@ -70,7 +70,7 @@ def gradient(
     """The gradient of `x`, given that of the means or of the cells. `lift` is shared out evenly."""
     out = torch.empty_like(x, dtype=torch.float32) if out is None else out
     programs, scalars = _plan(x.shape, x.stride(), y.stride(), mask_strides(mask), out.stride())
-    strides = upstream.stride(0), upstream.stride(-1)
+    strides = upstream.stride(-1), upstream.stride(0)
     moving, moves = _NO_WINDOWS if windows is None else _moves(windows, y, mask)
     tensors = x, y, mask, *moving, out, count, upstream, lift
     launch(_gradient, x.shape[0] * programs, tensors, (*scalars, moves, kind, numbers, *strides))
@@ -232,7 +232,7 @@ def _sums(
             total = tl.zeros([], tl.float64)
             for cell in tl.static_range(4):
                 value = add_up(partials + cell * tl.num_programs(0) + sample * programs, programs)
-                tl.store(values + cell * (tl.num_programs(0) // programs) + sample, value)
+                tl.store(values + 4 * sample + cell, value)
                 total += value
             if counts is not None:
                 tl.store(counts + sample, tl.where(total >= 0, total, 1))  # NaN is not empty.

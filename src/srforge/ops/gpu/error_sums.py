@@ -17,7 +17,7 @@ def forward(
     windows: Windows | None = None,
 ) -> tuple[Reduced, Tensor | None]:
     means, counts = empty_means(x, x.shape[0], mask is not None)
-    arguments = x, y, mask, means, counts, windows, error.peak or None
+    arguments = x, y, mask, means, counts, windows, float(error.peak) or None
     partials = elementwise.sums(error.kind, (error.epsilon,), *arguments)
     return Reduced(means, counts, partials[2]), means if error.peak else None
 
