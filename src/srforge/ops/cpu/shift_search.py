@@ -1,7 +1,7 @@
 """`ops.shift_search` on a CPU: all shifts are scored while a row is in the cache.
 
 Rows are first cleared of all that a weight of 0 would not silence, so that the inner loop needs no
-comparison. It scores one row of `y` against two of `x` at once, which halves its unaligned loads.
+comparison. It scores one row of `y` against four of `x` at once, to share its unaligned loads.
 """
 
 import functools
@@ -53,7 +53,11 @@ from srforge.ops.error_sums import CHARBONNIER, SQUARED, MeanError
 _TASK_ROWS = 64
 _THREAD_ELEMENTS = 1 << 14
 _ERRORS, _COUNTS, _DIFFERENCES = range(3)
-_EPSILON, _SECOND_ROW, _SECOND_OUT, _OFFSET = range(4)
+_GROUP = 4
+_OFFSETS = 4  # Before them, the numbers are epsilon, side, pitch, and how many rows are wanted.
+
+Sums = tuple[Vector, Vector]
+"""Of errors and of differences."""
 
 
 def means(
@@ -67,9 +71,9 @@ def means(
         offset_values[:] = offsets.numpy()
     # One offset for all shifts is taken from x as it is read.
     shared = offsets is None or offsets.shape[1] == 1
-    options = _pair_function(error.kind, shared), error.epsilon, shared, tuple(y.shape), side
+    options = _group_function(error.kind, shared), error.epsilon, shared, tuple(y.shape), side
     pitch = (width // LANES + 2) * LANES
-    scratch = (2 * side + 3) * pitch + 2 * LANES * (side * side + 1)
+    scratch = (3 * side + 3) * pitch + 2 * LANES * side * side
     addresses, described = describe(x, y, mask)
     arguments = *options, pitch, addresses, layouts_of(described), offset_values, partials
     launch(_start, y.numel() >= _THREAD_ELEMENTS, scratch, arguments)
@@ -81,8 +85,9 @@ def means(
 
 @inline
 def _added(
-    kind: int, epsilon: float, sums: tuple[Vector, Vector], difference: Vector, weight: Vector
-) -> tuple[Vector, Vector]:
+    kind: int, epsilon: float, sums: Sums, x: Vector, target: Vector, weight: Vector
+) -> Sums:
+    difference = x - target
     if kind == SQUARED:
         weighted = weight * difference
         return sums[0] + weighted * difference, sums[1] + weighted
@@ -92,49 +97,72 @@ def _added(
 
 
 @inline
-def _accumulate(out: Pointer, sums: tuple[Vector, Vector]) -> None:
-    store(out, 0, load(out, 0) + sums[0])
-    store(out, LANES, load(out, LANES) + sums[1])
+def _step(
+    kind: int,
+    epsilon: float,
+    sums: tuple[Sums, ...],
+    rows: tuple[Pointer, ...],
+    offsets: tuple[float, ...],
+    j: int,
+    target: Vector,
+    weight: Vector,
+) -> tuple[Sums, ...]:
+    return (
+        _added(kind, epsilon, sums[0], load(rows[0], j) - offsets[0], target, weight),
+        _added(kind, epsilon, sums[1], load(rows[1], j) - offsets[1], target, weight),
+        _added(kind, epsilon, sums[2], load(rows[2], j) - offsets[2], target, weight),
+        _added(kind, epsilon, sums[3], load(rows[3], j) - offsets[3], target, weight),
+    )
 
 
 @functools.cache
-def _pair_function(kind: int, shared: bool) -> int:
+def _group_function(kind: int, shared: bool) -> int:
     def add(
         x: Pointer, y: Pointer, mask: Pointer, length: int, numbers: Pointer, out: Pointer
     ) -> None:
-        """Add to a vector of errors and one of differences, for each of two rows of `x`."""
-        epsilon, second = numbers[_EPSILON], advance(x, np.int64(numbers[_SECOND_ROW]))
-        offsets = (
-            full(0 if shared else numbers[_OFFSET]),
-            full(0 if shared else numbers[_OFFSET + 1]),
-        )
-        upper = lower = full(0), full(0)
-        whole = length - length % LANES
-        for j in range(0, whole, LANES):
-            weight, target = load(mask, j), load(y, j)
-            a, b = load(x, j) - target - offsets[0], load(second, j) - target - offsets[1]
-            upper = _added(kind, epsilon, upper, a, weight)
-            lower = _added(kind, epsilon, lower, b, weight)
-        if whole < length:
-            weight = load_within(mask, whole, length)
-            target = where(weight > 0, load(y, whole), 0)
-            a, b = load(x, whole) - target - offsets[0], load(second, whole) - target - offsets[1]
-            upper = _added(kind, epsilon, upper, a, weight)
-            lower = _added(kind, epsilon, lower, b, weight)
-        _accumulate(out, upper)
-        _accumulate(advance(out, np.int64(numbers[_SECOND_OUT])), lower)
+        """Score four rows of `x`, each above the last, at every `left` of one row of `y`."""
+        epsilon, side, pitch = numbers[0], np.int64(numbers[1]), np.int64(numbers[2])
+        rows = x, advance(x, -pitch), advance(x, -2 * pitch), advance(x, -3 * pitch)
+        wanted, whole = np.int64(numbers[3]), length - length % LANES
+        for left in range(side):
+            targets, weights = advance(y, left), advance(mask, left)
+            own = advance(numbers, _OFFSETS + left)
+            offsets = (
+                (0.0, 0.0, 0.0, 0.0)
+                if shared
+                else (own[0], own[side], own[2 * side], own[3 * side])
+            )
+            zeros = full(0), full(0)
+            sums = zeros, zeros, zeros, zeros
+            for j in range(0, whole, LANES):
+                sums = _step(
+                    kind, epsilon, sums, rows, offsets, j, load(targets, j), load(weights, j)
+                )
+            if whole < length:
+                weight = load_within(weights, whole, length)
+                target = where(weight > 0, load(targets, whole), 0)
+                sums = _step(kind, epsilon, sums, rows, offsets, whole, target, weight)
+            for k in range(_GROUP):
+                if k < wanted:
+                    into = buffer(out, k * side + left, 2 * LANES)
+                    store(into, 0, load(into, 0) + sums[k][0])
+                    if kind == SQUARED:
+                        store(into, LANES, load(into, LANES) + sums[k][1])
 
     return row_function(add, "float32")
 
 
 @inline
-def _clear_x(x: Pointer, length: int, offset: float, cleared: Pointer, flaws: Pointer) -> bool:
+def _clear_x(
+    x: Pointer, length: int, offset: float, cleared: Pointer, again: int, flaws: Pointer
+) -> bool:
     """Split a row into its finite values, and NaN for the others. True if there are such."""
     found = full(0)
     for j in range(0, length, LANES):
         values = load_within(x, j, length) - offset
         flaw = values - values
         store(cleared, j, where(flaw >= 0, values, 0))
+        store(cleared, j + again, load(cleared, j))
         store(flaws, j, flaw)
         found += flaw
     return np.isnan(total(found))
@@ -194,9 +222,13 @@ def _walk(
     mask = image_at(addresses, layouts, 2)
     tasks, length, shifts = partials.shape[2], width - side + 1, side * side
     raw = own_scratch(workspace)
-    targets, mask_buffer, ring = buffer(raw, 1, pitch), buffer(raw, 2, pitch), buffer(raw, 3, pitch)
-    flaws, sums = buffer(ring, side, pitch), buffer(ring, 2 * side, pitch)
-    flawed, numbers = np.zeros(side, np.bool_), np.full(_OFFSET + 2, epsilon)
+    targets, mask_buffer = buffer(raw, 1, pitch), buffer(raw, 2, pitch)
+    # The ring holds each row twice, so that the last `side` rows always lie one above another.
+    ring, flaws = buffer(raw, 3, pitch), buffer(raw, 3 + 2 * side, pitch)
+    sums = buffer(flaws, side, pitch)
+    flawed, numbers = np.zeros(side, np.bool_), np.zeros(_OFFSETS + _GROUP * side)
+    numbers[0], numbers[1], numbers[2] = epsilon, side, pitch
+    fill(raw, (3 + 2 * side) * pitch, 0)
     weights = mask_buffer
     fill(weights, width, 1)
     while True:
@@ -209,10 +241,11 @@ def _walk(
         offset, first_row = offsets[sample], part * _TASK_ROWS
         fill(sums, 2 * LANES * shifts, 0)
         for row in range(max(first_row - side + 1, 0), min(first_row + _TASK_ROWS, height)):
+            slot = row % side
             if row <= height - side:
                 xs = _read(x, (sample, channel, row), length, raw)
-                into = buffer(ring, row % side, pitch), buffer(flaws, row % side, pitch)
-                flawed[row % side] = _clear_x(xs, length, offset[0] if shared else 0, *into)
+                into = buffer(ring, slot, pitch), side * pitch, buffer(flaws, slot, pitch)
+                flawed[slot] = _clear_x(xs, length, offset[0] if shared else 0, *into)
             if row < first_row:
                 continue
             if mask[ADDRESS]:
@@ -221,20 +254,19 @@ def _walk(
             first, end = max(row - height + side, 0), min(row + 1, side)
             _add_counts(weights, length, side, (first, end), counts)
             for top in range(first, end):
-                slot, paired = (row - top) % side, top + 1 < end
-                numbers[_SECOND_ROW] = ((row - top - paired) % side - slot) * pitch
-                for left in range(side):
-                    shift = top * side + left
-                    moved = advance(targets, left), advance(weights, left), length
-                    if flawed[slot]:
-                        errors[shift] += _weighted(buffer(flaws, slot, pitch), *moved[1:])
-                    if (top - first) % 2 == 0:
-                        # A row without a partner is scored twice, once into a spare place.
-                        numbers[_SECOND_OUT] = 2 * LANES * (side if paired else shifts - shift)
-                        numbers[_OFFSET] = offset[shift]
-                        numbers[_OFFSET + 1] = offset[shift + side * paired]
-                        given = numbers.ctypes.data, buffer(sums, shift, 2 * LANES)
-                        call(function, (buffer(ring, slot, pitch), *moved, *given))
+                if flawed[slot - top]:
+                    poison = buffer(flaws, (slot - top) % side, pitch)
+                    for left in range(side):
+                        errors[top * side + left] += _weighted(
+                            poison, advance(weights, left), length
+                        )
+            for top in range(first, end, _GROUP):
+                numbers[3] = wanted = min(end - top, _GROUP)
+                for k in range(0 if shared else wanted * side):
+                    numbers[_OFFSETS + k] = offset[top * side + k]
+                given = numbers.ctypes.data, buffer(sums, top * side, 2 * LANES)
+                rows = buffer(ring, side + slot - top, pitch)
+                call(function, (rows, targets, weights, length, *given))
         for shift in range(shifts):
             errors[shift] += total(load(sums, 2 * LANES * shift))
             partials[_DIFFERENCES, plane, part, shift] = total(load(sums, (2 * shift + 1) * LANES))
