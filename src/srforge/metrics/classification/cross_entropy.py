@@ -131,11 +131,12 @@ class CrossEntropy(_CrossEntropy):
                 terms = terms * weights.view(-1, *[1] * (x.ndim - 2))
             return -terms.sum(1, keepdim=True)
         # A label out of range is reported by check_values, and must not crash a GPU before that.
-        index = y.long().clamp(0, x.shape[1] - 1)
+        checked = y.is_cpu and not (y.is_floating_point() or torch.compiler.is_compiling())
+        index = y.long() if checked else y.long().clamp(0, x.shape[1] - 1)
         if self.from_logits:
-            loss = -x.log_softmax(1).gather(1, index)
+            loss = x.log_softmax(1).gather(1, index).neg_()
         else:
-            loss = -x.gather(1, index).clamp_min(self.eps).log()
+            loss = x.gather(1, index).clamp_min(self.eps).log().neg_()
         loss = loss if weights is None else loss * weights[index]
         return loss.masked_fill(y.isnan(), math.nan) if y.is_floating_point() else loss
 

@@ -17,6 +17,7 @@ from srforge.ops.error_sums import ABSOLUTE, SQUARED, MeanError
 from srforge.ops.masking import blank, erode_mask, masked_mean, weights
 from srforge.ops.precision import divide_or_zero, promote
 from srforge.ops.primitive import as_planes, run
+from srforge.ops.variation import mean_step
 
 _ALL, _HEAD, _TAIL = slice(None), slice(None, -1), slice(1, None)
 
@@ -101,12 +102,12 @@ class TotalVariation(Metric):
     def _anisotropic(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         means: list[Tensor] = []
         counts: list[Any] = []
-        for start, end in ((..., _HEAD), (..., _TAIL)), ((..., _HEAD, _ALL), (..., _TAIL, _ALL)):
-            if (starts := x[start]).numel():
-                weight = None if mask is None else mask[start] * mask[end]
-                mean, count, _ = run(MeanError(ABSOLUTE), x[end], starts, weight)
+        x, _, mask = as_planes(x, x, mask)
+        for axis in -1, -2:
+            if (length := x.shape[axis]) > 1:
+                mean, count, _ = mean_step(x, mask, axis)
                 means.append(mean)
-                counts.append(starts.numel() if count is None else count)
+                counts.append(x.numel() // length * (length - 1) if count is None else count)
         count = sum(counts[1:], counts[0])
         if mask is None:
             return means[0].lerp(means[-1], counts[-1] / count), None

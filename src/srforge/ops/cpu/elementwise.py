@@ -46,7 +46,8 @@ from srforge.ops.layout import longest_rows
 AHEAD = 256
 """Floats to prefetch. The processor's own prefetching stops at the end of a page."""
 
-_SEGMENT = 1024  # Sums leave float32 after this many elements.
+_SEGMENT = 2048  # Sums leave float32 after this many elements.
+_BYTE_SEGMENT = 8192
 _TASK_ELEMENTS = 1 << 15
 _THREAD_ELEMENTS = 1 << 16
 NO_MOVES = np.empty((0, 2), np.int64)
@@ -119,7 +120,8 @@ def _plan(
     walked, strides = longest_rows(tuple(shape), *described[4:])
     side_by_side = strides[0][3] == strides[1][3] == 1
     as_bytes = rows.of_bytes and side_by_side and dtypes == (torch.uint8, torch.uint8, None, None)
-    plan = np.array([rows.of_bytes if as_bytes else rows.of_floats, tasks, *walked], np.int64)
+    function, longest = (rows.of_bytes, _BYTE_SEGMENT) if as_bytes else (rows.of_floats, _SEGMENT)
+    plan = np.array([function, tasks, longest, *walked], np.int64)
     layouts = layouts_of((*dtypes, *strides), torch.uint8 if as_bytes else torch.float32)
     return shape.numel() >= _THREAD_ELEMENTS, plan, layouts
 
@@ -134,7 +136,7 @@ def _walk(
     moves: np.ndarray,
     partials: np.ndarray,
 ) -> None:
-    function, tasks, samples, channels, height, width = plan
+    function, tasks, longest, samples, channels, height, width = plan
     x, y = image_at(addresses, layouts, 0), image_at(addresses, layouts, 1)
     mask, out = image_at(addresses, layouts, 2), image_at(addresses, layouts, 3)
     x_buffer = own_scratch(workspace)
@@ -142,7 +144,7 @@ def _walk(
     out_buffer = buffer(x_buffer, 3, _SEGMENT)
     weights = mask_buffer
     fill(weights, min(width, _SEGMENT), 1)
-    per_row = -(-width // _SEGMENT)
+    per_row = -(-width // longest)
     segments = height * per_row
     while True:
         task = next_task(workspace)
@@ -154,8 +156,9 @@ def _walk(
         y_move = moves[sample, 0] * y[BYTES] if len(moves) else 0
         mask_move = moves[sample, 1] * mask[BYTES] if len(moves) else 0
         for segment in range(segments * part // tasks, segments * (part + 1) // tasks):
-            row, column = segment // per_row, segment % per_row * _SEGMENT
-            length = min(_SEGMENT, width - column)
+            row, piece = divmod(segment, per_row) if per_row > 1 else (segment, 0)
+            column = piece * longest
+            length = min(longest, width - column)
             for channel in range(channels):
                 at = sample, channel, row, column
                 if mask[ADDRESS] and (channel == 0 or mask[CHANNEL]):

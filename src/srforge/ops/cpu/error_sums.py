@@ -123,8 +123,8 @@ def _byte_sums(kind: int) -> int:
         x: Pointer, y: Pointer, mask: Pointer, length: int, numbers: Pointer, out: Pointer
     ) -> None:
         """Integer instructions sum these several times faster."""
-        errors, whole = full(0), length - length % (2 * LANES)
-        for j in range(0, whole, 2 * LANES):
+        errors, whole = full(0), length - length % (4 * LANES)
+        for j in range(0, whole, 4 * LANES):
             simd.prefetch(advance(x, j + 4 * AHEAD))
             simd.prefetch(advance(y, j + 4 * AHEAD))
             errors += simd.byte_errors(advance(x, j), advance(y, j), kind == SQUARED)

@@ -142,20 +142,23 @@ def power_of_two(_: Any, a: Any) -> Any:
 
 @intrinsic
 def byte_errors(_: Any, x: Any, y: Any, squared: Any) -> Any:
-    """The absolute or squared differences of 32 bytes, with neighbours added."""
+    """The absolute or squared differences of 64 bytes, added four by four."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        stored, shorts, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (8, 16, 32))
-        rows = (builder.load(builder.bitcast(v, stored.as_pointer()), align=1) for v in values[:2])
-        difference = builder.sub(*(builder.zext(row, shorts) for row in rows))
-        sign = builder.or_(builder.ashr(difference, shorts(15)), shorts(1))
-        factor = builder.select(values[2], difference, sign)
-        errors = builder.mul(builder.sext(difference, wide), builder.sext(factor, wide))
-        even, odd = (
-            builder.shuffle_vector(errors, errors, _INDICES(list(range(first, 2 * LANES, 2))))
-            for first in (0, 1)
-        )
-        return builder.sitofp(builder.add(even, odd), _FLOATS)
+        stored = ir.VectorType(ir.IntType(8), 4 * LANES)
+        shorts, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
+        a, b = (builder.load(builder.bitcast(v, stored.as_pointer()), align=1) for v in values[:2])
+        above = builder.icmp_unsigned(">", a, b)
+        distances = builder.sub(builder.select(above, a, b), builder.select(above, b, a))
+        pairs, errors = builder.bitcast(distances, shorts), _INDICES(0)
+        # x86 multiplies shorts and adds the neighbouring products in one instruction.
+        for half in builder.and_(pairs, shorts(255)), builder.lshr(pairs, shorts(8)):
+            distance = builder.sext(half, wide)
+            terms = builder.mul(distance, builder.select(values[2], distance, wide(1)))
+            for first in 0, 1:
+                lanes = _INDICES(list(range(first, 2 * LANES, 2)))
+                errors = builder.add(errors, builder.shuffle_vector(terms, terms, lanes))
+        return builder.sitofp(errors, _FLOATS)
 
     return _vector(x, y, types.boolean), generate
 

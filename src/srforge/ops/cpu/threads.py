@@ -35,8 +35,8 @@ def launch(start: Any, threaded: bool, *arguments: Any) -> Any:
     if (team := _openmp()) and os.getpid() == IMPORTING_PROCESS:  # No team survives a fork.
         return start(team, threads, *arguments)
     # Not on the main thread, where Ctrl-C would break off the wait for the others.
-    team = ctypes.cast(_pool_team, ctypes.c_void_p).value
-    return _pool(threads, os.getpid()).submit(start, team, threads, *arguments).result()
+    stand_in = ctypes.cast(_pool_team, ctypes.c_void_p).value
+    return _pool(threads, os.getpid()).submit(start, stand_in, threads, *arguments).result()
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
