@@ -37,3 +37,10 @@ def test_erosion_is_the_minimum_filter_of_scipy(size, height, width):
     expected = minimum_filter(mask.numpy(), size, mode="constant", cval=1)
     assert_close(erode_mask(mask, size), torch.from_numpy(expected))
     assert erode_mask(mask > 0.1, size).tolist() == (expected > 0.1).tolist()
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_the_luma_of_a_large_image_is_that_of_its_rows(rounded):
+    image = torch.randint(256, (701, 903, 3), dtype=torch.uint8).permute(2, 0, 1)
+    rows = [luma(row, 255, rounded) for row in image.split(100, -2)]
+    assert torch.equal(luma(image, 255, rounded), torch.cat(rows, -2))

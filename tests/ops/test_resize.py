@@ -142,3 +142,14 @@ def test_whole_enlargements_export_with_free_sizes():
 def test_impossible_requests_are_refused(options):
     with pytest.raises(UserError):
         resize(torch.rand(4, 4), **options)
+
+
+@pytest.mark.parametrize("size", [(35, 60), (140, 30), (210, 360), (70, 41)])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16])
+def test_bands_of_an_integer_image_leave_no_seams(size, dtype, monkeypatch):
+    monkeypatch.setattr("srforge.ops.resize._BAND_VALUES", 1)
+    levels = torch.iinfo(dtype).max
+    image = torch.randint(levels + 1, (2, 70, 120))
+    exact = torch.float32 if dtype == torch.uint8 else torch.float64
+    whole = resize(image.to(exact) / levels, size=size, levels=levels)
+    assert torch.equal(resize(image.to(dtype), size=size).long(), (whole * levels).round().long())

@@ -1,5 +1,8 @@
 """The list of commands, and what becomes of their errors."""
 
+import functools
+import gc
+import importlib
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -31,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     debug = "--debug" in tokens
     try:
         with notices():
-            _app()([token for token in tokens if token != "--debug"])
+            _app(own_process=arguments is None)([token for token in tokens if token != "--debug"])
     except CycloptsError as error:
         print(f"{error}\nAdd --help to see what is accepted.", file=sys.stderr)
         return MISTAKE
@@ -49,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _app() -> App:
+def _app(own_process: bool) -> App:
     app = App(
         name="srforge",
         help="Train and judge super-resolution and other dense-prediction models.",
@@ -62,5 +65,19 @@ def _app() -> App:
         result_action="return_none",
     )
     for position, command in enumerate(COMMANDS):
-        app.command(command, sort_key=position)
+        app.command(_after_torch(command) if own_process else command, sort_key=position)
     return app
+
+
+def _after_torch(command: Callable[..., None]) -> Callable[..., None]:
+    """Hide torch's objects from the garbage collector, which would spend a second on them."""
+
+    @functools.wraps(command)
+    def run(*args: object, **options: object) -> None:
+        gc.disable()
+        importlib.import_module("torch")
+        gc.freeze()
+        gc.enable()
+        command(*args, **options)
+
+    return run

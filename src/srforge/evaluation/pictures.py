@@ -57,7 +57,7 @@ def draw(view: View, method: str, rival: str | None) -> Pictures:
     made = [crop(name, image, paint) for name, image in shown.items()]
     truth = crop("target", target, paint)
     left, right = made if len(made) == 2 else (truth, made[0])
-    panels, whole = [truth], paint(target)
+    panels, whole = [truth], paint(_thinned(target))
     if view.classes:
         binary = max(float(each.max()) for each in [target, *shown.values()]) <= 1
         for name, image in shown.items():
@@ -68,7 +68,7 @@ def draw(view: View, method: str, rival: str | None) -> Pictures:
         if len(inputs) == 2:
             left, right = ((n, _url(i[:, rows, columns], "JPEG")) for n, i in inputs.items())
             panels.insert(1, made[-1])
-        whole = next(reversed(inputs.values()), whole)
+        whole = next(map(_thinned, reversed(inputs.values())), whole)
     else:
         top = max(float(error[rows, columns].quantile(0.995)) for error in errors.values())
         for name, error in errors.items():
@@ -80,7 +80,10 @@ def draw(view: View, method: str, rival: str | None) -> Pictures:
     return Pictures(
         left,
         right,
-        (overview, _url(_greyed(whole, view.valid), "JPEG")),
+        (
+            overview,
+            _url(_greyed(whole, None if view.valid is None else _thinned(view.valid)), "JPEG"),
+        ),
         round(100 * min(1, width / height), 2),
         tuple(round(100 * x, 2) for x in (box[0], box[1], box[2] - box[0], box[3] - box[1])),
         panels,
@@ -89,14 +92,20 @@ def draw(view: View, method: str, rival: str | None) -> Pictures:
     )
 
 
+def _thinned(image: Tensor) -> Tensor:
+    """Enough pixels for a smooth overview."""
+    step = max(1, max(image.shape[-2:]) // (4 * _OVERVIEW))
+    return image[..., ::step, ::step]
+
+
 def _decided(image: Tensor) -> Tensor:
     """Probabilities become 0 or 1, and class numbers stay."""
     return (image.nan_to_num() + 0.5).floor()
 
 
 def _error(image: Tensor, target: Tensor, view: View) -> Tensor:
-    error = (image != target).float() if view.classes else (image - target).abs()
-    error = error.mean(0).nan_to_num(0, 0, 0)
+    error = (image != target).float() if view.classes else (image - target).abs_()
+    error = error.mean(0).nan_to_num_(0, 0, 0)
     return error if view.valid is None else error * view.valid
 
 

@@ -7,6 +7,7 @@ from srforge.errors import BadValueError
 from srforge.ops.precision import working_dtype
 
 _BT601_RED, _BT601_GREEN, _BT601_BLUE, _BT601_BLACK = 65.481, 128.553, 24.966, 16.0
+_BAND_VALUES = 1 << 20
 
 
 def luma(image: Tensor, data_range: float = 1.0, rounded: bool = False, axis: int = -3) -> Tensor:
@@ -26,6 +27,18 @@ def luma(image: Tensor, data_range: float = 1.0, rounded: bool = False, axis: in
             f"Luma is defined for 1 or 3 (RGB) channels, but the image has {image.shape[axis]}. "
             "Select the RGB channels first, or score without luma."
         )
+    plain = image.is_cpu and not (image.requires_grad or torch.compiler.is_compiling())
+    if plain and image.numel() > _BAND_VALUES and axis % image.ndim < image.ndim - 2:
+        rows = max(1, _BAND_VALUES * image.shape[-2] // image.numel())
+        # In bands, the temporaries stay in the cache and need no fresh memory.
+        result = torch.empty_like(image.narrow(axis, 0, 1), dtype=working_dtype(image))
+        for band, part in zip(result.split(rows, -2), image.split(rows, -2), strict=True):
+            band.copy_(_luma(part, data_range, rounded, axis))
+        return result
+    return _luma(image, data_range, rounded, axis)
+
+
+def _luma(image: Tensor, data_range: float, rounded: bool, axis: int) -> Tensor:
     dtype = working_dtype(image)
     red, green, blue = image.split(1, axis)
     levels = red.to(dtype) * (_BT601_RED / data_range)

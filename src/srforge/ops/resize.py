@@ -13,6 +13,8 @@ from srforge.errors import BadTypeError, BadValueError, one_of
 
 Edges = Literal["mirror", "clamp"]
 
+_BAND_VALUES, _THINNEST_BAND = 1 << 20, 32
+
 
 def resize(
     image: Tensor,
@@ -45,7 +47,10 @@ def resize(
         levels = torch.iinfo(image.dtype).max
     # Ties only round reliably if the sums are exact, which float32 manages up to eight bits.
     wide = image.dtype == torch.float64 or (levels or 0) > 255
-    result = image.to(torch.float64 if wide and image.device.type != "mps" else torch.float32)
+    dtype = torch.float64 if wide and image.device.type != "mps" else torch.float32
+    if integer and image.is_cpu and image.numel() and not _is_traced():
+        return _in_bands(image, passes, dtype, edges)
+    result = image.to(dtype)
     if levels is None and passes[0][2] > 1:
         passes.reverse()  # Without rounding the order is free, and the width is the dearer axis.
     if levels is not None and not integer:
@@ -84,17 +89,45 @@ def _passes(
     )
 
 
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def _in_bands(
+    image: Tensor, passes: list[tuple[int, int, float]], dtype: torch.dtype, edges: Edges
+) -> Tensor:
+    """Both passes over an integer image, a band at a time, so that no float copy of it is made."""
+    (axis, length, factor), second = passes
+    levels, shape = torch.iinfo(image.dtype).max, list(image.shape)
+    shape[axis], shape[second[0]] = length, second[1]
+    result = image.new_empty(shape)
+    largest = max(image.numel(), result.numel())
+    step = max(_THINNEST_BAND, _BAND_VALUES * length // largest)
+    taps = _cpu_taps(image.shape[axis], length, factor, edges)
+    for band, sources, weights in zip(
+        result.split(step, axis), *(each.split(step) for each in taps), strict=True
+    ):
+        first, last = map(int, sources.aminmax())
+        part = image.narrow(axis, first, last + 1 - first)
+        part = _sum_rows(
+            part.to(dtype, memory_format=torch.contiguous_format), axis, sources - first, weights
+        )
+        band.copy_(_round(_resample(_round(part, levels), *second, edges), levels))
+    return result
+
+
 def _round(values: Tensor, levels: int) -> Tensor:
-    rounded = (values.detach() + 0.5).floor_().clamp_(0, levels)
-    return rounded + (values - values.detach()) if values.requires_grad else rounded
+    """Round a temporary, in place where no gradient is wanted."""
+    if not values.requires_grad:
+        return values.add_(0.5).floor_().clamp_(0, levels)
+    return _round(values.detach().clone(), levels) + (values - values.detach())
 
 
 def _resample(image: Tensor, axis: int, length: int, factor: float, edges: Edges) -> Tensor:
     # No path uses a convolution or a matrix product, which autocast and TF32 would coarsen.
     if factor == 1:
         return image.clone()
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if image.is_cpu and not traced and not image.requires_grad and image.numel():
+    if image.is_cpu and not _is_traced() and not image.requires_grad and image.numel():
         return _sum_rows(image, axis, *_cpu_taps(image.shape[axis], length, factor, edges))
     if factor == int(factor):
         return _enlarge(image, axis, int(factor), edges)
