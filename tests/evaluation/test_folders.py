@@ -1,4 +1,5 @@
 import math
+import threading
 import weakref
 from pathlib import Path
 
@@ -226,3 +227,18 @@ def test_a_protocol_among_the_metrics_keeps_its_range_but_a_wrapped_metric_may_n
     for metric in PeakSignalNoiseRatio(255), CorrectedLoss(PSNR(data_range=255)):
         with pytest.raises(UserError, match="data_range of 255"):
             score("near", "hr", metrics=[metric])
+
+
+def test_a_metric_of_the_user_s_own_runs_on_one_thread(folders, two_threads):
+    folders()
+    threads = set()
+
+    class Watched(L1):
+        def pointwise(self, x, y):
+            threads.add(threading.get_ident())
+            return super().pointwise(x, y)
+
+    for kind in Watched, L1:
+        (result,) = score("near", "hr", metrics=[kind(name="L1")]).results.values()
+        assert result.summary["L1"] == pytest.approx(2.5 / 255, rel=1e-4)
+    assert threads == {threading.get_ident()}

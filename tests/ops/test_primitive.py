@@ -5,6 +5,7 @@ import os
 import runpy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import pytest
@@ -190,3 +191,14 @@ def test_each_variant_and_each_state_of_the_sources_has_its_own_cache(tmp_path, 
         monkeypatch.setattr(compiling, "_digest_of_sources", lambda digest=digest: digest)
         assert compiling.kernel(times(factor))(7) == 7 * factor
     assert len(list(tmp_path.rglob("*.nbi"))) == 3
+
+
+@pytest.mark.parametrize("primitive", SMOOTH[1:], ids=repr)
+def test_a_pool_stands_in_for_openmp_even_for_many_callers(primitive, monkeypatch, restore_threads):
+    x, y = make_images((2, 3, 200, 220))
+    expected = value_and_gradient(primitive, x, y)
+    monkeypatch.setattr("srforge.ops.cpu.threads._openmp", lambda: 0)
+    torch.set_num_threads(3)
+    with ThreadPoolExecutor(5) as callers:
+        for found in callers.map(lambda _: value_and_gradient(primitive, x, y), range(10)):
+            assert_close(found, expected, atol=0, rtol=0)

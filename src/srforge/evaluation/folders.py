@@ -79,6 +79,12 @@ def score(
     return Evaluation(about, results, str(target), baseline, lambda n: scorer.view(samples[n]))
 
 
+def _can_share(part: torch.nn.Module) -> bool:
+    """Whether threads may run this at once. Others' code may hold state, and networks are large."""
+    ours = type(part).__module__.startswith("srforge.") or type(part) is torch.nn.ModuleList
+    return ours and not hasattr(part, "backbone")
+
+
 class _Scorer:
     """A protocol at the depth of each target, or a user's metrics."""
 
@@ -109,8 +115,9 @@ class _Scorer:
     def stream(self, samples: list[Sample]) -> Generator[dict[str, MetricScores], None, None]:
         """The scores of each sample, in order."""
         threads = torch.get_num_threads()
-        if self.own is not None or len(samples) <= threads:
-            # A user's metric may hold state, and a few files gain more from torch's own threads.
+        parts = () if self.own is None else self.own.modules()
+        # A few files gain more from torch's own threads.
+        if len(samples) <= threads or not all(map(_can_share, parts)):
             yield from map(self._score, samples, read_ahead(self._read, samples))
             return
         with _one_thread_each():

@@ -99,6 +99,8 @@ def _check_units(prediction: files.Raster, target: files.Raster) -> None:
 def _enlarged(source: files.Raster, scale: int) -> Tensor:
     """As `srforge predict bicubic` does: 8 bits are rounded after each axis, others once."""
     pixels, valid = _colour(source), source.valid()
+    if valid is None and pixels.dtype == torch.uint8:
+        return resize(pixels, max(scale, 1))
     image = files.to_float(pixels)
     if valid is not None:
         image = continued(image, valid[: len(image)].expand_as(image))

@@ -122,7 +122,9 @@ def _misfits(
             "the model. Fill those values in with a transform, or leave the sample out."
         )
         for name, tensor in named_tensors({field: entry.get(field) for field in inputs})
-        if tensor.is_floating_point() and not tensor.isfinite().all()
+        if tensor.is_floating_point()
+        and tensor.numel()
+        and not all(map(math.isfinite, tensor.aminmax()))
     ]
     for metric in metrics:
         reads = metric.binding.fields()

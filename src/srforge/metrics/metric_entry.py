@@ -314,11 +314,9 @@ def _checked_rules(reductions: Rules | None, aggregate: str) -> Rules:
 
 def _chunk(raw: Any, support: Tensor | None, size: int | None) -> Chunk:
     if size is None:
-        if isinstance(raw, dict):
-            shape = next(iter(raw.values())).shape
-        else:
-            raw = raw if type(raw) is Tensor else _as_tensor(raw)
-            shape = raw.shape
+        if type(raw) is not Tensor and not isinstance(raw, dict):
+            raw = _as_tensor(raw)
+        shape = raw.shape if type(raw) is Tensor else next(iter(parts_of(raw).values())).shape
         size = shape[0] if shape else 1
     return Chunk(raw, support, size)
 

@@ -6,7 +6,7 @@ three maps of derivatives through a second ring, so nothing the size of an image
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -75,9 +75,9 @@ def forward(
     similarity: Similarity, x: Tensor, y: Tensor, mask: Tensor | None, keep: bool
 ) -> tuple[Reduced, None]:
     addresses, described = describe(x, y, mask)
-    groups, threaded, constants = _plan(similarity, x.shape, described)
+    groups, threaded, plan, layouts, numbers = _plan(similarity, x.shape, described)
     means, counts = np.empty(groups, np.float32), NO_COUNTS if mask is None else np.empty(groups)
-    peaks = launch(_start, threaded, *constants, addresses, _NO_SLOPES, means, counts)
+    peaks = launch(_start, threaded, plan, layouts, numbers, addresses, _NO_SLOPES, means, counts)
     count = None if mask is None else torch.from_numpy(counts)
     return Reduced(torch.from_numpy(means), count, peaks), None
 
@@ -99,7 +99,7 @@ def backward(
     slopes = gradient_of_sums(upstream, count, planes * (height - margin) * (width - margin))
     result = torch.empty_like(x, dtype=torch.float32)
     addresses, described = describe(x, y, mask, result)
-    _, threaded, constants = _plan(similarity, x.shape, described)
+    _, threaded, *constants = _plan(similarity, x.shape, described)
     launch(_start, threaded, *constants, addresses, slopes.repeat(planes), NO_MEANS, NO_COUNTS)
     return result
 
@@ -107,7 +107,7 @@ def backward(
 @functools.lru_cache(maxsize=256)
 def _plan(
     similarity: Similarity, shape: torch.Size, described: Described
-) -> tuple[int, bool, tuple[Any, ...]]:
+) -> tuple[int, bool, np.ndarray, np.ndarray, tuple[float, ...]]:
     """The number of results, whether threads pay, and the arguments that stay the same."""
     samples, channels, height, width = shape
     size, (mask_type, gradient_type) = similarity.window_size, described[2:4]
@@ -117,9 +117,8 @@ def _plan(
     pitch = (min(width, _TILE_WIDTH) + 2 * size) // LANES * LANES + 3 * LANES
     binary = mask_type is None or not mask_type.is_floating_point
     plan = np.array([planes * tiles[0] * tiles[1], pitch, *shape, *tiles, binary], np.int64)
-    options = (*similarity.constants(), float(similarity.structure_only))
-    constants = plan, layouts_of(described), gaussian_taps(size), options
-    return groups, shape.numel() >= _THREAD_ELEMENTS, constants
+    numbers = (*similarity.constants(), float(similarity.structure_only), *gaussian_taps(size))
+    return groups, shape.numel() >= _THREAD_ELEMENTS, plan, layouts_of(described), numbers
 
 
 class _Tile(NamedTuple):
@@ -346,13 +345,13 @@ def _start(
     threads: int,
     plan: np.ndarray,
     layouts: np.ndarray,
-    taps: Taps,
-    options: tuple[float, float, float],
+    numbers: tuple[float, ...],
     addresses: Addresses,
     slopes: np.ndarray,
     means: np.ndarray,
     counts: np.ndarray,
 ) -> tuple[float, float]:
+    options, taps = numbers[:3], numbers[3:]
     partials = np.zeros((len(means), plan[0], RESULTS))
     workspace = new_workspace(threads, plan[1] * (_ROWS + (_OUT - _X) * len(taps)))
     _walk_on_team(team, workspace, (plan, addresses, layouts, taps, options, slopes, partials))
