@@ -82,3 +82,5 @@ def test_nothing_loses_to_a_baseline_without_a_score():
 
 def test_a_small_difference_is_not_shown_as_zero():
     assert "+2.000e-05" in as_table(compared(a=[3e-5, 5e-5], b=[1e-5, 3e-5]), per_image=True)
+    table = as_table(compared(a=[5.4e-5, 5.4e-5], b=[1e-6, 1e-6]))
+    assert "-5.300e-05  -5.300e-05 to -5.300e-05" in table

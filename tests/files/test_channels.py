@@ -25,7 +25,7 @@ def test_photographs_adapt(tmp_path, stored, expected):
 )
 def test_any_other_mismatch_names_the_file(tmp_path, name, stored, wanted):
     raster = saved(tmp_path / name, [0] * stored)
-    with pytest.raises(BadFileError, match=f"{name} has {stored} "):
+    with pytest.raises(BadFileError, match=f"{name} has {stored} .*Convert it to {wanted}, or"):
         match_channels(raster.pixels, wanted, raster.info)
 
 

@@ -28,8 +28,7 @@ def figure(metric: str, value: float | None, sign: str = "") -> str:
         return "nan"
     if "PSNR" in metric:
         return f"{value:{sign}.3f}"
-    # Differences keep to four places unless those would show nothing.
-    small = 0 < abs(value) < (5e-5 if sign else 1e-3)
+    small = 0 < abs(value) < 1e-3
     return f"{value:{sign}.3e}" if small else f"{value:{sign}.4f}"
 
 

@@ -18,8 +18,8 @@ def matched_channels(info: ImageInfo, channels: int) -> int:
     if channels == info.channels or (info.photograph and channels in (colours, 3)):
         return channels
     raise BadFileError(
-        f"{info.path} has {info.channels} channel(s) where {channels} are needed. Convert or "
-        "remove the file, or choose channels with the transforms SelectChannels or ToLuma."
+        f"{info.path} has {info.channels} channel(s) where {channels} are needed. Convert it to "
+        f"{channels}, or leave it out."
     )
 
 
