@@ -202,10 +202,11 @@ def test_test_builds_no_foreign_code_without_trust(srforge, project):
     assert Path("imported").exists()
 
 
-def test_a_test_set_that_is_prepared_otherwise_is_pointed_out(srforge, project):
+@pytest.mark.parametrize("listed", ["null", "${dataset.validation.params.transforms}"])
+def test_a_test_set_that_is_prepared_otherwise_is_pointed_out(srforge, project, listed):
     step = "{_target: Multiply, params: {value: 0.9}, io: {inputs: {image: lr}}}"
     prepared = f"lr: data/lr}}, max_value: 250, transforms: [{step}]}}"
-    config = project(replace={"lr: data/lr}}": prepared})
+    config = project(f"prediction_transforms: {listed}\n", {"lr: data/lr}}": prepared})
     status, _, errors = srforge("train", config, "--out", "run")
     assert status == 0, errors
     assert srforge("test", "run", "dataset.test=${ref:dataset.validation}")[::2] == (0, "")

@@ -6,7 +6,14 @@ import torch
 from srforge import transform
 from srforge.data import Entry
 from srforge.errors import UserError
-from srforge.experiment import Experiment, UntrustedModelError, load_model, train
+from srforge.experiment import (
+    Experiment,
+    UntrustedModelError,
+    check,
+    evaluate_run,
+    load_model,
+    train,
+)
 from srforge.experiment.input_steps import InputSteps
 from srforge.files import read_image, to_float
 from srforge.files.weights import save_model
@@ -171,8 +178,25 @@ class DarkenEntry(EntryTransform):
     def transform(self, entry):
         entry.lr = entry.lr / 2
         return entry
+
+class Brighten(DataTransform):
+    def transform(self, image):
+        return image * 2
+
+class Mirror(DataTransform):
+    def transform(self, image):
+        return image.flip(-1)[..., [2, 1, 0], :, :]
+
+class DarkenBoth(EntryTransform):
+    def transform(self, entry):
+        return entry | {"lr": entry.lr / 2, "hr": entry.hr / 2}
 """
 BOTH = "io: {inputs: [{image: lr}, {image: hr}]}"
+
+
+AFTER = "prediction_postprocessing"
+BRIGHTEN = "{_target: steps.Brighten, io: {inputs: {image: sr}}}"
+SCORED = "validation_metrics={_target: PSNR, io: {inputs: {x: sr, y: hr}}}"
 
 
 def with_steps(project, steps):
@@ -199,9 +223,64 @@ def test_an_own_transform_of_the_input_is_not_guessed_at(project, step, caplog):
 @pytest.mark.parametrize("listed", ["null", "${_steps}"])
 def test_a_transform_of_input_and_target_alike_runs_on_the_input_alone(project, listed):
     config, overrides = with_steps(project, f"[{{_target: steps.Darken, {BOTH}}}]")
-    run = train(config, [*overrides, f"prediction_transforms={listed}"])
+    run = train(config, [*overrides, f"prediction_transforms={listed}", f"{AFTER}={BRIGHTEN}"])
     [step] = load_model(run.folder, trust=True).transforms
     assert step(Entry(lr=torch.ones(1))).lr.item() == 0.5
+
+
+@pytest.mark.parametrize("step", [f"Darken, {BOTH}", "DarkenBoth"])
+def test_a_target_that_an_own_transform_rescales_needs_its_reverse(project, step, caplog):
+    config, overrides = with_steps(project, f"[{{_target: steps.{step}}}]")
+    overrides += ["prediction_transforms={_target: steps.Darken, io: {inputs: {image: lr}}}"]
+    check(config, overrides)
+    run = train(config, overrides)
+    assert caplog.text.count(AFTER) == 2
+    with pytest.raises(UserError, match=f"Darken.*{AFTER}"):
+        load_model(run.folder, trust=True)
+    test = "dataset.test={_target: ImageFolders, params: {folders: {hr: data/hr}, scale: 2}}"
+    evaluate_run(run.folder, [test], trust=True)
+    assert "lacks the transform Darken" in caplog.text
+
+    train(config, [*overrides, f"{AFTER}._target=steps.Brighten"])
+    with pytest.raises(UserError, match=r"Brighten.*does not write sr"):
+        load_model(run.folder, trust=True)
+    assert train(config, [*overrides, f"{AFTER}={BRIGHTEN}"]).epochs_trained == 0
+    expected = 2 * run.summary["best_losses"]["raw"]["L1"]
+    assert validation_l1(load_model(run.folder, trust=True)) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("steps", "after", "refused", "misread"),
+    [
+        (["_target: steps.Mirror"], None, False, False),
+        (["_target: steps.Darken"], "steps.Brighten", False, False),
+        (["_target: steps.Darken", "_target: steps.Mirror"], None, True, True),
+        (["_target: steps.Mirror"], "steps.Darken", True, True),
+        ([STANDARDIZE, "_target: steps.Mirror"], None, False, True),
+        ([STANDARDIZE, "_target: SelectChannels, params: {channels: [2, 1, 0]}"], None, True, True),
+    ],
+)
+def test_only_a_change_of_scale_is_pointed_out(project, caplog, steps, after, refused, misread):
+    config, overrides = with_steps(project, f"[{', '.join(f'{{{s}, {BOTH}}}' for s in steps)}]")
+    if after:
+        overrides += [f"postprocessing={{_target: {after}, {BOTH.replace('lr', 'sr')}}}"]
+    check(config, [*overrides, SCORED])
+    assert (AFTER in caplog.text, "PSNR scores" in caplog.text) == (refused, misread)
+
+
+def test_a_finished_run_takes_new_steps_but_no_statistics_of_changed_data(project):
+    stats = "{_target: channel_mean_std, params: {dataset: '${ref:dataset.training}', field: hr}}"
+    step = "prediction_transforms={{{}, io: {{inputs: {{image: lr}}}}}}"
+    run = train(project(), ["training.epochs=1"])
+    Path("data/train/d.png").write_bytes(Path("data/hr/a.png").read_bytes())
+    computed = step.format(f"_target: Standardize, params: {{stats: {stats}}}")
+    with pytest.raises(UserError, match="has changed"):
+        train(project(), ["training.epochs=1", computed])
+    assert load_model(run.folder).transforms == []
+    train(project(), ["training.epochs=1", step.format(STANDARDIZE)])
+    assert [type(each) for each in load_model(run.folder).transforms] == [transform.Standardize]
+    with pytest.raises(UserError, match="has changed"):
+        train(project())
 
 
 def test_an_input_made_by_a_transform_is_read_as_its_source_was(project):

@@ -9,7 +9,7 @@ import torch
 
 from srforge.config import load
 from srforge.errors import UserError
-from srforge.experiment import Experiment, train
+from srforge.experiment import Experiment, evaluate_run, train
 from srforge.files import read_image, write_image
 from srforge.files.weights import read_weights
 from srforge.tracking import read_history
@@ -120,6 +120,43 @@ def test_a_run_does_not_go_on_with_other_data(project, change):
     shutil.rmtree("data")
     Path("copy").rename("data")
     assert train(project()).epochs_trained == 1
+
+
+MOVABLE = {
+    "{hr: data/train}": "{hr: '${data}/train'}",
+    "{hr: data/hr, lr: data/lr}}": "{hr: '${data}/hr', lr: '${data}/lr'}}\n"
+    "  test: {_target: ImageFolders, params: {folders: {hr: '${data}/hr'}, scale: 2}}",
+}
+
+
+@pytest.mark.parametrize("written", ["{}", "${{oc.env:SR_DATA}}"])
+def test_a_run_follows_data_that_has_moved(project, monkeypatch, written):
+    def move(old, new):
+        Path(old).rename(new)
+        monkeypatch.setenv("SR_DATA", new)
+        return project(f"data: {written.format(new)}\n", MOVABLE)
+
+    first = train(move("data", "one"), ["training.epochs=1"])
+    config = move("one", "two")
+    with pytest.raises(UserError, match=r"changed:\n  system.seed: was 0, now 1\nChoose"):
+        train(config, ["system.seed=1"])
+    assert train(config).epochs_trained == 1
+    assert train(move("two", "three")).epochs_trained == 0
+    assert len(evaluate_run(first.folder)[0].names) == 3
+
+
+def test_new_paths_to_other_files_are_refused(project):
+    # Names and sizes are the same in both folders.
+    for folder in ("one", "two"):
+        write_image(f"{folder}/a.bmp", torch.randint(256, (3, 24, 24), dtype=torch.uint8))
+    dataset = "{_target: ImageFolders, params: {folders: {hr: one}}}"
+    stats = f"_stats: {{_target: channel_mean_std, params: {{dataset: {dataset}, field: hr}}}}\n"
+    after = "postprocessing: {_target: Standardize, params: {stats: '${ref:_stats}'}, io: "
+    config = project(stats + after + "{inputs: {image: sr}}}\n", {"data/train": "one"})
+    train(config, ["training.epochs=1"])
+    for key in ("dataset.training", "_stats.params.dataset"):
+        with pytest.raises(UserError, match=rf'(?s){key}.*now "two".*not hold the same files'):
+            train(config, ["training.epochs=1", f"{key}.params.folders.hr=two"])
 
 
 def test_a_change_behind_a_reference_is_a_different_config(project):

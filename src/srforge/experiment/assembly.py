@@ -119,9 +119,8 @@ class Experiment(ConfigResolver):
         first, second = (listed(getattr(runner, "postprocessor", None)) for runner in runners)
         return first, second
 
-    @property
-    def lists_prediction_transforms(self) -> bool:
-        return self.tree.get("prediction_transforms") is not None
+    def gives(self, key: str) -> bool:
+        return self.tree.get(key) is not None
 
     def dataset_paths(self) -> list[KeyPath]:
         """The path of each dataset: training, validation and any test sets."""

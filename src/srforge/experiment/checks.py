@@ -10,7 +10,7 @@ from srforge.distributed import World
 from srforge.errors import BadValueError, UserError
 from srforge.experiment.assembly import TRAINING, VALIDATION, Experiment, listed
 from srforge.experiment.data_checks import FieldFacts, check_files, read_all, stores_integers
-from srforge.experiment.defaults import PARTS
+from srforge.experiment.defaults import PARTS, PREDICTION_KEYS
 from srforge.experiment.description import describe
 from srforge.experiment.doubts import warn_of_doubts
 from srforge.experiment.trial import diagnose, metrics_of
@@ -73,11 +73,12 @@ def build(experiment: Experiment) -> None:
         if key in experiment.given_keys and key in experiment.tree:
             with problems.collecting():
                 experiment.get(key)
-    with problems.collecting():
-        for step in listed(experiment.optional("prediction_transforms")):
-            if not isinstance(step, Transform):
-                message = f"This lists transforms, not a {type(step).__name__}."
-                raise experiment.source.error(("prediction_transforms",), message)
+    for key in PREDICTION_KEYS:
+        with problems.collecting():
+            for step in listed(experiment.optional(key)):
+                if not isinstance(step, Transform):
+                    message = f"This lists transforms, not a {type(step).__name__}."
+                    raise experiment.source.error((key,), message)
     for path in experiment.dataset_paths():
         with problems.collecting():
             experiment.dataset(path)

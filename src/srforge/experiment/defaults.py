@@ -23,7 +23,9 @@ PARTS = (
     *("hooks", "stop_condition", "tracker"),
     *DEFAULT_NODES,
 )
-KEYS = ("dataset", "training", "system", "prediction_transforms", *PARTS)
+# The steps before and after the model that only a model file holds.
+PREDICTION_KEYS = ("prediction_transforms", "prediction_postprocessing")
+KEYS = ("dataset", "training", "system", *PREDICTION_KEYS, *PARTS)
 
 
 def with_defaults(config: DictConfig) -> DictConfig:

@@ -2,18 +2,22 @@
 
 import json
 import logging
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from srforge.config.tree import at, is_object
+from srforge.config.source import KeyPath
+from srforge.config.tree import at, is_object, walk
 from srforge.dataset import Dataset
 from srforge.dataset.base import View
 from srforge.distributed import World
 from srforge.errors import UserError
 from srforge.experiment.assembly import TRAINING, VALIDATION, Experiment, listed
+from srforge.experiment.defaults import PREDICTION_KEYS
 from srforge.experiment.input_steps import InputSteps, Node, UndecidedStepError, bound_inputs
 from srforge.experiment.nodes import node_of
+from srforge.experiment.own_steps import rescaling_step
 from srforge.experiment.saved_config import modules_folder
 from srforge.experiment.units import lineage, transforms_of, undoing
 from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_description, read_weights, save_model
@@ -21,6 +25,8 @@ from srforge.models.model import PlainModel
 from srforge.transform import DataTransform
 
 log = logging.getLogger(__name__)
+
+_STEPS = ("transforms", "postprocessing", "incomplete")
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:
@@ -41,19 +47,31 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     return description
 
 
-def renew_descriptions(experiment: Experiment) -> bool:
-    """Give a run's model files the `prediction_transforms` of now. True if they had others."""
-    if not experiment.lists_prediction_transforms:
-        return False
-    steps = json.dumps(experiment.description.get("transforms"))
+def stale_model_files(experiment: Experiment) -> list[Path]:
+    """The run's model files that have other steps for prediction than the config now lists."""
+
+    def steps(description: dict[str, Any]) -> str:
+        return json.dumps([description.get(key) for key in _STEPS])
+
+    if not any(map(experiment.gives, PREDICTION_KEYS)):
+        return []
     paths = [path for name in (BEST_MODEL, LAST_MODEL) if (path := experiment.out / name).exists()]
-    stale = [
-        path for path in paths if json.dumps(read_description(path).get("transforms")) != steps
-    ]
-    for path in stale:
-        save_model(path, read_weights(path), experiment.description)
-        log.info("%s now has other steps before the model.", path)
-    return bool(stale)
+    return [p for p in paths if steps(read_description(p)) != steps(experiment.description)]
+
+
+def renew_description(experiment: Experiment, path: Path) -> None:
+    save_model(path, read_weights(path), experiment.description)
+    log.info("%s now has other steps around the model.", path)
+
+
+def gains_statistics(experiment: Experiment, path: Path) -> bool:
+    """Whether a model file would be given numbers that neither it nor the config has so far."""
+
+    def numbers(*trees: Any) -> set[float]:
+        return {value for _, value in walk(list(trees)) if isinstance(value, float)}
+
+    wanted = numbers(*(experiment.description.get(key) for key in ("model", *_STEPS)))
+    return bool(wanted - numbers(experiment.values, read_description(path)))
 
 
 def _describe(experiment: Experiment) -> dict[str, Any]:
@@ -64,19 +82,20 @@ def _describe(experiment: Experiment) -> dict[str, Any]:
     ]
     targets = [fields["y"] for fields in scored if "y" in fields]
     inputs = model.input_fields()
-    after, made = _postprocessing(experiment, [*inputs, *model.output_fields()])
+    fields = [*inputs, *model.output_fields()]
+    after, made = _runnable(experiment, experiment.postprocessors()[1], fields)
     results = [f["x"] for f in scored if f.get("x") in made and f["x"] not in inputs]
 
-    chosen, applied = experiment.lists_prediction_transforms, transforms_of(dataset)
+    chosen, applied = experiment.gives("prediction_transforms"), transforms_of(dataset)
     candidates = listed(experiment.get("prediction_transforms")) if chosen else applied
     steps = InputSteps(candidates, inputs, targets, partial(node_of, experiment), chosen)
     reading, output = _reading(experiment, dataset), (results or model.output_fields())[0]
     # An input that a transform made is read as the files that it was made from.
     files = {n: f if f in reading else lineage(f, applied)[0] for f, n in steps.sources.items()}
-    if target := next((f["y"] for f in scored if "y" in f and f.get("x") == output), None):
-        stored, passed = lineage(target, [*applied, *experiment.postprocessors()[1]])
-        if reading.get(stored, {}).get("kind", "image") == "image":
-            after += undoing(passed, output, partial(node_of, experiment))
+    if experiment.gives("prediction_postprocessing"):
+        after += _listed_after(experiment, made, output)
+    elif target := next((f["y"] for f in scored if "y" in f and f.get("x") == output), None):
+        after += restoring(experiment, VALIDATION, target, output)
     return {
         "model": _model_node(experiment),
         "transforms": steps.nodes,
@@ -86,6 +105,27 @@ def _describe(experiment: Experiment) -> dict[str, Any]:
         "target": targets[0] if targets else None,
         "scaling": reading | {name: reading[f] for name, f in files.items() if f in reading},
     }
+
+
+def restoring(experiment: Experiment, path: KeyPath, target: str, output: str) -> list[Node]:
+    """The steps that take `output` from the units in which it is scored to those of the files."""
+    dataset, after = experiment.dataset(path), experiment.postprocessors()[1]
+    stored, passed = lineage(target, [*transforms_of(dataset), *after])
+    reading = dataset.scaling() if isinstance(dataset, Dataset) else {}
+    if reading.get(stored, {}).get("kind", "image") != "image":
+        return []
+    rescaling = rescaling_step(dataset, after, target, experiment.network.output_fields())
+    return undoing(passed, output, partial(node_of, experiment), rescaling)
+
+
+def _listed_after(experiment: Experiment, fields: set[str], output: str) -> list[Node]:
+    nodes = []
+    for step in listed(experiment.get("prediction_postprocessing")):
+        found, _ = _runnable(experiment, [step], fields)
+        if isinstance(step, DataTransform) and not any(output in n["io"]["outputs"] for n in found):
+            raise UndecidedStepError.about_idle(step, "prediction_postprocessing", [output])
+        nodes += found
+    return nodes
 
 
 def _model_node(experiment: Experiment) -> Node:
@@ -99,10 +139,12 @@ def _model_node(experiment: Experiment) -> Node:
     return node
 
 
-def _postprocessing(experiment: Experiment, fields: list[str]) -> tuple[list[Node], set[str]]:
-    """The steps after the model that need no target, and every field there is after them."""
+def _runnable(
+    experiment: Experiment, steps: list[Any], fields: Iterable[str]
+) -> tuple[list[Node], set[str]]:
+    """The steps after the model that need only `fields`, and every field there is after them."""
     nodes, held = [], set(fields)
-    for step in experiment.postprocessors()[1]:
+    for step in steps:
         if not isinstance(step, DataTransform):
             nodes.append(node_of(experiment, step))
             held |= {getattr(step, "output", ""), *getattr(step, "mapping", {}).values()}

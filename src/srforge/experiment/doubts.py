@@ -6,7 +6,10 @@ from typing import Any
 
 from srforge.config.source import KeyPath, dotted
 from srforge.dataset import Dataset
+from srforge.errors import UserError
 from srforge.experiment.assembly import TRAINING, VALIDATION, Experiment
+from srforge.experiment.description import restoring
+from srforge.experiment.input_steps import UndecidedStepError
 from srforge.experiment.provenance import sample_files
 from srforge.experiment.units import OPPOSITES, lineage, transforms_of
 from srforge.metrics.protocols import PHOTOGRAPHIC_PROTOCOLS, ScoringProtocol
@@ -17,6 +20,7 @@ log = logging.getLogger(__name__)
 def warn_of_doubts(experiment: Experiment) -> None:
     """Log each doubt about an experiment that has no mistakes."""
     doubts = [*_of_metrics(experiment), *_of_protocols(experiment)]
+    doubts += of_scored_units(experiment, VALIDATION)
     training = experiment.dataset(TRAINING)
     trained_on = set(sample_files(training))
     for path in experiment.dataset_paths()[1:]:
@@ -30,6 +34,33 @@ def warn_of_doubts(experiment: Experiment) -> None:
         doubts += _of_units(experiment, path)
     for doubt in dict.fromkeys(doubts):
         log.warning("%s", doubt)
+
+
+def of_scored_units(experiment: Experiment, path: KeyPath) -> Iterator[str]:
+    """A metric that takes values to lie between 0 and 1 is misled by normalised ones."""
+    judges = {}
+    for part in experiment.criteria()[1].modules():
+        if isinstance(part, ScoringProtocol):
+            judges[f"The protocol {part.name}"] = part.metrics()[0].binding.fields()
+    for metric in () if judges else experiment.criteria()[1].metrics():
+        if getattr(metric, "data_range", 1) is None:
+            judges[metric.name] = metric.binding.fields()
+    for name, reads in judges.items():
+        if {"x", "y"} <= reads.keys() and _is_normalised(experiment, path, reads):
+            yield (
+                f"{name} scores {reads['x']!r} and {reads['y']!r} as they are normalised, not in "
+                "the units of the files, so its values cannot be compared with others. Add the "
+                "reverse transform to postprocessing, bound to both."
+            )
+            return
+
+
+def _is_normalised(experiment: Experiment, path: KeyPath, reads: dict[str, str]) -> bool:
+    try:
+        nodes = restoring(experiment, path, reads["y"], reads["x"])
+    except UserError as error:
+        return isinstance(error, UndecidedStepError)
+    return any(node["_target"] == "Destandardize" for node in nodes)
 
 
 def _of_units(experiment: Experiment, path: KeyPath) -> Iterator[str]:

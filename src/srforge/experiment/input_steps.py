@@ -17,19 +17,34 @@ Node = dict[str, Any]
 _SPOILING = (transform.GaussianBlur, transform.GaussianNoise, transform.JpegCompression)
 _CROPPING = (transform.CropBorder, transform.MakeShapeDivisibleBy)
 _IRRELEVANT = (transform.RandomCrop, transform.RandomFlipRotate, transform.RemoveFields)
+_AGAIN = "and run `srforge train` again. The run is kept."
 
 
 class UndecidedStepError(BadValueError):
-    """Only the user knows whether a new image needs this transform."""
+    """Only the user knows what a new image needs before the model, or a prediction after it."""
 
     @classmethod
     def about(cls, step: object) -> "UndecidedStepError":
         return cls(
-            f"{getattr(step, '__name__', type(step).__name__)} may prepare the model's input, as a "
-            "normalisation does, or degrade it for training. List the transforms that a new image "
-            "needs under prediction_transforms in the config ([] for none), and run "
-            "`srforge train` again. The run is kept."
+            f"{name_of(step)} may prepare the model's input, as a normalisation does, or degrade "
+            "it for training. List the transforms that a new image needs under "
+            f"prediction_transforms in the config ([] for none), {_AGAIN}"
         )
+
+    @classmethod
+    def about_target(cls, step: object, output: str, reverse: str = "") -> "UndecidedStepError":
+        cause = "regroups standardised channels" if reverse else "may rescale the target"
+        node = f"{{_target: {reverse or 'my_steps.Reverse'}, io: {{inputs: {{image: {output}}}}}}}"
+        return cls(
+            f"{name_of(step)} {cause}, so predictions would be saved in the wrong units. List the "
+            "transforms that take them back to the units of the target's files under "
+            f"prediction_postprocessing in the config, such as [{node}] ([] for none), {_AGAIN}"
+        )
+
+    @classmethod
+    def about_idle(cls, step: object, key: str, fields: Iterable[str]) -> "UndecidedStepError":
+        names = " or ".join(fields)
+        return cls(f"{name_of(step)} in {key} does not write {names}. Bind it with io, {_AGAIN}")
 
 
 class InputSteps:
@@ -60,11 +75,7 @@ class InputSteps:
                         self._data(step, call)
                         needed = True
                 if chosen and not needed:
-                    raise UndecidedStepError(
-                        f"{type(step).__name__} in prediction_transforms writes no input of the "
-                        f"model. Bind it to {', '.join(self.sources)} with io, and run `srforge "
-                        "train` again. The run is kept."
-                    )
+                    raise UndecidedStepError.about_idle(step, "prediction_transforms", self.sources)
             elif not (chosen or is_built_in(step)):
                 raise UndecidedStepError.about(step)
             elif not isinstance(step, _IRRELEVANT):
@@ -145,6 +156,10 @@ class InputSteps:
 
     def _copy(self, mapping: dict[str, str]) -> None:
         self.nodes.append({"_target": "CopyFields", "params": {"mapping": mapping}})
+
+
+def name_of(step: object) -> str:
+    return getattr(step, "__name__", type(step).__name__)
 
 
 def is_built_in(step: object) -> bool:

@@ -2,15 +2,18 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from srforge.config.references import Reference
 from srforge.config.source import KeyPath, dotted
+from srforge.config.tree import at, is_object, walk
 from srforge.dataset import Dataset
 from srforge.errors import BadFileError, BadValueError, UserError
 from srforge.evaluation import Evaluation, score_model, write_report
 from srforge.experiment.assembly import VALIDATION, Experiment
+from srforge.experiment.doubts import of_scored_units
 from srforge.experiment.no_data import refuse_unmasked
 from srforge.experiment.nodes import node_of
 from srforge.experiment.saved_config import CONFIG
@@ -20,6 +23,7 @@ from srforge.files.weights import load_weights, model_file, read_description
 from srforge.metrics import LossScheduler
 from srforge.tracking import read_history
 from srforge.training.hooks.saver import SUMMARY
+from srforge.transform.base import Transform
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +56,8 @@ def evaluate_run(
         description = read_description(model_file(run))
         for path in paths:
             _warn_if_prepared_otherwise(experiment, path, description)
+            for doubt in of_scored_units(experiment, path):
+                log.warning("%s", doubt)
             for metric in experiment.criteria()[1].metrics():
                 refuse_unmasked(metric, experiment, path)
         return [_scored(experiment, path, progress) for path in paths]
@@ -89,18 +95,21 @@ def _warn_if_prepared_otherwise(
 ) -> None:
     """A test set that is given later easily lacks a step or a range that the model is used to."""
     dataset, lacking = experiment.dataset(path), []
-    if not experiment.lists_prediction_transforms:
-        # Model files add copies of their own, to give each input one name.
-        present = {"CopyFields", *(type(step).__name__ for step in transforms_of(dataset))}
-        used = (node["_target"].rpartition(".")[2] for node in description.get("transforms", ()))
-        lacking += [f"the transform {name}" for name in used if name not in present]
-        # Statistics are worked out again, from whatever their files hold now.
-        steps = [step for step in transforms_of(dataset) if type(step) in OPPOSITES]
-        now = [_rounded(node_of(experiment, s)) for s in steps if experiment.path_of(s)]
-        for node in description.get("transforms", ()):
-            name = node["_target"].rpartition(".")[2]
-            if name in {type(step).__name__ for step in steps} and _rounded(node) not in now:
-                lacking.append(f"the transform {name} with {_rounded(node)}")
+    # Model files add copies of their own, to give each input one name.
+    present = {"CopyFields", *(type(step).__name__ for step in transforms_of(dataset))}
+    validated = list(_transforms_named(experiment, (*experiment.origin("dataset"), "validation")))
+    nodes = description.get("transforms", ())
+    if experiment.gives("prediction_transforms"):
+        # That list may have steps which only new images need.
+        nodes = [node for node in nodes if _name(node) in validated]
+    used = validated if "incomplete" in description else map(_name, nodes)
+    lacking += [f"the transform {name}" for name in used if name not in present]
+    # Statistics are worked out again, from whatever their files hold now.
+    steps = [step for step in transforms_of(dataset) if type(step) in OPPOSITES]
+    now = [_rounded(node_of(experiment, s)) for s in steps if experiment.path_of(s)]
+    for node in nodes:
+        if _name(node) in {type(step).__name__ for step in steps} and _rounded(node) not in now:
+            lacking.append(f"the transform {_name(node)} with {_rounded(node)}")
     for field, how in dataset.scaling().items() if isinstance(dataset, Dataset) else ():
         then = description.get("scaling", {}).get(field, {})
         peak = then.get("max_value")
@@ -112,6 +121,21 @@ def _warn_if_prepared_otherwise(
             dotted(path),
             " and ".join(dict.fromkeys(lacking)),
         )
+
+
+def _transforms_named(experiment: Experiment, path: KeyPath) -> Iterator[str]:
+    """The transforms in a node. It is not built, since its files may be on another machine."""
+    for _, value in walk(at(experiment.tree, path)):
+        if isinstance(value, Reference):
+            yield from _transforms_named(experiment, value.path)
+        elif is_object(value):
+            target = experiment.find(value["_target"])
+            if isinstance(target, type) and issubclass(target, Transform):
+                yield target.__name__
+
+
+def _name(node: Mapping[str, Any]) -> str:
+    return node["_target"].rpartition(".")[2]
 
 
 def _rounded(node: Mapping[str, Any]) -> Any:

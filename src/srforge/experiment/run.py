@@ -13,11 +13,16 @@ from srforge.config.source import Problems
 from srforge.distributed import World, join
 from srforge.experiment import checks
 from srforge.experiment.assembly import Experiment
-from srforge.experiment.description import describe, renew_descriptions
+from srforge.experiment.description import (
+    describe,
+    gains_statistics,
+    renew_description,
+    stale_model_files,
+)
 from srforge.experiment.doubts import warn_of_doubts
 from srforge.experiment.judging import report_run
 from srforge.experiment.provenance import data_digests
-from srforge.experiment.saved_config import refuse_another_run, save_config
+from srforge.experiment.saved_config import other_data, refuse_another_run, save_config
 from srforge.experiment.settings import System, read_settings
 from srforge.training.hooks.saver import SUMMARY
 
@@ -57,10 +62,19 @@ def _claim(experiment: Experiment, finished: bool) -> None:
     """Make sure that the locked folder is this run's, and write down what the run is."""
     data = data_digests(experiment)
     # Another run may have taken the folder before it was locked.
-    refuse_another_run(experiment, data)
+    earlier, stale = refuse_another_run(experiment, data), stale_model_files(experiment)
+    if earlier and (refusal := other_data(experiment, earlier.data, data)):
+        if not finished or any(gains_statistics(experiment, path) for path in stale):
+            raise refusal
+        log.warning(
+            "The data has changed since the run ended. To train on it, start a new run with --out."
+        )
+        data = earlier.data
     if finished:
         log.info("The run in %s has already finished.", experiment.out)
-    if renew_descriptions(experiment) or not finished:
+    for path in stale:
+        renew_description(experiment, path)
+    if stale or not finished or (earlier and earlier.moved):
         save_config(experiment, data)
 
 

@@ -4,21 +4,23 @@ import copy
 import hashlib
 import json
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from srforge.config import ConfigResolver, load
 from srforge.config.document import to_yaml
 from srforge.config.resolver import MODULES_KEY
 from srforge.config.source import KeyPath, Problems, dotted
 from srforge.config.targets import folder_holding
-from srforge.config.tree import children, mentions, walk
-from srforge.errors import BadFileError
+from srforge.config.tree import children, mentions, names_in, walk
+from srforge.errors import BadFileError, UserError
 from srforge.experiment.assembly import Experiment
-from srforge.experiment.defaults import DEFAULT_NODES, KEYS
+from srforge.experiment.defaults import DEFAULT_NODES, KEYS, PREDICTION_KEYS
+from srforge.experiment.provenance import file_datasets
 from srforge.files.atomic import replacing
 
 CONFIG = "config.yaml"
 FINGERPRINT = "_fingerprint"
+PLACELESS = "_fingerprint_without_paths"
 DATA = "_data"
 _WRITTEN = (CONFIG, "summary.json", "metrics.jsonl", "report.html")
 
@@ -28,9 +30,10 @@ MAY_CHANGE = (
     ("system", "device"),
     ("system", "compile"),
     ("tracker",),
-    ("prediction_transforms",),
+    *((key,) for key in PREDICTION_KEYS),
 )
 _RUNNER_OPTIONS_THAT_MAY_CHANGE = ("device", "compile", "cuda_graph")
+_PLACES = ("root", "folders", "cache_dir")
 _HEADING = (
     "# The config of this run, with overrides and defaults applied. It reruns the experiment.\n"
 )
@@ -43,7 +46,9 @@ def save_config(experiment: Experiment, data: dict[str, Any]) -> None:
     used = experiment.source.mentioned | experiment.source.aliased
     while idle := (used & tree.keys()) - mentions(tree) - set(KEYS):
         tree = {key: value for key, value in tree.items() if key not in idle}
-    tree[FINGERPRINT] = _fingerprint(_essence(_completed(experiment, experiment.values)))
+    values = _completed(experiment, experiment.values)
+    tree[FINGERPRINT] = _fingerprint(_essence(values))
+    tree[PLACELESS] = _fingerprint(_essence(_without_places(experiment, values)))
     tree[DATA] = data
     if folder := modules_folder(experiment, experiment.values):
         tree[MODULES_KEY] = folder
@@ -58,10 +63,20 @@ def modules_folder(experiment: Experiment, tree: Any) -> str | None:
     return next((folder.as_posix() for folder in folders if folder), None)
 
 
-def refuse_another_run(experiment: Experiment, data: dict[str, Any] | None = None) -> None:
+class Earlier(NamedTuple):
+    """The digests of the data with which a run began, and whether that data had other paths."""
+
+    data: dict[str, Any]
+    moved: bool
+
+
+def refuse_another_run(
+    experiment: Experiment, data: dict[str, Any] | None = None
+) -> Earlier | None:
     """Refuse a folder that holds a different run, or files of the same names that no run wrote.
 
-    With `data`, from `data_digests`, a run on other data is a different run too.
+    Datasets may have new paths. With `data`, from `data_digests`, they must then be the same data.
+    Returns None if the folder has no run to continue.
     """
     out, path = experiment.out, experiment.out / CONFIG
     started = any(out.glob("checkpoint_*.pth")) or any(out.glob("model_*.safetensors"))
@@ -72,32 +87,51 @@ def refuse_another_run(experiment: Experiment, data: dict[str, Any] | None = Non
                 f"{out} holds {taken[0]} that `srforge train` "
                 "did not write, and would overwrite. Choose another folder with --out."
             )
-        return
+        return None
     if not started:
-        return  # That run never finished an epoch, so there is nothing of it to keep.
-    wanted = _essence(_completed(experiment, experiment.values))
-    if _fingerprint(wanted) == saved[FINGERPRINT]:
-        _refuse_other_data(experiment, saved.get(DATA) or {}, data or {})
-        return
-    changes = _differences(_essence(saved), wanted, ())
+        return None  # That run never finished an epoch, so there is nothing of it to keep.
+    values, then = _completed(experiment, experiment.values), saved.get(DATA) or {}
+    if _fingerprint(_essence(values)) == saved[FINGERPRINT]:
+        return Earlier(then, moved=False)
+    placeless = [_without_places(experiment, tree) for tree in (saved, values)]
+    only_paths = _fingerprint(_essence(placeless[1])) == saved.get(PLACELESS)
+    if only_paths and not other_data(experiment, then, data or {}):
+        return Earlier(then, moved=True)
+    old, new = map(_essence, (saved, values) if only_paths else placeless)
+    changes = _differences(old, new, ())
     listing = "\n".join(changes[:8]) or f"  an environment variable that it reads, or {path} itself"
     raise BadFileError(
         f"{out} holds a run with a different config. What has changed:\n{listing}\n"
-        f"Choose a new folder with --out, or delete that one. To continue the run, change only "
-        f"{', '.join(map(dotted, MAY_CHANGE))}."
+        + "The new paths do not hold the same files as the old ones did. " * only_paths
+        + "Choose a new folder with --out, or delete that one. To continue the run, change only "
+        f"{', '.join(map(dotted, MAY_CHANGE))} or the paths of data that has moved."
     )
 
 
-def _refuse_other_data(experiment: Experiment, then: dict[str, Any], now: dict[str, Any]) -> None:
-    for split in (split for split in now if then.get(split, now[split]) != now[split]):
-        before, after = then[split]["samples"], now[split]["samples"]
+def other_data(
+    experiment: Experiment, then: dict[str, Any], now: dict[str, Any]
+) -> UserError | None:
+    """The refusal of a dataset whose digest is not what it was, if there is one."""
+    for key in (key for key in now if then.get(key, now[key]) != now[key]):
+        before, after = then[key]["samples"], now[key]["samples"]
         change = "Its files differ" if before == after else f"It had {before} samples, not {after}"
-        raise experiment.source.error(
-            ("dataset", split),
+        return experiment.source.error(
+            names_in(key),
             f"This data has changed since the run in {experiment.out} began. {change}. Put it "
             "back, or start a new run with --out; to keep the weights, add "
             f"training.init_from={experiment.out}.",
         )
+    return None
+
+
+def _without_places(experiment: Experiment, tree: dict[Any, Any]) -> dict[Any, Any]:
+    """`tree` without the paths of its datasets. Their files are compared instead."""
+    tree, datasets = copy.deepcopy(tree), file_datasets(experiment)
+    for path, params in list(walk(tree)):
+        if path[-1:] == ("params",) and path[:-1] in datasets and isinstance(params, dict):
+            for key in params.keys() & _PLACES:
+                params[key] = dict.fromkeys(params[key]) if isinstance(params[key], dict) else None
+    return tree
 
 
 def _completed(experiment: Experiment, values: dict[Any, Any]) -> dict[Any, Any]:

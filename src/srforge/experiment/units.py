@@ -1,15 +1,12 @@
 """What transforms do to the values of one field, and how a prediction gets its units back."""
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from srforge import transform
 from srforge.dataset import Dataset
 from srforge.dataset.base import View
-from srforge.experiment.input_steps import Node, bound_inputs, is_built_in
-
-log = logging.getLogger(__name__)
+from srforge.experiment.input_steps import Node, UndecidedStepError, bound_inputs, is_built_in
 
 _PAIRS = {transform.Multiply: transform.Divide, transform.Standardize: transform.Destandardize}
 OPPOSITES: dict[type, type] = {**_PAIRS, **{back: there for there, back in _PAIRS.items()}}
@@ -49,21 +46,24 @@ def colour_sources(dataset: Any, fields: Iterable[str]) -> set[str]:
     return {f for f, passed in traced if not any(isinstance(s, _REGROUPING) for s in passed)}
 
 
-def undoing(passed: Sequence[Any], output: str, node_of: Callable[[Any], Node]) -> list[Node]:
-    """The steps that take `output` from the units of a target to those of the target's files."""
+def undoing(
+    passed: Sequence[Any], output: str, node_of: Callable[[Any], Node], rescaling: object = None
+) -> list[Node]:
+    """The steps that take `output` from the units of a target to those of the target's files.
+
+    `rescaling` is a user's own step that has changed those units, if there is one.
+    """
+    if any(isinstance(step, _DECIDING) for step in passed):
+        return []
+    if rescaling is not None:
+        raise UndecidedStepError.about_target(rescaling, output)
     pending: list[Node] = []
     for step in passed:
-        if isinstance(step, _DECIDING):
-            return []
         if isinstance(step, _REGROUPING):
-            kept = [node for node in pending if node["_target"] in ("Multiply", "Divide")]
-            if kept != pending:
-                log.warning(
-                    "Predictions will be saved standardised, since %s regroups the target's "
-                    "channels after Standardize. Standardize it after that step.",
-                    type(step).__name__,
-                )
-                pending = []
+            # Statistics belong to channels that are no longer there.
+            for node in pending:
+                if node["_target"] not in ("Multiply", "Divide"):
+                    raise UndecidedStepError.about_target(step, output, node["_target"])
         elif type(step) in OPPOSITES:
             params = node_of(step).get("params")
             if pending[-1:] == [{"_target": type(step).__name__, "params": params}]:
