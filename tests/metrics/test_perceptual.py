@@ -1,3 +1,6 @@
+import functools
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,7 +32,8 @@ def features_of(network, file):
 def test_value_map_and_gradient_match_the_lpips_package(net, network, backbones, monkeypatch):
     seeded = features_of(network, backbones[network])
     monkeypatch.setattr(models, network, lambda **_: seeded)
-    theirs = lpips.LPIPS(net=net, verbose=False)
+    with mock.patch("torch.load", functools.partial(torch.load, weights_only=False)):
+        theirs = lpips.LPIPS(net=net, verbose=False)  # Its own file is in torch's old format.
     x, y = torch.rand(2, 2, 3, 37, 50)
     expected = theirs(x.requires_grad_(), y, normalize=True).flatten()
 
@@ -99,7 +103,7 @@ def test_unusable_weights_are_refused_by_name(backbones, tmp_path):
     for weights, problem in [
         (tmp_path / "absent.pth", "no file at .*absent.pth"),
         ("weights/absent.pth", "no file at weights/absent.pth"),
-        (tmp_path / "objects.pth", "objects.pth is not a plain"),
+        (tmp_path / "objects.pth", "objects.pth is not a checkpoint of tensors"),
         (backbones["vgg19"], "needs alexnet, but .*vgg19"),
     ]:
         with pytest.raises(BadFileError, match=problem):

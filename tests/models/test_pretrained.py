@@ -105,7 +105,16 @@ def test_other_files_are_refused_by_name(tmp_path):
     for name in "empty.pth", "empty.safetensors":
         (tmp_path / name).touch()
     with warnings.catch_warnings(action="ignore"):
-        torch.jit.trace(network("Compact"), torch.rand(1, 3, 4, 4)).save(tmp_path / "script.pt")
+        if hasattr(torch.jit, "trace"):
+            torch.jit.trace(network("Compact"), torch.rand(1, 3, 4, 4)).save(tmp_path / "script.pt")
         for path in [*tmp_path.iterdir(), tmp_path / "absent.pth"]:
             with pytest.raises(UserError, match=path.name):
                 Pretrained(path)
+
+
+def test_a_file_in_the_old_format_runs_no_code_and_the_message_says_how_to_convert(tmp_path):
+    contents = {"params": Touch(tmp_path / "ran")}
+    torch.save(contents, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(UserError, match=r"before PyTorch 1\.6.*save its state_dict again"):
+        Pretrained(tmp_path / "old.pth")
+    assert not (tmp_path / "ran").exists()

@@ -186,6 +186,7 @@ def test_a_kernel_first_used_in_a_forked_process_runs_on_several_threads():
 
 def test_each_variant_and_each_state_of_the_sources_has_its_own_cache(tmp_path, monkeypatch):
     (script := tmp_path / "variants.py").write_text("def times(n): return lambda value: n * value")
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
     times = runpy.run_path(str(script), run_name=__name__)["times"]
     for factor, digest in (2, "old"), (3, "old"), (3, "new"), (3, "new"):
         monkeypatch.setattr(compiling, "_digest_of_sources", lambda digest=digest: digest)

@@ -1,6 +1,8 @@
 """Model files: weights in safetensors, with a description that is enough to rebuild the model."""
 
 import json
+import pickle
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,6 +42,28 @@ def save_model(
     }
     with replacing(path) as temporary:
         temporary.write_bytes(save(copies, metadata))
+
+
+def read_pickled(path: Path) -> dict[Any, Any]:
+    """The dict in a file of `torch.save`, from anyone: no code in it is run."""
+    try:
+        with path.open("rb") as file:
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        problem = "is not a checkpoint of tensors alone, and anything more could run code"
+        if not zipfile.is_zipfile(path):
+            problem = "is damaged, or is in a format from before PyTorch 1.6 that could run code"
+        raise BadFileError(
+            f"{path} {problem}. Use a .safetensors file or, if you trust this one, load it with "
+            "torch.load(..., weights_only=False) and save its state_dict again."
+        ) from error
+    except Exception as error:  # A damaged archive raises whatever its parser meets first.
+        raise BadFileError(
+            f"{path} is damaged, or is not a state_dict (TorchScript archives are not run)."
+        ) from error
+    if not isinstance(contents, dict):
+        raise BadFileError(f"{path} holds a {type(contents).__name__}, not a state_dict.")
+    return contents
 
 
 def model_file(path: str | Path) -> Path:

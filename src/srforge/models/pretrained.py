@@ -1,16 +1,15 @@
 """Networks that others have trained, recognised from their weights by spandrel."""
 
 import math
-import pickle
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
 from srforge.errors import BadFileError, BadValueError, require
+from srforge.files.weights import read_pickled, read_weights
 from srforge.models.checks import check_images
 from srforge.models.model import Model
 
@@ -107,23 +106,9 @@ def _read(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise _bad(path, "is not a file.")
     try:
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        with path.open("rb") as file:
-            contents = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise _bad(
-            path,
-            "is not a checkpoint of tensors alone, and anything more could run code. "
-            "Use a .safetensors file, or one that holds only a state_dict.",
-        ) from error
-    except Exception as error:  # A damaged archive raises whatever its parser meets first.
-        raise _bad(
-            path, "is damaged, or is not a state_dict (TorchScript archives are not run)."
-        ) from error
-    if not isinstance(contents, dict):
-        raise _bad(path, f"holds a {type(contents).__name__}, not a state_dict.")
-    return contents
+        return (read_weights if path.suffix.lower() == ".safetensors" else read_pickled)(path)
+    except BadFileError as error:
+        raise error.at(None, "params.path") from error.__cause__
 
 
 def _bad(path: Path, problem: str) -> BadFileError:

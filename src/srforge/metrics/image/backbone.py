@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from srforge.errors import BadFileError, require
-from srforge.files.weights import read_weights
+from srforge.files.weights import read_pickled, read_weights
 from srforge.metrics.constant import Constant
 
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -62,19 +62,17 @@ class Backbone:
 def _state(owner: str, network: str, weights: str | os.PathLike[str] | None) -> dict[str, Tensor]:
     if weights is None:
         listed = require("torchvision.models", owner).get_model_weights(network)["IMAGENET1K_V1"]
-        try:
-            return listed.get_state_dict(check_hash=True, weights_only=True)
+        try:  # The hash vouches for these files, whose old format `weights_only` may refuse.
+            return listed.get_state_dict(check_hash=True, weights_only=False)
         except (OSError, RuntimeError) as error:
             raise _unusable(f"{owner} could not download {listed.url} ({error}).") from error
     path = Path(weights).expanduser()
     if not path.is_file():
         path = _download(owner, str(weights))
-    if path.suffix == ".safetensors":
-        return read_weights(path)
     try:
-        return dict(torch.load(path, map_location="cpu", weights_only=True))
-    except Exception as error:  # A damaged or unsafe file can fail in almost any way.
-        raise _unusable(f"{path} is not a plain PyTorch state dict.") from error
+        return (read_weights if path.suffix == ".safetensors" else read_pickled)(path)
+    except BadFileError as error:
+        raise _unusable(str(error)) from error
 
 
 def _download(owner: str, repository: str) -> Path:

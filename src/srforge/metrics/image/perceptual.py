@@ -96,7 +96,8 @@ class LPIPS(_FeatureDistance):
         one_of("LPIPS", "net", net, _LPIPS_NETWORKS)
         network, taps, self.smallest = _LPIPS_NETWORKS[net]
         file = Path(require("lpips", "LPIPS").__path__[0], "weights", "v0.1", f"{net}.pth")
-        linear = torch.load(file, map_location="cpu", weights_only=True)
+        # As trusted as the code beside it, and in an old format that `weights_only` may refuse.
+        linear = torch.load(file, map_location="cpu", weights_only=False)
         self._linear = [Constant(linear[f"lin{k}.model.1.weight"]) for k in range(len(taps))]
         self.net, self.backbone = net, Backbone("LPIPS", network, taps, weights)
 
