@@ -193,3 +193,11 @@ def test_a_subclass_keeps_its_own_check_of_values(base):
 
     with pytest.raises(ValueError, match="checked"):
         Strict()(x=torch.rand(1, 4), y=torch.ones(1, 4))
+
+
+def test_a_ratio_follows_options_that_change_after_it_is_built():
+    x, y = torch.tensor([[0.9, 0.9], [0.9, 0.1]]), torch.ones(2, 2)
+    by_image, by_part = m.Recall(), m.Recall()
+    by_image.aggregate, by_part.reductions = "macro", dict.fromkeys(["tp", "fp", "fn", "tn"], "max")
+    assert by_image(x=x, y=y)["Recall"].raw.tolist() == [1, 0.5]
+    assert by_part(x=x, y=y)["Recall"].final_value().item() == pytest.approx(2 / 3)

@@ -247,3 +247,14 @@ class TestGradientsAndTotals:
         for x in torch.ones(2, 1, 1, 1), row(4):
             epoch.add_scores(m.L1()(x=x, y=x * 0))
         assert epoch["L1"].final_value() == 2
+
+
+@pytest.mark.parametrize("metric", [m.SSIM(), m.SSIM(data_range=1), m.MSSSIM()], ids=str)
+@pytest.mark.parametrize("stepped", ["x", "xy"])
+def test_a_step_far_below_the_range_costs_ssim_no_digits(metric, stepped):
+    y = torch.rand(1, 1, 170, 170)
+    images = {"x": y + 0.07 * torch.randn_like(y), "y": y}
+    for name in stepped:
+        images[name][..., :80] -= 8000
+    exact = metric(**{name: image.double() for name, image in images.items()})[metric.name].raw
+    assert metric(**images)[metric.name].raw.item() == pytest.approx(exact.item(), abs=1e-6)

@@ -56,7 +56,7 @@ class Metric(Bindable, Criterion):
     """What `pointwise` sees under a zero mask: harmless to a logarithm or a quotient."""
     scales_integers: bool = False
     """Whether integer images are divided by their type's maximum before they are scored."""
-    columns: tuple[str, ...] = ()
+    columns: Any = ()
     """The names of parts that `measure` returns as one tensor: see `MetricEntry`."""
     preparation: Any = None
     """What a protocol does to the inputs first. It returns them, and checks on their values."""
@@ -182,7 +182,7 @@ class Metric(Bindable, Criterion):
             device = next(named_tensors(inputs))[1].device.type
             if torch.is_autocast_enabled(device):
                 with torch.autocast(device, enabled=False):
-                    return self.score(inputs, memo)
+                    return Metric.score(self, inputs, memo)
         if self.preparation is not None:
             return self._prepare_and_score(inputs, memo)
         if inputs.get(MASK) is None and not self.inputs.whole:
@@ -227,7 +227,7 @@ class Metric(Bindable, Criterion):
         rules = self.reductions
         if rules is None and not self.traits.calculate_score:
             rules = POOLED_RULES
-        size = None if self.columns else batch_size_of(inputs)
+        size = None if (columns := self.columns) else batch_size_of(inputs)
         return MetricEntry(
             raw,
             self.best_min,
@@ -239,7 +239,7 @@ class Metric(Bindable, Criterion):
             support=support,
             size=size,
             checks=checks,
-            columns=self.columns,
+            columns=columns,
         )
 
     def _score_bands(self, split: dict[str, dict[str, Any]], memo: Memo) -> tuple[Any, Any, Any]:

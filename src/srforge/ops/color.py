@@ -5,6 +5,7 @@ from torch import Tensor
 
 from srforge.errors import BadValueError
 from srforge.ops.precision import working_dtype
+from srforge.ops.primitive import is_traced
 
 _BT601_RED, _BT601_GREEN, _BT601_BLUE, _BT601_BLACK = 65.481, 128.553, 24.966, 16.0
 _BAND_VALUES = 1 << 20
@@ -27,14 +28,11 @@ def luma(image: Tensor, data_range: float = 1.0, rounded: bool = False, axis: in
             f"Luma is defined for 1 or 3 (RGB) channels, but the image has {image.shape[axis]}. "
             "Select the RGB channels first, or score without luma."
         )
-    plain = image.is_cpu and not (image.requires_grad or torch.compiler.is_compiling())
-    if plain and image.numel() > _BAND_VALUES and axis % image.ndim < image.ndim - 2:
-        rows = max(1, _BAND_VALUES * image.shape[-2] // image.numel())
+    has_rows = axis % image.ndim < image.ndim - 2
+    if image.is_cpu and not is_traced() and has_rows and image.numel() > _BAND_VALUES:
         # In bands, the temporaries stay in the cache and need no fresh memory.
-        result = torch.empty_like(image.narrow(axis, 0, 1), dtype=working_dtype(image))
-        for band, part in zip(result.split(rows, -2), image.split(rows, -2), strict=True):
-            band.copy_(_luma(part, data_range, rounded, axis))
-        return result
+        bands = image.split(max(1, _BAND_VALUES * image.shape[-2] // image.numel()), -2)
+        return torch.cat([_luma(band, data_range, rounded, axis) for band in bands], -2)
     return _luma(image, data_range, rounded, axis)
 
 
@@ -45,7 +43,7 @@ def _luma(image: Tensor, data_range: float, rounded: bool, axis: int) -> Tensor:
     levels.add_(green.to(dtype), alpha=_BT601_GREEN / data_range)
     levels.add_(blue.to(dtype), alpha=_BT601_BLUE / data_range).add_(_BT601_BLACK)
     if rounded:
-        levels = _round_half_up(levels)
+        levels = round_half_up(levels)
     return levels if data_range == 255 else levels.mul_(data_range / 255)
 
 
@@ -55,11 +53,12 @@ def quantize(image: Tensor, levels: float = 255) -> Tensor:
     >>> quantize(torch.tensor([-0.1, 0.3, 1.2]), levels=4)
     tensor([0.0000, 0.2500, 1.0000])
     """
-    return _round_half_up(image.to(working_dtype(image)).clamp(0, 1) * levels).div_(levels)
+    return round_half_up(image.to(working_dtype(image)).clamp(0, 1) * levels).div_(levels)
 
 
-def _round_half_up(values: Tensor) -> Tensor:
-    """Round a temporary, in place where no gradient is wanted."""
-    if not values.requires_grad:
-        return values.add_(0.5).floor_()
-    return torch.floor(values.detach() + 0.5) + (values - values.detach())
+def round_half_up(values: Tensor, most: int | None = None) -> Tensor:
+    """Round a temporary, in place if no gradient is wanted, and clip it to `[0, most]`."""
+    if values.requires_grad:
+        return round_half_up(values.detach().clone(), most) + (values - values.detach())
+    values.add_(0.5).floor_()
+    return values if most is None else values.clamp_(0, most)

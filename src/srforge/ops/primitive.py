@@ -90,10 +90,10 @@ def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleTy
     That is for float64, a mask that wants a gradient, a device without kernels, and wherever
     PyTorch traces or transforms the computation, since it cannot see into a kernel.
     """
-    if torch.compiler.is_compiling() or type(x) not in _PLAIN_TENSORS:
-        return None
     if (
-        type(y) not in _PLAIN_TENSORS
+        is_traced()
+        or type(x) not in _PLAIN_TENSORS
+        or type(y) not in _PLAIN_TENSORS
         or (mask is not None and (type(mask) is not Tensor or mask.requires_grad))
         or (
             not (x.dtype in _NARROW_FLOATS and y.dtype in _NARROW_FLOATS)
@@ -104,7 +104,6 @@ def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleTy
         or y.is_neg()
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
     ):
         return None
     if x.is_cpu and y.is_cpu and (mask is None or mask.is_cpu):
@@ -112,6 +111,11 @@ def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleTy
     if x.is_cuda and x.device == y.device and (mask is None or mask.device == x.device):
         return _load("gpu", name) if _triton_works() else None
     return None
+
+
+def is_traced() -> bool:
+    """Whether PyTorch is recording the operations, for a compiler or for export."""
+    return torch.compiler.is_compiling() or torch._C._get_tracing_state() is not None
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from srforge.errors import BadTypeError, BadValueError, one_of
+from srforge.ops.color import round_half_up
+from srforge.ops.primitive import is_traced
 
 Edges = Literal["mirror", "clamp"]
 
@@ -48,17 +50,17 @@ def resize(
     # Ties only round reliably if the sums are exact, which float32 manages up to eight bits.
     wide = image.dtype == torch.float64 or (levels or 0) > 255
     dtype = torch.float64 if wide and image.device.type != "mps" else torch.float32
-    if integer and image.is_cpu and image.numel() and not _is_traced():
+    if integer and image.is_cpu and image.numel() and not is_traced():
         return _in_bands(image, passes, dtype, edges)
     result = image.to(dtype)
     if levels is None and passes[0][2] > 1:
         passes.reverse()  # Without rounding the order is free, and the width is the dearer axis.
     if levels is not None and not integer:
-        result = _round(result * levels, levels)
+        result = round_half_up(result * levels, levels)
     for axis, length, factor in passes:
         result = _resample(result, axis, length, factor, edges)
         if levels is not None:
-            result = _round(result, levels)
+            result = round_half_up(result, levels)
     if levels is not None and not integer:
         result = result / levels
     return result.to(image.dtype).contiguous()
@@ -89,10 +91,6 @@ def _passes(
     )
 
 
-def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
-
-
 def _in_bands(
     image: Tensor, passes: list[tuple[int, int, float]], dtype: torch.dtype, edges: Edges
 ) -> Tensor:
@@ -112,22 +110,15 @@ def _in_bands(
         part = _sum_rows(
             part.to(dtype, memory_format=torch.contiguous_format), axis, sources - first, weights
         )
-        band.copy_(_round(_resample(_round(part, levels), *second, edges), levels))
+        band.copy_(round_half_up(_resample(round_half_up(part, levels), *second, edges), levels))
     return result
-
-
-def _round(values: Tensor, levels: int) -> Tensor:
-    """Round a temporary, in place where no gradient is wanted."""
-    if not values.requires_grad:
-        return values.add_(0.5).floor_().clamp_(0, levels)
-    return _round(values.detach().clone(), levels) + (values - values.detach())
 
 
 def _resample(image: Tensor, axis: int, length: int, factor: float, edges: Edges) -> Tensor:
     # No path uses a convolution or a matrix product, which autocast and TF32 would coarsen.
     if factor == 1:
         return image.clone()
-    if image.is_cpu and not _is_traced() and not image.requires_grad and image.numel():
+    if image.is_cpu and not is_traced() and not image.requires_grad and image.numel():
         return _sum_rows(image, axis, *_cpu_taps(image.shape[axis], length, factor, edges))
     if factor == int(factor):
         return _enlarge(image, axis, int(factor), edges)

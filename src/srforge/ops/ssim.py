@@ -15,6 +15,8 @@ SIGMA = 1.5
 class Similarity(NamedTuple):
     """Mean SSIM per sample, or per channel as `[B · C]`. The extremes are the peaks of `y`.
 
+    The CPU kernel adds, negated, the furthest that a pixel lies from the mean taken out of it.
+
     With `d = x − y`, the usual formula is `L / (L + μd²) · S / (S + σd²)`, where
     `L = 2μxμy + C1` and `S = 2σxy + C2`. This form needs four filtered maps instead of five, and
     is exactly 1 for equal images. `structure_only` leaves out the first factor, as MS-SSIM does.

@@ -44,8 +44,14 @@ class ConfusionRatio(ConfusionMetric):
             check_not_negative(kind, "smooth", smooth)
         self.soft = self.differentiable = soft
         self.smooth = float(soft if smooth is None else smooth)
-        if self.aggregate == "micro" and self.traits.measure and self.reductions == "sum":
-            self.columns = Counts._fields
+        self._as_counted = (
+            self.traits.measure and type(self).from_counts is ConfusionRatio.from_counts
+        )
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        pooled = self._as_counted and self.aggregate == "micro" and self.reductions == "sum"
+        return Counts._fields if pooled else ()
 
     def ratio(self, c: Counts) -> Tensor:
         """The score of these cells, element by element."""

@@ -19,7 +19,7 @@ from srforge.ops.precision import divide_or_zero, promote
 from srforge.ops.primitive import as_planes, run
 from srforge.ops.variation import mean_step
 
-_ALL, _HEAD, _TAIL = slice(None), slice(None, -1), slice(1, None)
+_HEAD, _TAIL = slice(None, -1), slice(1, None)
 
 
 class MGE(Metric):

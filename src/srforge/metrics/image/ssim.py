@@ -23,7 +23,7 @@ def _at_any_level(similarity: Similarity, x: Tensor, y: Tensor, mask: Tensor | N
     """Kernels take an offset out of each tile, but not a step that dwarfs the range."""
     result = run(similarity, x, y, mask)
     peaks = result.extremes
-    if isinstance(peaks, tuple) and max(peaks) > _FAR * similarity.data_range:
+    if type(peaks) is tuple and -peaks[1] > _FAR * similarity.data_range:
         value, count, _ = run(similarity, x.double(), y.double(), mask)
         return Reduced(value.float(), count, peaks)
     return result
@@ -62,8 +62,7 @@ class SSIM(FidelityMetric):
 
     def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
         x, y, mask, data_range = self.frame(x, y, y_mask, self.window_size)
-        score = _at_any_level if self.data_range else run  # Without it, the peak is checked.
-        value, count, peaks = score(Similarity(self.window_size, data_range), x, y, mask)
+        value, count, peaks = _at_any_level(Similarity(self.window_size, data_range), x, y, mask)
         return Measurement(value, count, self.check_peak(peaks, data_range))
 
 

@@ -145,10 +145,10 @@ def _filter(
 
 
 @inline
-def _take_row(tile: _Tile, x: Pointer, y: Pointer, mask: Pointer, size: int) -> float:
-    """Fill the row buffers of the moments, and return the peak of `y`."""
+def _take_row(tile: _Tile, x: Pointer, y: Pointer, mask: Pointer, size: int) -> tuple[float, float]:
+    """Fill the row buffers of the moments. Return the peak of `y`, and the largest moment."""
     rows, pitch, length = tile.rows, tile.pitch, tile.windows + size - 1
-    peak = full(0)
+    peak = spread = full(0)
     for j in range(0, whole_vectors(tile.windows) + size - 1, LANES):
         target = load_within(y, j, length)
         a, b = load_within(x, j, length) - tile.centre_x, target - tile.centre_y
@@ -156,12 +156,12 @@ def _take_row(tile: _Tile, x: Pointer, y: Pointer, mask: Pointer, size: int) -> 
         store(buffer(rows, _Y, pitch), j, b)
         store(buffer(rows, _XY, pitch), j, a * b)
         store(buffer(rows, _DD, pitch), j, (a - b) * (a - b))
+        weight = load_within(mask, j, length)
         if tile.masked:
-            weight = load_within(mask, j, length)
             store(buffer(rows, _MASK, pitch), j, weight)
-            target = where(weight > 0, target, 0)
-        peak = simd.maximum(peak, target)
-    return simd.largest(peak)
+        peak = simd.maximum(peak, where(weight > 0, target, 0))
+        spread = simd.maximum(spread, where(weight > 0, a * a + b * b, 0))
+    return simd.largest(peak), simd.largest(spread)
 
 
 @inline
@@ -283,6 +283,7 @@ def _walk(
     size, images, rows = len(taps), (x, y, mask), own_scratch(workspace)
     margin, per_plane = size - 1, down * across
     is_backward = out[ADDRESS] != 0
+    fill(buffer(rows, _RAW_MASK, pitch), pitch, 1)
     # Forward, tiles divide the windows. Backward they divide the pixels, and share some windows.
     reach = margin if is_backward else 0
     while True:
@@ -308,14 +309,15 @@ def _walk(
         if is_backward:
             fill(buffer(rows, _ROWS + (_MAP_A - _X) * size, pitch), 3 * size * pitch, 0)
 
-        scores = count = peak = 0.0
+        scores = count = peak = spread = 0.0
         for row in range(first_row, bottom + margin):
             complete = row >= first_row + margin
             if is_backward:
                 fill(buffer(rows, _MAP_A, pitch), 3 * pitch, 0)
             if row < end_row:
                 raw = _read(images, (sample, channel, row, first_column), length, rows, pitch)
-                peak = max(peak, _take_row(tile, raw[0], raw[1], raw[2], size))
+                found = _take_row(tile, raw[0], raw[1], raw[2], size)
+                peak, spread = max(peak, found[0]), max(spread, found[1])
                 _filter(tile, _X, _DD, tile.windows, row, complete, taps)
                 if tile.masked:
                     erode(weights, tile.windows, mask_ring, pitch, row % size, size, binary > 0)
@@ -333,7 +335,7 @@ def _walk(
             group, index = divmod(task, partials.shape[1])
             partials[group, index, SUM] = scores
             partials[group, index, COUNT] = count
-            partials[group, index, PEAK] = peak
+            partials[group, index, PEAK], partials[group, index, PEAK + 1] = peak, spread
 
 
 _walk_on_team = on_team(_walk)
@@ -355,4 +357,5 @@ def _start(
     partials = np.zeros((len(means), plan[0], RESULTS))
     workspace = new_workspace(threads, plan[1] * (_ROWS + (_OUT - _X) * len(taps)))
     _walk_on_team(team, workspace, (plan, addresses, layouts, taps, options, slopes, partials))
-    return finish(partials, 0.0, means, np.empty((0, 4)), counts)
+    peak, spread = finish(partials, 0.0, means, np.empty((0, 4)), counts)
+    return peak, -np.sqrt(spread)

@@ -12,6 +12,7 @@ import ctypes
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,16 @@ def launch(start: Any, threaded: bool, *arguments: Any) -> Any:
         return start(team, threads, *arguments)
     # Not on the main thread, where Ctrl-C would break off the wait for the others.
     stand_in = ctypes.cast(_pool_team, ctypes.c_void_p).value
-    return _pool(threads, os.getpid()).submit(start, stand_in, threads, *arguments).result()
+    try:
+        call = _pool(threads, os.getpid()).submit(start, stand_in, threads, *arguments)
+    except RuntimeError:  # Python is shutting down, and starts no more threads.
+        return start(0, 1, *arguments)
+    try:
+        return call.result()
+    finally:
+        while not call.done():  # The kernel holds bare addresses, so its tensors must outlive it.
+            with suppress(KeyboardInterrupt):
+                wait([call])
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
@@ -44,12 +54,11 @@ def _pool_team(entry: int, data: int, threads: int, flags: int) -> None:
     """Stands in for `GOMP_parallel`."""
     member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry)
     others = []
-    try:
+    with suppress(RuntimeError):
         for _ in range(threads - 1):
             others.append(_pool(threads, os.getpid()).submit(member, data))
-    finally:
-        member(data)
-        wait([other for other in others if not other.cancel()])  # No task is left for late ones.
+    member(data)
+    wait([other for other in others if not other.cancel()])  # No task is left for late ones.
 
 
 @functools.cache
