@@ -19,6 +19,7 @@ from srforge.ops.cpu.rows import (
     ADDRESS,
     BYTES,
     CHANNEL,
+    COLUMN,
     Addresses,
     Described,
     address_of,
@@ -32,7 +33,7 @@ from srforge.ops.cpu.rows import (
     read_row,
     write_row,
 )
-from srforge.ops.cpu.simd import pointer
+from srforge.ops.cpu.simd import LANES, pointer
 from srforge.ops.cpu.threads import (
     Workspace,
     launch,
@@ -167,11 +168,13 @@ def _walk(
                     prefetch_row(mask, following + mask_move, length)
                 xs = read_row(x, address_of(x, *at), length, x_buffer)
                 ys = read_row(y, address_of(y, *at) + y_move, length, y_buffer)
-                if out[ADDRESS]:
+                if not out[ADDRESS]:
+                    call(function, (xs, ys, weights, length, own, results))
+                elif out[COLUMN] == 1 and length % LANES == 0:  # Whole vectors are written.
+                    call(function, (xs, ys, weights, length, own, address_of(out, *at)))
+                else:
                     call(function, (xs, ys, weights, length, own, out_buffer))
                     write_row(out, address_of(out, *at), length, out_buffer)
-                else:
-                    call(function, (xs, ys, weights, length, own, results))
 
 
 _walk_on_team = on_team(_walk)
