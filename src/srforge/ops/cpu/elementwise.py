@@ -50,7 +50,7 @@ AHEAD = 256
 _SEGMENT = 2048  # Sums leave float32 after this many elements.
 _BYTE_SEGMENT = 8192
 _TASK_ELEMENTS = 1 << 15
-_THREAD_ELEMENTS = 1 << 16
+_THREAD_ELEMENTS = 1 << 15
 NO_MOVES = np.empty((0, 2), np.int64)
 
 
