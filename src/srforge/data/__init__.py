@@ -1,6 +1,6 @@
 """The record that flows through a pipeline, and how components are bound to its fields."""
 
-from srforge.data.binding import Bindable, Binding, Call, Parameters
+from srforge.data.binding import Bindable, Binding, Call, Parameters, is_built_in
 from srforge.data.entry import Entry, batch_size_of, map_tensors, named_tensors
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Entry",
     "Parameters",
     "batch_size_of",
+    "is_built_in",
     "map_tensors",
     "named_tensors",
 ]

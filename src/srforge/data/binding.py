@@ -168,5 +168,10 @@ class Bindable:
         return self
 
 
+def is_built_in(component: object) -> bool:
+    """Whether its class is one of this package's own, and not a user's subclass or a library's."""
+    return type(component).__module__.startswith("srforge.")
+
+
 def _is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from srforge import files
-from srforge.data import map_tensors
+from srforge.data import is_built_in, map_tensors
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadValueError, UserError
 from srforge.evaluation.label_maps import check_survives_scaling, check_yes_or_no
@@ -79,9 +79,9 @@ def score(
     return Evaluation(about, results, str(target), baseline, lambda n: scorer.view(samples[n]))
 
 
-def _can_share(part: torch.nn.Module) -> bool:
+def _can_share(part: nn.Module) -> bool:
     """Whether threads may run this at once. Others' code may hold state, and networks are large."""
-    ours = type(part).__module__.startswith("srforge.") or type(part) is torch.nn.ModuleList
+    ours = is_built_in(part) or type(part) is nn.ModuleList
     return ours and not hasattr(part, "backbone")
 
 

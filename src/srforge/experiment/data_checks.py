@@ -67,8 +67,10 @@ def _note_files(experiment: Experiment, path: KeyPath, dataset: Samples) -> None
 
 def stores_integers(dataset: Samples) -> bool:
     """Whether training decodes the whole dataset at its start, from files of integers."""
-    known = isinstance(dataset, Dataset) and is_repeatable(dataset) and dataset.scaling()
-    return bool(known) and not any("float" in how["dtype"] for how in (known or {}).values())
+    if not (isinstance(dataset, Dataset) and is_repeatable(dataset)):
+        return False
+    types = [how["dtype"] for how in dataset.scaling().values()]
+    return bool(types) and not any("float" in dtype for dtype in types)
 
 
 @own_randomness()

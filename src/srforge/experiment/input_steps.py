@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from srforge import transform
-from srforge.data import Call
+from srforge.data import Call, is_built_in
 from srforge.errors import BadValueError
 
 Node = dict[str, Any]
@@ -160,10 +160,6 @@ class InputSteps:
 
 def name_of(step: object) -> str:
     return getattr(step, "__name__", type(step).__name__)
-
-
-def is_built_in(step: object) -> bool:
-    return type(step).__module__.startswith("srforge.")
 
 
 def bound_inputs(step: transform.DataTransform, call: Call) -> dict[str, str]:

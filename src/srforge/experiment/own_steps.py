@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from srforge.data import Entry, map_tensors, named_tensors
+from srforge.data import Entry, is_built_in, map_tensors, named_tensors
 from srforge.dataset.base import View
-from srforge.experiment.input_steps import is_built_in
 from srforge.experiment.units import OPPOSITES, lineage, transforms_of
 from srforge.transform import DataTransform
 

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from srforge import transform
+from srforge.data import is_built_in
 from srforge.dataset import Dataset
 from srforge.dataset.base import View
-from srforge.experiment.input_steps import Node, UndecidedStepError, bound_inputs, is_built_in
+from srforge.experiment.input_steps import Node, UndecidedStepError, bound_inputs
 
 _PAIRS = {transform.Multiply: transform.Divide, transform.Standardize: transform.Destandardize}
 OPPOSITES: dict[type, type] = {**_PAIRS, **{back: there for there, back in _PAIRS.items()}}

@@ -79,9 +79,8 @@ def shift_costs(
     if correct and error.kind == SQUARED:
         # A variance needs one pass, about a value near enough to its mean that nothing cancels.
         valid = None if mask is None else crop(mask, border)
-        offsets = run(MeanError(SIGNED), x, crop(y, border), valid).value.nan_to_num(0, 0, 0)[
-            :, None
-        ]
+        centre = run(MeanError(SIGNED), x, crop(y, border), valid).value
+        offsets = centre.nan_to_num(0, 0, 0)[:, None]
         errors, differences, counts = means(error, x, y, mask, border, offsets)
         return errors.addcmul(differences, differences, value=-1), counts
     if correct:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from srforge.data import Entry, map_tensors
+from srforge.data import Entry, is_built_in, map_tensors
 from srforge.metrics import MetricScores
 from srforge.training.randomness import host_state, set_host_state
 from srforge.training.update import Update
@@ -47,7 +47,7 @@ def unknown_code(parts: Iterable[object], seen: set[int] | None = None) -> str |
             if not is_steady(part):
                 return getattr(part, "__name__", type(part).__name__)
             inside = () if isinstance(part, type) else getattr(part, "__dict__", {}).values()
-        elif not callable(part) and type(part).__module__.startswith("srforge."):
+        elif not callable(part) and is_built_in(part):
             inside = getattr(part, "__dict__", {}).values()
         if name := unknown_code(inside, seen):
             return name

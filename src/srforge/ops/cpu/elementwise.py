@@ -105,10 +105,18 @@ def walk(
     return None if counts is NO_COUNTS else torch.from_numpy(counts), peaks
 
 
-def gradient(rows: Rows, numbers: np.ndarray, x: Tensor, y: Tensor, mask: Tensor | None) -> Tensor:
-    """The gradient of `x`."""
-    out = torch.empty_like(x, dtype=torch.float32)
-    walk(rows, numbers, x, y, mask, out=out)
+def gradient(
+    rows: Rows,
+    numbers: np.ndarray,
+    x: Tensor,
+    y: Tensor,
+    mask: Tensor | None,
+    moves: np.ndarray = NO_MOVES,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The gradient of `x`, in `out` if that is given."""
+    out = torch.empty_like(x, dtype=torch.float32) if out is None else out
+    walk(rows, numbers, x, y, mask, moves=moves, out=out)
     return out
 
 

@@ -58,10 +58,8 @@ def backward(
     if of_y:
         x, y = y, x
         numbers[:, _SCALE] *= -1 if error.kind == SIGNED else 1
-    out = torch.empty_like(x, dtype=torch.float32) if out is None else out
     moves = NO_MOVES if windows is None else _moves(windows, y, mask)
-    elementwise.walk(_gradient_rows(error.kind), numbers, x, y, mask, moves=moves, out=out)
-    return out
+    return elementwise.gradient(_gradient_rows(error.kind), numbers, x, y, mask, moves, out)
 
 
 @functools.lru_cache(maxsize=64)
