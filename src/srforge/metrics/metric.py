@@ -40,6 +40,8 @@ class Metric(Bindable, Criterion):
     aggregation_note: str = ""
     reductions: Any = None
     uses_reduction: bool = False
+    cap: Any = None
+    """The score that stands in for infinity at a perfect match, if the metric has one."""
     labels: tuple[str, ...] = ()
     """Inputs that hold class indices: they keep their type, and need not have the shape of `x`."""
 

@@ -11,7 +11,14 @@ from srforge.metrics.metric import Metric
 from srforge.metrics.metric_entry import mean_of_parts
 from srforge.metrics.stages import Measurement, in_wanted_form, scores_of
 from srforge.metrics.traits import MASK
-from srforge.ops.error_sums import ABSOLUTE, CHARBONNIER, SQUARED, MeanError, decibels
+from srforge.ops.error_sums import (
+    ABSOLUTE,
+    CHARBONNIER,
+    MOST_DECIBELS,
+    SQUARED,
+    MeanError,
+    decibels,
+)
 from srforge.ops.masking import blank
 from srforge.ops.precision import promote
 from srforge.ops.primitive import Reduced, run
@@ -78,6 +85,7 @@ class PSNR(FidelityMetric):
 
     aggregations = ("macro", "micro")
     uses_reduction = True
+    cap = MOST_DECIBELS
     error = MeanError(SQUARED)
 
     def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Any:

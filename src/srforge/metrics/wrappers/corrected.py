@@ -46,7 +46,7 @@ class CorrectedLoss(Metric):
         super().__init__(**kwargs)
         check_whole("CorrectedLoss", "border", border, minimum=0)
         self.base_metric = base = _checked_base(adapt(base_metric))
-        self.border, self.do_correction = border, do_correction
+        self.border, self.do_correction, self.cap = border, do_correction, base.cap
         fields = base.binding.fields()
         whole = {fields[name]: required for name, required in base.inputs.whole.items()}
         whole = {field: required for field, required in whole.items() if field in _FIELDS}
