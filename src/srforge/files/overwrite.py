@@ -1,0 +1,95 @@
+"""Write results without destroying files that SR-Forge did not write.
+
+A hidden file in each folder lists the name, size and digest of every result written there. It is
+only appended to, so processes can share it. Losing it can only cause a refusal.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from srforge.errors import BadFileError
+from srforge.files.atomic import replacing
+
+RECORD = ".srforge-results"
+
+_LISTED = 10
+_last_read: dict[Path, tuple[tuple[int, int], frozenset[bytes]]] = {}
+
+
+class OverwriteError(BadFileError):
+    """A result would replace a file that SR-Forge did not write, or that has changed since."""
+
+    remedy_option = "--overwrite"
+
+
+def refuse_overwriting(paths: Iterable[Path], overwrite: bool) -> None:
+    """Refuse to replace anything but our own unchanged results, unless `overwrite` allows it."""
+    existing = [path for path in dict.fromkeys(paths) if os.path.lexists(path)]
+    for path in existing:
+        if path.exists() and not path.is_file():
+            raise BadFileError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+    if foreign := [] if overwrite else [path for path in existing if not is_own_result(path)]:
+        names = "".join(f"\n  {path}" for path in foreign[:_LISTED])
+        more = f"\n  and {len(foreign) - _LISTED} more" if len(foreign) > _LISTED else ""
+        raise OverwriteError(
+            f"This would replace {len(foreign)} file(s) that SR-Forge did not write, or that have "
+            f"changed since:{names}{more}\n"
+            "Name another destination, or allow it with --overwrite (overwrite=True in Python)."
+        )
+
+
+@contextmanager
+def writing_result(path: str | Path, overwrite: bool) -> Iterator[Path]:
+    """Yield a temporary path, which becomes our result `path` if the block succeeds."""
+    path = Path(path)
+    try:
+        refuse_overwriting([path], overwrite)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temporary:
+            yield temporary
+            # First, so that an interruption leaves no result of ours unlisted.
+            record_result(path, temporary)
+    except OSError as error:
+        raise BadFileError(
+            f"Cannot write {path}: {error.strerror or error}. Check the folder and its free space."
+        ) from error
+
+
+def is_own_result(path: Path) -> bool:
+    """Whether SR-Forge wrote this very content under this name."""
+    record = path.parent / RECORD
+    with suppress(OSError):
+        if record.is_file() and path.is_file() and not path.is_symlink():
+            return _is_listed(_line(path.name, path), record.absolute())
+    return False
+
+
+def record_result(path: Path, content: Path) -> None:
+    """Note that `path` is ours while it equals the file `content`."""
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+    # A link or a pipe in a stranger's folder must not lead the line elsewhere.
+    flags |= getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+    with suppress(OSError), os.fdopen(os.open(path.parent / RECORD, flags, 0o666), "ab") as file:
+        # The first line break ends whatever a crash has left half written.
+        file.write(b"\n" + _line(path.name, content) + b"\n")
+
+
+def _line(name: str, content: Path) -> bytes:
+    with content.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        return json.dumps([name, file.tell(), digest]).encode()
+
+
+def _is_listed(line: bytes, record: Path) -> bool:
+    """The record is read again only for a line that it lacked, and only if it has changed."""
+    status = record.stat()
+    stamp, lines = _last_read.get(record, (None, frozenset()))
+    if line not in lines and stamp != (now := (status.st_size, status.st_mtime_ns)):
+        lines = frozenset(record.read_bytes().splitlines())
+        _last_read.clear()
+        _last_read[record] = now, lines
+    return line in lines
