@@ -19,6 +19,12 @@ IMPORTING_PROCESS = os.getpid()
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_OLDEST_GPU = (7, 0)  # Earlier ones lack the ordered atomics with which kernels add up.
+
+CPU = -1
+"""What `Tensor.get_device` gives for it. GPUs count from 0."""
+
+_failed: set[tuple[str, int]] = set()
 
 
 class Reduced(NamedTuple):
@@ -47,13 +53,16 @@ def run(primitive: Primitive, x: Tensor, y: Tensor, mask: Tensor | None) -> Redu
     if x.ndim != 4:
         x, y, mask = as_planes(x, y, mask)
     kernel = kernel_for(primitive.kernel, x, y, mask)
-    if kernel is None:
-        x, y = promote(x, y)
-        return primitive.definition(x, y, mask)
-    if not (x.requires_grad or y.requires_grad) or not torch.is_grad_enabled():
-        return kernel.forward(primitive, x, y, mask, False)[0]
-    result, kept = kernel.forward(primitive, x, y, mask, x.requires_grad)
-    return with_gradient(result, kept, kernel, primitive, x, y, mask)
+    if kernel is not None:
+        try:
+            if not (x.requires_grad or y.requires_grad) or not torch.is_grad_enabled():
+                return kernel.forward(primitive, x, y, mask, False)[0]
+            result, kept = kernel.forward(primitive, x, y, mask, x.requires_grad)
+            return with_gradient(result, kept, kernel, primitive, x, y, mask)
+        except Exception as error:
+            disable_kernel(primitive.kernel, x.get_device(), error)
+    x, y = promote(x, y)
+    return primitive.definition(x, y, mask)
 
 
 def with_gradient(
@@ -87,8 +96,8 @@ def as_planes(x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor
 def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleType | None:
     """The kernel for these tensors, or None where only the PyTorch definition will do.
 
-    That is for float64, a mask that wants a gradient, a device without kernels, and wherever
-    PyTorch traces or transforms the computation, since it cannot see into a kernel.
+    That is for float64, a mask that wants a gradient, a device without kernels, a kernel that has
+    failed, and wherever PyTorch traces or transforms the computation, since it cannot see into one.
     """
     if (
         is_traced()
@@ -107,9 +116,9 @@ def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleTy
     ):
         return None
     if x.is_cpu and y.is_cpu and (mask is None or mask.is_cpu):
-        return _load("cpu", name)
+        return load_kernel(name, CPU)
     if x.is_cuda and x.device == y.device and (mask is None or mask.device == x.device):
-        return _load("gpu", name) if _triton_works() else None
+        return load_kernel(name, x.get_device())
     return None
 
 
@@ -119,13 +128,38 @@ def is_traced() -> bool:
 
 
 @functools.cache
-def _load(backend: str, name: str) -> ModuleType:
-    return importlib.import_module(f"srforge.ops.{backend}.{name}")
+def load_kernel(name: str, device: int) -> ModuleType | None:
+    """The module `name` for the CPU or a GPU, or None if it cannot run there."""
+    if (name, device) in _failed or (device != CPU and not _triton_works(device)):
+        return None
+    try:
+        return importlib.import_module(f"srforge.ops.{'cpu' if device == CPU else 'gpu'}.{name}")
+    except Exception as error:
+        disable_kernel(name, device, error)
+        return None
+
+
+def disable_kernel(name: str, device: int, error: Exception) -> None:
+    """Leave a kernel's work to its definition from now on, since it raised `error`.
+
+    Kernels compile on first use, and the compilers raise errors of many types.
+    """
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        raise error  # The definition needs more, and the kernel may do for the next call.
+    _failed.add((name, device))
+    load_kernel.cache_clear()
+    warnings.warn(
+        f"The kernel {name} cannot run here, so slower code gives the same results. "
+        f"{type(error).__name__}: {error}",
+        stacklevel=2,
+    )
 
 
 @functools.cache
-def _triton_works() -> bool:
+def _triton_works(device: int) -> bool:
     try:
+        if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+            raise RuntimeError("the GPU is older than compute capability 7.0")
         importlib.import_module("triton").runtime.driver.active.get_current_target()
     except Exception as error:  # Triton is absent on Windows, and builds its launcher with cc.
         warnings.warn(
@@ -149,17 +183,19 @@ class _KernelGradient(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, y, mask, count, kept = ctx.saved_tensors
         wants_x, wants_y, _ = ctx.needs_input_grad
-        if torch.is_grad_enabled():  # The gradient will itself be differentiated.
+        name, device = ctx.primitive.kernel, x.get_device()
+        again = torch.is_grad_enabled()  # The gradient will itself be differentiated.
+        if not again and (name, device) not in _failed:
+            backward = ctx.kernel.backward
+            given = ctx.primitive, x, y, mask, count, upstream, kept
+            try:
+                of_x = backward(*given, False) if wants_x else None
+                return of_x, backward(*given, True) if wants_y else None, None
+            except Exception as error:
+                disable_kernel(name, device, error)
+        with torch.enable_grad():
             x, y = x.view_as(x), y.view_as(y)  # Keeps the two apart if one derives from the other.
             value = ctx.primitive.definition(*promote(x, y), mask).value
-            wanted = [x] * wants_x + [y] * wants_y
-            found = torch.autograd.grad(
-                value, wanted, upstream, create_graph=True, allow_unused=True
-            )
-            return found[0] if wants_x else None, found[-1] if wants_y else None, None
-        backward = ctx.kernel.backward
-        return (
-            backward(ctx.primitive, x, y, mask, count, upstream, kept, False) if wants_x else None,
-            backward(ctx.primitive, x, y, mask, count, upstream, kept, True) if wants_y else None,
-            None,
-        )
+        wanted = [x] * wants_x + [y] * wants_y
+        found = torch.autograd.grad(value, wanted, upstream, create_graph=again, allow_unused=True)
+        return found[0] if wants_x else None, found[-1] if wants_y else None, None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from srforge.ops.error_sums import SIGNED, SQUARED, MeanError
 from srforge.ops.precision import working_dtype
-from srforge.ops.primitive import as_planes, kernel_for, run
+from srforge.ops.primitive import as_planes, disable_kernel, kernel_for, run
 
 
 def crop(image: Tensor, border: int) -> Tensor:
@@ -73,19 +73,26 @@ def shift_costs(
     """
     x, y, mask = as_planes(x, y, mask)
     x = crop(x, border)
-    kernel = kernel_for("shift_search", x, y, mask)
-    means = definition if kernel is None else kernel.means
+
+    def means(error: MeanError, offsets: Tensor | None) -> tuple[Tensor, ...]:
+        if (kernel := kernel_for("shift_search", x, y, mask)) is not None:
+            try:
+                return kernel.means(error, x, y, mask, border, offsets)
+            except Exception as failure:
+                disable_kernel("shift_search", x.get_device(), failure)
+        return definition(error, x, y, mask, border, offsets)
+
     offsets = None
     if correct and error.kind == SQUARED:
         # A variance needs one pass, about a value near enough to its mean that nothing cancels.
         valid = None if mask is None else crop(mask, border)
         centre = run(MeanError(SIGNED), x, crop(y, border), valid).value
         offsets = centre.nan_to_num(0, 0, 0)[:, None]
-        errors, differences, counts = means(error, x, y, mask, border, offsets)
+        errors, differences, counts = means(error, offsets)
         return errors.addcmul(differences, differences, value=-1), counts
     if correct:
-        offsets = means(MeanError(SIGNED), x, y, mask, border, None)[0]
-    errors, _, counts = means(error, x, y, mask, border, offsets)
+        offsets = means(MeanError(SIGNED), None)[0]
+    errors, _, counts = means(error, offsets)
     return errors, counts
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from srforge.ops.error_sums import ABSOLUTE, MeanError
-from srforge.ops.primitive import Reduced, kernel_for, run, with_gradient
+from srforge.ops.primitive import Reduced, disable_kernel, kernel_for, run, with_gradient
 
 _ERROR = MeanError(ABSOLUTE)
 
@@ -19,7 +19,11 @@ def mean_step(image: Tensor, mask: Tensor | None, axis: int) -> Reduced:
     if steps.sums is None or not (image.requires_grad and torch.is_grad_enabled()):
         return steps.definition(image, image, weight)
     plain = image.detach()
-    result, kept = steps.sums.forward(_ERROR, *steps.ends(plain), weight, False)
+    try:
+        result, kept = steps.sums.forward(_ERROR, *steps.ends(plain), weight, False)
+    except Exception as error:
+        disable_kernel(steps.kernel, image.get_device(), error)
+        return steps.definition(image, image, weight)
     return with_gradient(result, kept, steps, steps, image, plain, weight)
 
 
@@ -28,6 +32,10 @@ class _Steps(NamedTuple):
 
     axis: int
     sums: ModuleType | None
+
+    @property
+    def kernel(self) -> str:
+        return _ERROR.kernel
 
     def ends(self, image: Tensor) -> tuple[Tensor, Tensor]:
         length = image.shape[self.axis] - 1

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from srforge.ops.error_sums import SIGNED, MeanError, Windows
 from srforge.ops.masking import sample_sums
-from srforge.ops.primitive import Reduced, as_planes, kernel_for, run, with_gradient
+from srforge.ops.primitive import Reduced, as_planes, disable_kernel, kernel_for, run, with_gradient
 from srforge.ops.shift_search import crop, window, windows_at
 
 
@@ -19,6 +19,10 @@ class WindowError(NamedTuple):
     border: int
     correct: bool
     error: MeanError
+
+    @property
+    def kernel(self) -> str:
+        return self.error.kernel
 
     def definition(self, x: Tensor, y: Tensor, mask: Tensor | None) -> Reduced:
         cut = windows_at(self.shift, self.border)
@@ -36,14 +40,18 @@ class WindowError(NamedTuple):
 def run_in_windows(task: WindowError, x: Tensor, y: Tensor, mask: Tensor | None) -> Reduced:
     """As `primitive.run`. The images are not yet cropped."""
     x, y, mask = as_planes(x, y, mask)
-    sums = kernel_for(task.error.kernel, x, y, mask)
+    sums = kernel_for(task.kernel, x, y, mask)
     if sums is None or (y.requires_grad and torch.is_grad_enabled()):
         return task.definition(x, y, mask)
     windows, views = Windows(task.shift, 2 * task.border + 1), task.views(x.detach(), y, mask)
-    if task.correct:
-        offset = sums.forward(MeanError(SIGNED), *views, False, windows)[0].value
-        windows = windows._replace(offset=offset)
-    result, kept = sums.forward(task.error, *views, False, windows)
+    try:
+        if task.correct:
+            offset = sums.forward(MeanError(SIGNED), *views, False, windows)[0].value
+            windows = windows._replace(offset=offset)
+        result, kept = sums.forward(task.error, *views, False, windows)
+    except Exception as error:
+        disable_kernel(task.kernel, x.get_device(), error)
+        return task.definition(x, y, mask)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return result
     return with_gradient(result, kept, _Backward(sums, windows), task, x, y, mask)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from srforge.dataset.base import Samples
+from srforge.dataset.stats.passes import add_counts
 from srforge.dataset.stats.samples import flat, walk
 from srforge.errors import BadValueError, check_whole, one_of
 
@@ -27,8 +28,6 @@ def class_counts(
     tensor([1., 2.], dtype=torch.float64)
     """
     check_whole("Counting classes", "num_classes", num_classes, 1)
-    from srforge.ops.cpu.statistics import add_counts
-
     counts = np.zeros(num_classes, np.int64)
     for sample in walk(dataset):
         labels = sample.array(field)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from srforge.dataset.base import Samples
+from srforge.dataset.stats.passes import add_moments
 from srforge.dataset.stats.samples import choose, flat, walk
 from srforge.errors import BadValueError
 
@@ -53,8 +54,6 @@ def channel_mean_std(
     >>> channel_mean_std([{"hr": np.array([[1.0, 3.0]])}], "hr")
     ChannelStats(mean=[2.0], std=[1.0], count=[2])
     """
-    from srforge.ops.cpu.statistics import add_moments
-
     indices = choose(dataset, max_samples, seed)
     moments: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
     for channel, values in _usable(dataset, indices, field, channel_dim, mask_field):
