@@ -10,6 +10,8 @@ from srforge.errors import BadTypeError
 
 _WIDE_INTEGERS = {torch.int32, torch.int64, torch.uint32, torch.uint64}
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
+# A flag that is "none" inherits from the "all" before it.
+_TF32_FLAGS = (("generic", "all"), ("cuda", "all"), ("cuda", "conv"), ("cuda", "rnn"))
 
 
 def exact_dtype(tensor: Tensor) -> torch.dtype:
@@ -44,13 +46,27 @@ def divide_or_zero(numerator: Tensor, denominator: Tensor) -> Tensor:
 
 @contextmanager
 def full_precision(wanted: bool) -> Iterator[None]:
-    """Keep cuDNN from TF32, whose ten bits would show in a reported score."""
+    """Keep cuDNN from TF32, whose ten bits would show in a reported score.
+
+    Reading `cudnn.allow_tf32`, as `cudnn.flags` does, raises unless it agrees with the newer
+    `fp32_precision` of convolutions and of RNNs. So all of them are set.
+    """
     if not wanted or torch.compiler.is_compiling() or not torch.cuda.is_initialized():
         yield
         return
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    # The properties of `torch.backends` refuse to be set after `disable_global_flags`.
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    effective, own = {flag: read(*flag) for flag in _TF32_FLAGS}, {}
+    for flag in _TF32_FLAGS:
+        own[flag] = read(*flag)
+        write(*flag, "none")
+    torch._C._set_cudnn_allow_tf32(False)
+    write("cuda", "all", "ieee")
     try:
         yield
     finally:
-        convolutions.fp32_precision = before
+        torch._C._set_cudnn_allow_tf32(effective["cuda", "conv"] == "tf32")
+        for flag in _TF32_FLAGS:
+            write(*flag, own[flag])
+            if read(*flag) != effective[flag]:  # A flag that was never set inherits too.
+                write(*flag, "none")
