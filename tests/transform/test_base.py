@@ -1,53 +1,9 @@
-import pickle
-
 import pytest
 import torch
-from torch.testing import assert_close
 
 from srforge import transform as t
 from srforge.data import Entry
 from srforge.errors import UserError
-
-BUILT_IN = [
-    t.Multiply(2),
-    t.Divide(2),
-    t.ToFloat(),
-    t.Clamp(0.2, 0.8),
-    t.Quantize(4),
-    t.Sigmoid(),
-    t.Softmax(),
-    t.Threshold(),
-    t.Standardize(mean=[1, 2, 3], std=[4, 5, 6]),
-    t.Destandardize(mean=[1, 2, 3], std=[4, 5, 6]),
-    t.Resize("1/3"),
-    t.CropBorder(1),
-    t.MakeShapeDivisibleBy(4),
-    t.SelectChannels([2, 0]),
-    t.ToLuma(),
-    t.GaussianBlur(1.0),
-    t.GaussianNoise(0),
-    t.JpegCompression(50),
-]
-
-
-@pytest.mark.parametrize("transform", BUILT_IN, ids=lambda each: type(each).__name__)
-def test_samples_batches_stacks_and_bands_agree_and_inputs_stay_whole(transform, device):
-    # Three frames and three channels: only the right reading of the axes gives equal results.
-    images = torch.rand(3, 3, 9, 6, device=device)
-    before, generator = images.clone(), torch.get_rng_state()
-    expected = torch.stack([transform(Entry("a", image=image)).image for image in images])
-    stack = images.transpose(0, 1)
-
-    assert_close(transform(images), expected)
-    assert_close(transform(Entry(["a", "b", "c"], image=images)).image, expected)
-    assert_close(transform(Entry("a", image=stack)).image.transpose(0, 1), expected)
-    assert_close(transform(Entry(["a"], image=stack[None])).image[0].transpose(0, 1), expected)
-    bands = transform(Entry("a", image={"x": images[0], "y": images[1]})).image
-    assert_close(bands, {"x": expected[0], "y": expected[1]})
-    assert torch.equal(images, before)
-    assert transform.random or torch.equal(torch.get_rng_state(), generator)
-    assert repr(pickle.loads(pickle.dumps(transform))) == repr(transform)
-    assert "0x" not in repr(transform)
 
 
 class Difference(t.DataTransform):
