@@ -17,7 +17,9 @@ from srforge.config.tree import at, is_object, walk
 from srforge.dataset import Dataset, EvaluationBatches, TrainingBatches
 from srforge.distributed import World, pick_device
 from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean
-from srforge.experiment.defaults import refuse_unknown_keys, with_defaults
+from srforge.experiment.defaults import DEFAULT_NODES, refuse_unknown_keys, with_defaults
+from srforge.experiment.editions import Edition
+from srforge.experiment.run_files import FINGERPRINT, plain, started_config
 from srforge.experiment.settings import System, Training, read_settings
 from srforge.experiment.units import colour_sources
 from srforge.metrics import Criterion
@@ -42,15 +44,22 @@ class Experiment(ConfigResolver):
         self.problems = Problems()
         given = read(config, overrides, self.problems)
         self.given_keys = set(given)
-        super().__init__(with_defaults(given), self.problems)
         self.out = Path("runs", Path(config).stem) if out is None else Path(out).expanduser()
+        # A run's own config.yaml, and any config that resumes a run, keep that run's defaults.
+        self.resumes = (earlier := started_config(self.out)) is not None
+        earlier = plain(given) if FINGERPRINT in self.given_keys else earlier
+        self.edition = Edition() if earlier is None else Edition.of_run(earlier)
+        self.default_parts = self.edition.parts or DEFAULT_NODES
+        super().__init__(with_defaults(given, self.default_parts), self.problems)
         self.description: dict[str, Any] = {}  # The saver holds this; `train` fills it in.
         refuse_unknown_keys(self, self.problems)
         # A setting may be worked out by a node, which is then built under the defaults.
         self.training, self.system = Training(epochs=1), System()
-        self.system = read_settings(System, "system", self, self.problems)
+        self.system = read_settings(System, "system", self, self.problems, self.edition.system)
         training.seed_everything(self.system.seed)
-        self.training = read_settings(Training, "training", self, self.problems)
+        self.training = read_settings(
+            Training, "training", self, self.problems, self.edition.training
+        )
 
     def need(self, *path: str) -> Any:
         """The object for a key that must be given."""
@@ -79,7 +88,7 @@ class Experiment(ConfigResolver):
     def learning_rate(self) -> float:
         own = self.network.learning_rate
         gentle = min(own, _ADVERSARIAL_RATE) if isinstance(self.model, GANModel) else own
-        return self.training.lr or gentle
+        return self.training.lr or self.edition.lr or gentle
 
     @cached_property
     def folder(self) -> training.RunFolder:
@@ -194,6 +203,9 @@ class Experiment(ConfigResolver):
         return at(self.tree, self.origin(*self.origin(*path[:-1]), path[-1]))
 
     def supplies(self, path: KeyPath, target: Callable[..., Any]) -> Supplies:
+        return {**self.edition.supplies(target), **self._other_parts(path, target)}
+
+    def _other_parts(self, path: KeyPath, target: Callable[..., Any]) -> Supplies:
         def makes(key: str | None, *kinds: type) -> bool:
             named = key in self.tree and path == self.origin(key)
             return named or (isinstance(target, type) and issubclass(target, kinds))

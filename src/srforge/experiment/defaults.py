@@ -1,5 +1,6 @@
 """The top-level keys of an experiment, and what stands in for those that are left out."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -28,14 +29,14 @@ PREDICTION_KEYS = ("prediction_transforms", "prediction_postprocessing")
 KEYS = ("dataset", "training", "system", *PREDICTION_KEYS, *PARTS)
 
 
-def with_defaults(config: DictConfig) -> DictConfig:
+def with_defaults(config: DictConfig, parts: Mapping[str, Any]) -> DictConfig:
     """The config with a node for each part that it leaves out."""
     tree: Any = OmegaConf.to_container(config, resolve=False)
     if tree.get("validation_metrics") is None:
         tree.pop("validation_metrics", None)
         if "loss" in tree:
             tree["validation_metrics"] = "${ref:loss}"
-    for key, node in DEFAULT_NODES.items():
+    for key, node in parts.items():
         constant_rate = key == "lr_scheduler" and key in tree
         if tree.get(key) is None and not constant_rate:
             tree[key] = node

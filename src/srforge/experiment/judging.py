@@ -16,7 +16,7 @@ from srforge.experiment.assembly import VALIDATION, Experiment
 from srforge.experiment.doubts import of_scored_units
 from srforge.experiment.no_data import refuse_unmasked
 from srforge.experiment.nodes import node_of
-from srforge.experiment.saved_config import CONFIG
+from srforge.experiment.run_files import CONFIG
 from srforge.experiment.trust import UntrustedExperiment
 from srforge.experiment.units import OPPOSITES, transforms_of
 from srforge.files.weights import load_weights, model_file, read_description

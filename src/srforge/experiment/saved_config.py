@@ -14,12 +14,12 @@ from srforge.config.targets import folder_holding
 from srforge.config.tree import children, mentions, names_in, walk
 from srforge.errors import BadFileError, UserError
 from srforge.experiment.assembly import Experiment
-from srforge.experiment.defaults import DEFAULT_NODES, KEYS, PREDICTION_KEYS
+from srforge.experiment.defaults import KEYS, PREDICTION_KEYS
+from srforge.experiment.editions import DEFAULTS, current_defaults
 from srforge.experiment.provenance import file_datasets
+from srforge.experiment.run_files import CONFIG, FINGERPRINT, has_started
 from srforge.files.atomic import replacing
 
-CONFIG = "config.yaml"
-FINGERPRINT = "_fingerprint"
 PLACELESS = "_fingerprint_without_paths"
 DATA = "_data"
 _WRITTEN = (CONFIG, "summary.json", "metrics.jsonl", "report.html")
@@ -50,6 +50,9 @@ def save_config(experiment: Experiment, data: dict[str, Any]) -> None:
     tree[FINGERPRINT] = _fingerprint(_essence(values))
     tree[PLACELESS] = _fingerprint(_essence(_without_places(experiment, values)))
     tree[DATA] = data
+    own_rate = _has_default_optimizer(experiment) and not experiment.training.lr
+    rate = {"lr": experiment.learning_rate} if own_rate else {}
+    tree[DEFAULTS] = {"edition": experiment.edition.number, **rate}
     if folder := modules_folder(experiment, experiment.values):
         tree[MODULES_KEY] = folder
     with replacing(experiment.out / CONFIG) as temporary:
@@ -79,7 +82,7 @@ def refuse_another_run(
     Returns None if the folder has no run to continue.
     """
     out, path = experiment.out, experiment.out / CONFIG
-    started = any(out.glob("checkpoint_*.pth")) or any(out.glob("model_*.safetensors"))
+    started = has_started(out)
     saved = ConfigResolver(load(path), Problems()).values if path.is_file() else {}
     if FINGERPRINT not in saved:
         if taken := ["model files"] * started + [f"a {n}" for n in _WRITTEN if (out / n).exists()]:
@@ -91,6 +94,7 @@ def refuse_another_run(
     if not started:
         return None  # That run never finished an epoch, so there is nothing of it to keep.
     values, then = _completed(experiment, experiment.values), saved.get(DATA) or {}
+    _drop_later_settings(experiment, values, saved)
     if _fingerprint(_essence(values)) == saved[FINGERPRINT]:
         return Earlier(then, moved=False)
     placeless = [_without_places(experiment, tree) for tree in (saved, values)]
@@ -106,6 +110,19 @@ def refuse_another_run(
         + "Choose a new folder with --out, or delete that one. To continue the run, change only "
         f"{', '.join(map(dotted, MAY_CHANGE))} or the paths of data that has moved."
     )
+
+
+def _drop_later_settings(
+    experiment: Experiment, values: dict[Any, Any], saved: dict[Any, Any]
+) -> None:
+    """A setting that the run did not know changes nothing, unless it is given another value."""
+    for block in "training", "system":
+        known, settings = saved.get(block), values[block]
+        if isinstance(known, dict) and isinstance(settings, dict):
+            defaults = current_defaults(type(getattr(experiment, block)))
+            for name, default in (defaults | getattr(experiment.edition, block)).items():
+                if name not in known and settings[name] == default:
+                    del settings[name]
 
 
 def other_data(
@@ -136,19 +153,25 @@ def _without_places(experiment: Experiment, tree: dict[Any, Any]) -> dict[Any, A
 
 def _completed(experiment: Experiment, values: dict[Any, Any]) -> dict[Any, Any]:
     """`values` with every setting spelt out, and without the default parts that went unused."""
-    tree = {
-        key: copy.deepcopy(value)
-        for key, value in values.items()
-        if key not in DEFAULT_NODES or key in experiment.given_keys or (key,) in experiment.built
-    }
+    unused = [
+        key
+        for key in experiment.default_parts
+        if key not in experiment.given_keys and (key,) not in experiment.built
+    ]
+    tree = {key: copy.deepcopy(value) for key, value in values.items() if key not in unused}
     settings = {"training": asdict(experiment.training), "system": asdict(experiment.system)}
-    if ("optimizer",) in experiment.built and values["optimizer"] == DEFAULT_NODES["optimizer"]:
+    if _has_default_optimizer(experiment):
         settings["training"]["lr"] = experiment.learning_rate
     for key, defaults in settings.items():
         if isinstance(tree.get(key), dict | None):
             given = tree.get(key) or {}
             tree[key] = defaults | {name: v for name, v in given.items() if v is not None}
     return tree
+
+
+def _has_default_optimizer(experiment: Experiment) -> bool:
+    default = experiment.default_parts["optimizer"]
+    return ("optimizer",) in experiment.built and experiment.values["optimizer"] == default
 
 
 def _essence(tree: dict[Any, Any]) -> dict[Any, Any]:

@@ -1,6 +1,7 @@
 """The `training` and `system` blocks of a config."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
@@ -51,7 +52,11 @@ _LEAST = {
 
 
 def read_settings(
-    kind: type[Settings], key: str, resolver: ConfigResolver, problems: Problems
+    kind: type[Settings],
+    key: str,
+    resolver: ConfigResolver,
+    problems: Problems,
+    defaults: Mapping[str, Any] | None = None,
 ) -> Settings:
     """A block's settings. A bad one is added to `problems`, and its default stands in for it."""
     given: Any = {}
@@ -77,7 +82,7 @@ def read_settings(
             del usable[name]
     problems.add(*(resolver.locate(error, (key,)) for error in errors))
     stand_ins: dict[str, Any] = dict.fromkeys(options.required, 1)
-    return kind(**stand_ins | usable)
+    return kind(**{**stand_ins, **(defaults or {}), **usable})
 
 
 def _check_value(block: str, name: str, value: Any) -> None:
