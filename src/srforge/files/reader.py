@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -58,6 +59,11 @@ def read_image(path: str | Path, kind: Kind = "image", *, max_pixels: int | None
         return Raster(tensor, info, tensor if same else _planes(stored), band)
 
     return _with_file(path, kind, max_pixels, read)
+
+
+def verify_image(path: str | Path) -> None:
+    """Refuse a damaged TIFF of any size, before another library reads it by windows."""
+    _with_file(path, "image", sys.maxsize, lambda header, _: header.verify())
 
 
 def _planes(pixels: np.ndarray) -> torch.Tensor:

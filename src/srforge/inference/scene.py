@@ -13,6 +13,7 @@ from srforge import files
 from srforge.data import Entry
 from srforge.dataset.staged import nested
 from srforge.errors import BadFileError
+from srforge.files.reader import verify_image
 from srforge.inference.geotiff import open_georeferenced, read_mask, read_window, reads_alike
 from srforge.inference.samples import Files
 from srforge.inference.tiling import Window
@@ -29,6 +30,8 @@ class Layer:
         self.info = files.probe(path, self.kind, max_pixels=sys.maxsize)
         self.geo = open_georeferenced(self.info, stack)
         windowed = self.geo and self.kind == "image" and reads_alike(self.geo, self.info)
+        if windowed:
+            verify_image(path)  # GDAL skips checksums, and only logs a damaged JPEG tile.
         raster = None if windowed else files.read_image(path, self.kind)
         self._pixels = raster.pixels if raster else None
         self._valid = raster.valid() if raster else None

@@ -16,7 +16,8 @@ class Header(NamedTuple):
 
     `decode` returns `[H, W]` or `[H, W, C]` as stored: before `orientation`, and as indices if
     there is a `palette` (`[N, 3 or 4]`, uint8). `bits` is set for grey of fewer than eight bits.
-    `decode_mask` returns `[H, W]`, zero where there is no data.
+    `decode_mask` returns `[H, W]`, zero where there is no data. `verify` raises if the pixels are
+    damaged, without holding them all.
     """
 
     height: int
@@ -33,6 +34,7 @@ class Header(NamedTuple):
     nodata: float | None = None
     lossy: bool = False
     decode_mask: Callable[[], np.ndarray] | None = None
+    verify: Callable[[], None] = lambda: None
 
 
 def exif_orientation(block: bytes) -> int:
@@ -58,15 +60,19 @@ def require_end(file: BinaryIO, marker: bytes, start: int) -> None:
 
 
 @contextmanager
-def muted(library: str, false_alarm: str) -> Iterator[None]:
-    """Drop one message that a library logs about sound files, while the block runs."""
+def muted(library: str, false_alarm: str) -> Iterator[list[logging.LogRecord]]:
+    """Drop one message that a library logs about sound files. Yields a list of the others."""
+    others: list[logging.LogRecord] = []
 
     def passes(record: logging.LogRecord) -> bool:
-        return false_alarm not in record.getMessage()
+        if false_alarm in record.getMessage():
+            return False
+        others.append(record)
+        return True
 
     logger = logging.getLogger(library)
     logger.addFilter(passes)
     try:
-        yield
+        yield others
     finally:
         logger.removeFilter(passes)

@@ -5,23 +5,32 @@ from typing import BinaryIO
 import numpy as np
 
 from srforge.files.formats.header import Header, exif_orientation, require_end
+from srforge.files.formats.jpeg_damage import decode_strictly
 
 
 def read_header(file: BinaryIO) -> Header:
-    # Not `Image.open`, which has a pixel limit of its own.
+    from PIL import Image
     from PIL.JpegImagePlugin import JpegImageFile
 
+    # Not `Image.open`, which has a pixel limit of its own.
     image = JpegImageFile(file)
     # libjpeg would paint the missing part of a cut-off file grey and carry on.
     require_end(file, b"\xff\xd9", file.tell())
 
     def decode() -> np.ndarray:
+        file.seek(0)
+        data = file.read()
+        pixels = decode_strictly(data, len(image.mode))
+        if image.mode == "CMYK":
+            if pixels is None:
+                return np.array(image.convert("RGB"))
+            inks = Image.frombuffer("CMYK", image.size, pixels, "raw", "CMYK;I")
+            return np.array(inks.convert("RGB"))
+        if pixels is not None:
+            return pixels
         import imagecodecs
 
-        if image.mode == "CMYK":
-            return np.array(image.convert("RGB"))
-        file.seek(0)
-        return imagecodecs.jpeg8_decode(file.read())
+        return imagecodecs.jpeg8_decode(data)
 
     return Header(
         image.height,

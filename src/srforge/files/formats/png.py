@@ -29,8 +29,10 @@ def read_header(file: BinaryIO) -> Header:
         header = bytearray(chunks[b"IHDR"])
         header[9] = _GREY if colour == _PALETTE else colour
         file.seek(start)
-        with muted("imagecodecs", "Interlace handling"):
+        with muted("imagecodecs", "Interlace handling") as warnings:
             pixels = imagecodecs.png_decode(SIGNATURE + _chunk(b"IHDR", header) + file.read())
+        if warnings:  # Once it has every row, libpng only warns of a wrong checksum.
+            _check_stream(file, start)
         return pixels // (255 // (2**bits - 1)) if bits < 8 else pixels
 
     return Header(
@@ -62,6 +64,16 @@ def _chunks_before_pixels(file: BinaryIO) -> tuple[dict[bytes, bytes], int]:
             if file.read(4) != zlib.crc32(name + chunks[name]).to_bytes(4):
                 raise ValueError(f"the checksum of its {name.decode()} chunk is wrong")
         position += length + 12
+
+
+def _check_stream(file: BinaryIO, position: int) -> None:
+    """Inflate the chunks of pixel data to their checksum, in pieces that keep memory small."""
+    stream = zlib.decompressobj()
+    file.seek(position)
+    while (head := file.read(8))[4:] == b"IDAT":
+        body = file.read(int.from_bytes(head[:4]) + 4)[:-4]
+        for start in range(0, len(body), 1 << 16):
+            stream.decompress(body[start : start + (1 << 16)])
 
 
 def _palette(chunks: dict[bytes, bytes]) -> np.ndarray:

@@ -8,10 +8,15 @@ import numpy as np
 
 from srforge.errors import BadFileError
 from srforge.files.formats.header import EXIF_ORIENTATION, Header, muted
+from srforge.files.formats.jpeg_damage import decode_strictly
 
 GDAL_NODATA = 42113
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
 _LZW, _JPEG, _LERC = 5, (6, 7), 34887
+# JPEG, Deflate, PackBits and Zstandard, in which GDAL reads on past damage.
+_LENIENT_IN_GDAL = (*_JPEG, 8, 32946, 32773, 50000)
+# Adobe's segment, saying that the channels of a JPEG are not YCbCr.
+_NO_COLOUR_TRANSFORM = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\0"
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -28,7 +33,16 @@ def read_header(file: BinaryIO) -> Header:
     if rows_are_pages:
         shape = (len(pages), page.imagelength, page.imagewidth)
 
+    def verify() -> None:
+        for each in pages + masks:
+            if each.keyframe.compression in _LENIENT_IN_GDAL:
+                _check_jpeg_segments(each)
+                for _ in each.segments(maxworkers=1, buffersize=2**24):
+                    pass
+
     def decode() -> np.ndarray:
+        for each in pages:
+            _check_jpeg_segments(each)
         if len(pages) > 1:
             planes = [_lerc(p, file)[0, 0, ..., 0] if _has_gaps(p) else p.asarray() for p in pages]
             return np.moveaxis(np.stack(planes), 0, 0 if rows_are_pages else 2)
@@ -54,6 +68,7 @@ def read_header(file: BinaryIO) -> Header:
         orientation=int(page.tags.valueof(EXIF_ORIENTATION, 1)),
         nodata=nodata,
         decode_mask=masks[0].asarray if masks else None,
+        verify=verify,
     )
 
 
@@ -86,9 +101,28 @@ def _decode_page(page: Any, file: BinaryIO) -> np.ndarray:
 
         file.seek(0)
         return imagecodecs.tiff_decode(file.read(), 0).reshape(page.shaped)
-    if page.compression in _JPEG and page.photometric == _RGB and page.shaped[0] > 1:
-        page.photometric = _GREY  # Or tifffile would ask for RGB from each plane.
     return page.asarray(squeeze=False)
+
+
+def _check_jpeg_segments(page: Any) -> None:
+    """Have tifffile decode a page's JPEG tiles or strips strictly."""
+    if page.keyframe.compression not in _JPEG:
+        return
+    if page.photometric == _RGB and page.shaped[0] > 1:
+        page.photometric = _GREY  # Or tifffile would ask for RGB from each plane.
+    lenient, start = page.decode, (page.jpegtables or b"\xff\xd8\xff\xd9")[:-2]
+    if page.photometric == _RGB and not page.extrasamples and not page.is_jfif:
+        start += _NO_COLOUR_TRANSFORM
+
+    def decode(data: bytes | None, index: int, **options: Any) -> Any:
+        if data is not None and data.startswith(b"\xff\xd8"):
+            _, place, shape = lenient(None, index, **options)
+            pixels = decode_strictly(start + data[2:], shape[3])
+            if pixels is not None and pixels.shape == shape[1:]:
+                return pixels[None], place, shape
+        return lenient(data, index, **options)
+
+    page.decode = decode
 
 
 def _has_gaps(page: Any) -> bool:
