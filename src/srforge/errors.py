@@ -1,12 +1,15 @@
 """Errors that a user can mend. The command line prints them without a traceback."""
 
 import difflib
+import errno
 import importlib
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
 from types import ModuleType
 from typing import Self
+
+_NO_MEMORY = ("DefaultCPUAllocator", "out of memory", "Cannot allocate memory", "std::bad_alloc")
 
 
 class UserError(Exception):
@@ -47,6 +50,25 @@ class BadFileError(UserError, ValueError):
 
 class MissingLibraryError(UserError, ImportError):
     """A feature needs an optional library that is not installed."""
+
+
+class DivergedError(UserError, RuntimeError):
+    """A run has ended, and is saved, but its last weights are of no use."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this error, or one that caused it, says that memory ran out on any device."""
+    if error is None:
+        return False
+    # PyTorch gives only CUDA's allocator a class of its own, and must not be imported here.
+    said = isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+    return (
+        said
+        or isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or is_out_of_memory(error.__cause__)
+    )
 
 
 def did_you_mean(name: object, choices: Iterable[object]) -> str:

@@ -9,7 +9,7 @@ from srforge import models, transform
 from srforge.data import Entry
 from srforge.errors import UserError
 from srforge.inference import Predictor
-from srforge.inference.tiling import Tiling, stitched
+from srforge.tiling import Tiling, stitched
 from tests.models.networks import SMALL, bands, small_dsen2, stirred
 
 

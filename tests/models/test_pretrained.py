@@ -9,6 +9,7 @@ from srforge.errors import UserError
 from srforge.files.weights import load_weights, save_model
 from srforge.inference import Predictor
 from srforge.models import Pretrained, SequentialModel
+from srforge.training import ValidationEpochRunner
 
 spandrel = pytest.importorskip("spandrel")
 
@@ -53,6 +54,16 @@ def test_it_agrees_with_spandrel_and_can_be_trained(checkpoint, size, device):
     assert_close(result.clamp(0, 1), theirs(image), atol=1e-3, rtol=0)
     model.train()(image).sum().backward()
     assert all(parameter.grad is not None for parameter in model.trainable_params())
+
+
+def test_a_precision_that_spandrel_rules_out_is_refused(checkpoint):
+    runner = ValidationEpochRunner("cpu", "fp16")
+    nested = SequentialModel({"net": Pretrained(checkpoint)}, ["lr -> net -> sr"])
+    if spandrel.ModelLoader().load_from_file(checkpoint).supports_half:
+        runner.check_precision(nested)
+    else:
+        with pytest.raises(UserError, match="Use precision: bf16"):
+            runner.check_precision(nested)
 
 
 @pytest.mark.parametrize("name", ["DRUNet", "FDnCNN", "RCAN"])

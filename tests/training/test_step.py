@@ -204,7 +204,7 @@ def test_loss_scaling_follows_grad_scaler(device, caplog):
 
 def test_many_bad_batches_do_not_take_the_loss_scale_to_zero(device):
     trainer = scale_trainer(device=device, runner={"precision": "fp16"})
-    trainer.train(1, [batch(math.nan)] * 170 + [batch(1)], [batch(1)])
+    trainer.train(1, [batch(math.nan)] * 170 + [batch(1)] + [batch(0)] * 20, [batch(1)])
     assert trainer.model.w.item() == pytest.approx(0.9)
 
 

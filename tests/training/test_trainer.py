@@ -127,7 +127,7 @@ def test_without_a_weighted_metric_the_latest_epoch_is_kept(tmp_path, caplog):
         ((3, 4, 2, 4, 4, 1), 2, 0, 5),
         ((3, 2.75, 2.5, 1), 2, 0.5, 3),
         ((3, 2.625, 2.25, 2, 2, 1), 2, 0.5, 5),
-        ((math.nan, math.nan, 1), 2, 0, 2),
+        ((3, math.nan, math.nan, 1), 2, 0, 3),
     ],
 )
 def test_early_stopping(values, patience, min_delta, epochs):

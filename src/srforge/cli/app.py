@@ -11,7 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from srforge.cli import predict, score, start, train
 from srforge.cli.output import notices
-from srforge.errors import UserError
+from srforge.errors import UserError, is_out_of_memory
 
 COMMANDS: tuple[Callable[..., None], ...] = (
     start.demo,
@@ -27,6 +27,14 @@ COMMANDS: tuple[Callable[..., None], ...] = (
 MISTAKE = 2
 INTERRUPTED = 130
 
+_LESS_MEMORY = {
+    **dict.fromkeys(
+        ["check", "train"],
+        "Lower training.batch_size or training.patch_size, or validate on smaller images",
+    ),
+    "predict": "Choose smaller tiles, such as --tile 128",
+}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
@@ -38,8 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except CycloptsError as error:
         print(f"{error}\nAdd --help to see what is accepted.", file=sys.stderr)
         return MISTAKE
-    except (UserError, OSError) as error:
-        if debug:
+    except Exception as error:
+        if not debug and is_out_of_memory(error):
+            print(_lack_of_memory(error, tokens[0]), file=sys.stderr)
+            return 1
+        if debug or not isinstance(error, UserError | OSError):
             raise
         print(error, file=sys.stderr)
         if option := getattr(error, "remedy_option", None):
@@ -50,6 +61,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         return INTERRUPTED
     return 0
+
+
+def _lack_of_memory(error: Exception, command: str) -> str:
+    found = str(error).strip() or type(error).__name__
+    remedy = _LESS_MEMORY.get(command, "Use smaller images or a smaller model")
+    advice = f"{remedy}; or free some memory and run the same command again."
+    return "\n".join([f"Out of memory: {found}", *getattr(error, "__notes__", ()), advice])
 
 
 def _app(own_process: bool) -> App:

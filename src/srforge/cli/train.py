@@ -58,8 +58,6 @@ def _findings(checked: "Checked") -> str:
 
 def _outcome(run: "Run") -> str:
     best = run.summary["best_epoch"]
-    if best is None:
-        return f"No epoch had a finite validation score, so none is best.\nRun folder: {run.folder}"
     scores = run.summary["best_losses"]["raw"]
     rows = [
         [f"  {name}", "not finite" if scores[name] is None else f"{scores[name]:.6g}"]

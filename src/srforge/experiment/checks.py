@@ -1,13 +1,17 @@
 """Every mistake in a config and its data, found before anything is trained or written."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from srforge.config.source import KeyPath, dotted
+from srforge.config import ConfigResolver
+from srforge.config.loading import read
+from srforge.config.source import KeyPath, Problems, dotted
 from srforge.distributed import World
-from srforge.errors import BadValueError, UserError
+from srforge.errors import BadValueError, UserError, is_out_of_memory
 from srforge.experiment.assembly import TRAINING, VALIDATION, Experiment, listed
 from srforge.experiment.data_checks import FieldFacts, check_files, read_all, stores_integers
 from srforge.experiment.defaults import PARTS, PREDICTION_KEYS
@@ -44,10 +48,12 @@ def check(config: str | Path, overrides: Iterable[str] = ()) -> Checked:
 
     With more than one, the error is a `ManyProblemsError`, whose `problems` lists them.
     """
+    overrides = list(overrides)
     experiment = Experiment(config, overrides)
     build(experiment)
     warm_start(experiment)
     facts = examine(experiment)
+    check_plan(experiment, config, overrides)
     experiment.problems.raise_any()
     warn_of_doubts(experiment)
     describe(experiment)
@@ -113,6 +119,34 @@ def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dic
     return facts
 
 
+def check_plan(experiment: Experiment, config: str | Path, overrides: Sequence[str]) -> None:
+    """Note the settings with which a new run cannot work.
+
+    Overrides that shorten the run make it a trial of the config, whose schedules need only fit the
+    length that its file gives.
+    """
+    if not experiment.has_trainer:
+        return
+    trainer, settings = experiment.trainer, experiment.training
+    with experiment.problems.collecting(), experiment.locating("system", "precision"):
+        trainer.check_precision()
+    if (
+        experiment.problems or not trainer.check_schedules
+    ):  # The length of the run may not be known.
+        return
+    epochs, batches = settings.epochs, len(experiment.training_batches)
+    with suppress(UserError, KeyError, TypeError):  # The file may be incomplete without them.
+        if overrides:
+            later = Problems()
+            written = ConfigResolver(read(config, [], later), later).values["training"]
+            one_pass = math.ceil(len(experiment.dataset(TRAINING)) / settings.batch_size)
+            epochs = max(epochs, written["epochs"])
+            batches = max(batches, written.get("steps_per_epoch") or one_pass)
+    with experiment.problems.collecting(), experiment.locating("trainer"):
+        trainer.refuse_idle_schedules(epochs, batches)
+    trainer.check_schedules = False  # It would judge by the shortened run.
+
+
 def _draws(experiment: Experiment) -> int | None:
     """How many samples each process will train on; None if it goes through them all."""
     settings = experiment.training
@@ -151,6 +185,8 @@ def _try_trainer(experiment: Experiment) -> Exception | None:
         with experiment.locating("loss" if "loss" in experiment.tree else "trainer"):
             trainer.check(*batches)
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         return error
     return None
 

@@ -11,6 +11,7 @@ from srforge.config import ConfigResolver
 from srforge.config.loading import read
 from srforge.config.source import Problems
 from srforge.distributed import World, join
+from srforge.errors import DivergedError
 from srforge.experiment import checks
 from srforge.experiment.assembly import Experiment
 from srforge.experiment.description import (
@@ -43,19 +44,28 @@ def train(config: str | Path, overrides: Iterable[str] = (), out: str | Path | N
     """Check a config and train it in `out`, by default `runs/<name of the config>`.
 
     The same call again resumes the run or, if it has finished, leaves it alone. A folder that holds
-    another run is refused. Under `torchrun` every process makes this call.
+    another run is refused. Under `torchrun` every process makes this call. A run that has
+    diverged raises `DivergedError`, each time.
     """
     overrides = list(overrides)
     with join(_device(config, overrides)) as world:
         experiment = Experiment(config, overrides, out)
-        finished = _prepare(experiment, world)
+        finished = _prepare(experiment, world, config, overrides)
         with experiment.folder, experiment.locating():
             world.on_main(lambda: _claim(experiment, finished))
             batches = experiment.training_batches, experiment.validation_batches
-            trained = experiment.trainer.train(experiment.training.epochs, *batches)
-            summary = world.on_main(lambda: json.loads((experiment.out / SUMMARY).read_bytes()))
-            report = world.on_main(lambda: report_run(experiment, summary))
+            try:
+                trained = experiment.trainer.train(experiment.training.epochs, *batches)
+            except DivergedError as error:
+                _conclude(experiment, world)
+                raise DivergedError(f"{error}\nEverything is saved in {experiment.out}.") from None
+            summary, report = _conclude(experiment, world)
     return Run(experiment.out, trained, summary, report)
+
+
+def _conclude(experiment: Experiment, world: World) -> tuple[dict[str, Any], Path | None]:
+    summary = world.on_main(lambda: json.loads((experiment.out / SUMMARY).read_bytes()))
+    return summary, world.on_main(lambda: report_run(experiment, summary))
 
 
 def _claim(experiment: Experiment, finished: bool) -> None:
@@ -85,7 +95,9 @@ def _device(config: str | Path, overrides: list[str]) -> str:
     return read_settings(System, "system", resolver, later).device
 
 
-def _prepare(experiment: Experiment, world: World) -> bool:
+def _prepare(
+    experiment: Experiment, world: World, config: str | Path, overrides: list[str]
+) -> bool:
     """Build and check the experiment, writing nothing. True if its run has finished."""
 
     def progress() -> tuple[int, bool]:
@@ -100,6 +112,8 @@ def _prepare(experiment: Experiment, world: World) -> bool:
         checks.warm_start(experiment)
     if not finished:
         checks.examine(experiment, to_train=True)
+    if not done:
+        checks.check_plan(experiment, config, overrides)
     experiment.problems.raise_any()
     if world.is_main and not finished:
         warn_of_doubts(experiment)

@@ -11,9 +11,11 @@ from srforge.config.tree import at, children, is_object
 from srforge.data import Entry
 from srforge.dataset.base import stage
 from srforge.distributed import pick_device
-from srforge.errors import BadValueError, UserError
+from srforge.errors import BadValueError, UserError, is_out_of_memory
 from srforge.experiment.assembly import TRAINING, Experiment, listed
 from srforge.metrics import Criterion, LossCombiner, Metric
+from srforge.models import Model
+from srforge.tiling import run_in_tiles
 from srforge.training.runners.adversarial import SCORE_FIELDS
 from srforge.transform import DataTransform
 
@@ -101,10 +103,12 @@ def _predict(experiment: Experiment, entry: Entry, path: KeyPath) -> Entry:
 
 def _call(component: Any, entry: Entry, path: KeyPath) -> Any:
     try:
-        return component(entry)
+        return run_in_tiles(component, entry) if isinstance(component, Model) else component(entry)
     except UserError as error:
         raise error.at(error.component or component, error.key) from error.__cause__
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise BadValueError(
             f"This failed on a sample of {dotted(path)}, {entry!r}:\n"
             f"{type(error).__name__}: {error}"

@@ -1,7 +1,6 @@
 """A model with the steps around it, run in tiles."""
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +12,6 @@ from srforge.data import Entry, map_tensors, named_tensors
 from srforge.dataset.staged import leaves, nested
 from srforge.distributed import pick_device
 from srforge.errors import BadValueError
-from srforge.inference.tiling import Pictures, Tiling, Window, stitched
 from srforge.models import (
     EDSR,
     FSRCNN,
@@ -25,6 +23,16 @@ from srforge.models import (
     RRDBNet,
     as_model,
 )
+from srforge.tiling import (
+    MAX_WHOLE_PIXELS,
+    Pictures,
+    Tiling,
+    Window,
+    assembled,
+    choose_tiling,
+    frame_count,
+    stitched,
+)
 from srforge.transform.geometry import Grid, crop, flip_rotate, map_pictures, spatial_sizes
 
 log = logging.getLogger(__name__)
@@ -33,10 +41,7 @@ Step = Callable[[Entry], Entry]
 Reader = Callable[[Window], Entry]
 
 MAX_EXACT_REACH = 128
-"""Models that see further, or do not say, get blended tiles with `BLENDED_MARGIN` pixels."""
-BLENDED_MARGIN = 32
-MAX_WHOLE_PIXELS = 512 * 512
-"""Blending is approximate, so by default it is kept for inputs with more pixels than this."""
+"""Models that see further, or do not say, get blended tiles."""
 
 # Other networks may call `view`, which fails on this layout.
 _CHANNELS_LAST = (ChangeUNet, Compact, EDSR, FSRCNN, RRDBNet)
@@ -95,8 +100,9 @@ class Predictor:
             batch = Entry({self.inputs[0]: batch})
         grid, read = self._in_memory(batch, self.inputs)
         device = next(named_tensors(batch))[1].device
-        frames = max((t.shape[2] for _, t in named_tensors(batch) if t.ndim == 5), default=1)
-        whole = _assembled(self.pieces(grid, read, frames), grid, device)
+        whole = assembled(
+            self.pieces(grid, read, frame_count(batch)), grid.height, grid.width, device
+        )
         return nested(whole.items())[self.output]
 
     def file_fields(self) -> dict[str, dict[str, Any]]:
@@ -121,33 +127,17 @@ class Predictor:
             return
         inputs = self._prepared(read(whole))
         grid, read = self._in_memory(inputs, self.model.input_fields())
-        results = _assembled(self._tiles(grid, read, frames), grid, self.device)
+        results = assembled(self._tiles(grid, read, frames), grid.height, grid.width, self.device)
         yield whole, self._finished(inputs, results)
 
     def tiling(self, grid: Grid, frames: int = 1) -> Tiling:
         """The tiles for inputs on this grid."""
         reach = self.model.reach
         exact = reach is not None and reach <= MAX_EXACT_REACH
-        margin = reach if reach is not None and exact else BLENDED_MARGIN
-        tile = self.tile
-        pixels = grid.height * grid.width * grid.finest**2 * frames
-        if tile is None and not exact and pixels <= MAX_WHOLE_PIXELS:
-            tile = 0
-        elif tile is None:
-            # Twenty margins keep the extra work near a fifth. Small tiles stay in a CPU's cache.
-            fit = min(3, math.ceil(20 * margin / 256)) if self.device.type == "cpu" else 3
-            tile = max(128, 256 * (max(1, fit) if exact else 1) // math.isqrt(frames))
-        step = self.model.size_multiple // math.gcd(self.model.size_multiple, grid.finest)
-
-        def cells(length: int) -> int:
-            return math.ceil(length / (grid.finest * step)) * step
-
-        # Interpolating the coarsest band reads two of its pixels.
-        tile, margin = (
-            cells(tile) or max(grid.height, grid.width),
-            cells(max(margin, 2 * grid.finest)),
-        )
-        return Tiling(tile, margin, 0 if exact else min(margin, tile) // 2)
+        small = grid.height * grid.width * grid.finest**2 * frames <= MAX_WHOLE_PIXELS
+        # Blending is approximate, so by default it is kept for large inputs.
+        tile = 0 if self.tile is None and small and not exact else self.tile
+        return choose_tiling(self.model, grid, frames, self.device, tile, exact)
 
     def _in_memory(self, batch: Entry, fields: Sequence[str]) -> tuple[Grid, Reader]:
         batch = Entry({"name": [""] * batch.batch_size} | batch)
@@ -232,19 +222,3 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for part, training in modes:
             part.training = training
-
-
-def _assembled(
-    pieces: Iterable[tuple[Window, Pictures]], grid: Grid, device: torch.device
-) -> Pictures:
-    whole: Pictures = {}
-    for window, pictures in pieces:
-        if (window.height, window.width) == (grid.height, grid.width):
-            return {key: picture.to(device) for key, picture in pictures.items()}
-        for key, piece in pictures.items():
-            *lead, rows, columns = piece.shape
-            if key not in whole:
-                size = grid.height * rows // window.height, grid.width * columns // window.width
-                whole[key] = piece.new_empty(*lead, *size, device=device)
-            whole[key][..., *window.slices(rows, columns)] = piece
-    return whole

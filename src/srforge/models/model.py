@@ -33,12 +33,15 @@ class Model(Bindable, nn.Module):
         size_multiple: The stride of the coarsest feature map, to which tiles are aligned.
         any_layout: True takes channels-last batches as they come, which is faster. Otherwise they
             are made contiguous first, as `Tensor.view` needs.
+        supports_half, supports_bfloat16: False refuses the precision `fp16`, or `bf16`.
     """
 
     learning_rate: float = 2e-4
     reach: int | None = None
     size_multiple: int = 1
     any_layout: bool = False
+    supports_half: bool = True
+    supports_bfloat16: bool = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -87,7 +90,7 @@ class PlainModel(Model):
         tables = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
         vars(self).update({name: vars(module)[name] for name in tables}, wrapped=module)
         self.training = module.training
-        for trait in ("scale", "channels", "learning_rate", "reach", "size_multiple", "any_layout"):
+        for trait in ("scale", "channels", *Model.__annotations__):
             if isinstance(value := getattr(module, trait, None), int | float):
                 vars(self)[trait] = value
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from srforge.errors import BadFileError, BadValueError, require
+from srforge.errors import BadFileError, BadValueError, is_out_of_memory, require
 from srforge.files.weights import read_pickled, read_weights
 from srforge.models.checks import check_images
 from srforge.models.model import Model
@@ -36,6 +36,8 @@ class Pretrained(Model):
         self.descriptor = _recognise(Path(path), prefix)
         self.network = self.descriptor.model.train()
         self.scale, self.channels = self.descriptor.scale, self.descriptor.input_channels
+        self.supports_half = self.descriptor.supports_half
+        self.supports_bfloat16 = self.descriptor.supports_bfloat16
         names = {self.descriptor.architecture.id, *self.descriptor.tags}
         self._one_at_a_time = bool(names & ONE_AT_A_TIME)
         # Attention windows must fall on the same pixels in every tile.
@@ -94,6 +96,8 @@ def _recognise(path: Path, prefix: str) -> Any:
             path, "holds no network that spandrel recognises. A newer spandrel may know it."
         ) from error
     except Exception as error:  # Each architecture's loader fails in its own way.
+        if is_out_of_memory(error):
+            raise
         raise _bad(path, f"holds weights that fit no known network: {str(error)[:300]}") from error
     if not isinstance(descriptor, spandrel.ImageModelDescriptor):
         name = descriptor.architecture.name

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from srforge.errors import BadFileError, BadTypeError
+from srforge.errors import BadFileError, BadTypeError, is_out_of_memory
 from srforge.files.atomic import replacing
 
 FORMAT_VERSION = 1
 LAST_CHECKPOINT = "checkpoint_last.pth"
 BEST_CHECKPOINT = "checkpoint_best.pth"
+UNVALIDATED_CHECKPOINT = "checkpoint_unvalidated.pth"
 
 _PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
 
@@ -56,6 +57,8 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, *damage) as error:
+        if is_out_of_memory(error):
+            raise
         raise BadFileError(
             f"{path} is damaged, or is not a checkpoint. Restore it from a copy (a run can go on "
             f"from {BEST_CHECKPOINT}, copied over it), or train in another folder."

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from srforge.errors import BadTypeError, BadValueError
 from srforge.metrics import Criterion, LossCombiner, LossScheduler, Metric, MetricScores
+from srforge.metrics.adapters.adapter import Adapter
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,18 @@ def yardstick(criterion: Criterion) -> list[tuple[str, float]]:
     """What the total is made of at present. Totals are comparable only while this is the same."""
     places = {id(module): place for place, module in criterion.named_modules()}
     return [(places[id(metric)], weight) for metric, weight in current_terms(criterion) if weight]
+
+
+def own_parameters(module: nn.Module, prefix: str = "loss") -> Iterator[tuple[str, Tensor]]:
+    """The parameters of a criterion that are there to be learnt.
+
+    A network that is another library's, or that its metric has put in eval mode, is a fixed judge.
+    """
+    if not isinstance(module, Adapter):
+        yield from module.named_parameters(prefix, recurse=False)
+        for name, child in module.named_children():
+            if child.training or not module.training or isinstance(child, Criterion):
+                yield from own_parameters(child, f"{prefix}.{name}")
 
 
 def refuse_undifferentiable(criterion: Criterion) -> None:

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 # Steps are entered in groups: a GPU is asked which it skipped only this often.
 SETTLE_EVERY = 256
 MOST_WARNINGS = 3
+# An epoch that skips this share of its steps has not been trained.
+HOPELESS = 0.9
 
 
 class Scored(NamedTuple):
@@ -61,17 +63,19 @@ class Ledger:
         return self.scores
 
     def close(self, world: World, finalizers: dict[str, Any]) -> MetricScores:
-        """Join the scores of all processes. An epoch in which nothing was finite is an error."""
+        """Join the scores of all processes. An epoch with hardly a finite step is an error."""
         scores = self.settle()
         failed = len(self._faults)
         if failed > MOST_WARNINGS:
             log.warning("Epoch %d skipped %d of %d steps.", self.epoch, failed, self._steps)
-        hopeless = self._faults[0] if failed and failed == self._steps else None
+        hopeless = self._faults[0] if failed and failed >= HOPELESS * self._steps else None
         outcomes = world.gather((scores.state() if world.size > 1 else {}, hopeless))
         if faults := [fault for _, fault in outcomes if fault]:
+            others = "no other step" if failed == self._steps else "hardly any step"
             raise BadValueError(
-                f"{faults[0]}, and no other step of that epoch was finite. Look for NaN in the "
-                "data and mask it with y_mask, or lower the learning rate."
+                f"{faults[0]}, and {others} of that epoch was finite. Either the run has "
+                "diverged, and needs a lower learning rate, or the data holds NaN, which y_mask "
+                "can mask."
             )
         if world.size > 1:
             states = [state for state, _ in outcomes]

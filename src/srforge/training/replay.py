@@ -69,7 +69,8 @@ class Replay:
 
     A graph serves one epoch. So it holds no memory during validation, and whatever changes
     between epochs, such as a loss schedule, is recorded anew. Learning rates are inputs of the
-    graph. A step whose shapes or other optimizer settings differ from those recorded runs eagerly.
+    graph. A step whose shapes or other optimizer settings differ from those recorded runs eagerly,
+    once the graph has given up its memory.
 
     Args:
         explain: Told why steps run eagerly.
@@ -85,8 +86,11 @@ class Replay:
         self._step, self._updates, self._stream, self._explain = step, updates, stream, explain
         self._groups = [group for update in updates for group in update.optimizer.param_groups]
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._outcome: Outcome | None = None
+        self._inputs: list[Tensor] = []
         self._key: tuple[list[Any], list[Any]] = ([], [])
         self._repeats = self._misses = self.replays = 0
+        self._patience = EAGER_STEPS
         self.failed = False
 
     def __call__(self, batches: list[Entry]) -> Outcome:
@@ -97,9 +101,9 @@ class Replay:
             self._miss(key)
         elif self._graph is None and not self.failed:
             self._repeats += all(update.has_stepped for update in self._updates)
-            if self._repeats >= EAGER_STEPS:
+            if self._repeats >= self._patience:
                 self._record(unnamed)
-        if self._graph is None or key != self._key:
+        if self._graph is None or self._outcome is None:
             with self._on_own_stream():
                 return self._step(batches)
         for static, tensor in zip(self._inputs, tensors, strict=True):
@@ -115,6 +119,8 @@ class Replay:
     def release(self) -> None:
         """Free the graph now: the garbage collector might do it while the next is recorded."""
         self._graph = None
+        # These tensors, like the gradients, lie in the graph's pool and would keep it.
+        self._outcome, self._inputs = None, []
         for update in self._updates:
             update.clear()
 
@@ -130,12 +136,16 @@ class Replay:
                 if key[0] != self._key[0]
                 else "a setting of the optimizer other than its rate changes from step to step"
             )
-        if self._graph is None:
-            self._key, self._repeats = key, 0
+        if self._graph is not None:
+            # An eager step cannot use the graph's pool, so the two would need twice the memory.
+            self.release()
+            torch.cuda.empty_cache()
+            self._patience *= 2  # Shapes that keep changing are not worth a recording each.
+        self._key, self._repeats = key, 0
 
     def _record(self, batches: list[Entry]) -> None:
         static = map_tensors(Tensor.clone, batches)
-        self._inputs: list[Tensor] = []
+        self._inputs = []
         _layout(static, self._inputs)
         self._rates = [torch.zeros((), device=self._stream.device) for _ in self._groups]
         graph, drawn, obstacle = torch.cuda.CUDAGraph(), host_state(), None
@@ -153,7 +163,7 @@ class Replay:
             set_host_state(drawn)
             obstacle = "it draws random numbers on the CPU"
         if obstacle:
-            self.failed = True
+            self.failed, self._outcome = True, None
             self._explain(obstacle)
         else:
             self._graph = graph

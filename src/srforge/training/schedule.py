@@ -82,8 +82,8 @@ class Schedules(Hook):
         several = isinstance(schedulers, Sequence)
         self.all = [s for s in (schedulers if several else [schedulers]) if s is not None]
         self._plateaus = [s for s in self.all if isinstance(s, ReduceLROnPlateau)]
-        self._per_step: list[Any] = []
-        self._per_epoch: list[Any] = []
+        self.per_step: list[Any] = []
+        self.per_epoch: list[Any] = []
         for scheduler in self.all:
             if not (hasattr(scheduler, "step") and hasattr(scheduler, "state_dict")):
                 raise BadTypeError(
@@ -93,7 +93,7 @@ class Schedules(Hook):
             if not isinstance(scheduler, ReduceLROnPlateau):
                 usual = "step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch"
                 per_step = isinstance(scheduler, WarmupCosine) or (interval or usual) == "step"
-                (self._per_step if per_step else self._per_epoch).append(scheduler)
+                (self.per_step if per_step else self.per_epoch).append(scheduler)
             elif scheduler.mode != "min":
                 raise BadValueError(
                     "ReduceLROnPlateau is given the validation total, in which lower is always "
@@ -103,7 +103,7 @@ class Schedules(Hook):
 
     def plan(self, epochs: int, epochs_done: int, steps_per_epoch: int | None) -> None:
         """Fit the schedules that span the whole run to its length."""
-        for scheduler in self._per_step:
+        for scheduler in self.per_step:
             if isinstance(scheduler, OneCycleLR):
                 needed = scheduler.last_epoch + (epochs - epochs_done) * (steps_per_epoch or 0)
                 if needed > scheduler.total_steps:
@@ -111,7 +111,7 @@ class Schedules(Hook):
                         f"OneCycleLR was laid out for {scheduler.total_steps} steps, but {epochs} "
                         f"epochs take {needed}. Start a new run with that many total_steps."
                     ).at(scheduler, "params")
-        spanning = [s for s in self._per_step if isinstance(s, WarmupCosine)]
+        spanning = [s for s in self.per_step if isinstance(s, WarmupCosine)]
         if not spanning:
             return
         if steps_per_epoch is None:
@@ -129,11 +129,11 @@ class Schedules(Hook):
     def on_post_step(self, ctx: RunnerContext) -> None:
         assert ctx.optimizer is not None
         self.lr = ctx.optimizer.param_groups[0]["lr"]
-        for scheduler in self._per_step:
+        for scheduler in self.per_step:
             scheduler.step()
 
     def end_epoch(self, verdict: Verdict) -> None:
-        for scheduler in self._per_epoch:
+        for scheduler in self.per_epoch:
             scheduler.step()
         for plateau in self._plateaus:
             if verdict.restarted:

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from srforge.distributed import World
-from srforge.errors import BadFileError, BadTypeError, check_whole
-from srforge.metrics import Criterion
+from srforge.errors import BadFileError, BadTypeError, DivergedError, check_whole, is_out_of_memory
+from srforge.metrics import Criterion, MetricScores
 from srforge.models import GANModel, as_model
 from srforge.tracking import Record
 from srforge.training import criteria
 from srforge.training.best import Bests
 from srforge.training.checkpoint import storable
 from srforge.training.context import TrainerContext, on_host
+from srforge.training.divergence import Fit, divergence, fit_of, mean_fit
 from srforge.training.ema import MovingAverage
 from srforge.training.hooks.hook import Hook, Hooks, checked_hooks
 from srforge.training.hooks.saver import PyTorchModelSaver
@@ -27,9 +28,10 @@ from srforge.training.randomness import RandomStreams, seed_everything
 from srforge.training.runners.runner import EpochRunner, Loader
 from srforge.training.runners.training import TrainingEpochRunner
 from srforge.training.schedule import Schedules
+from srforge.training.schedule_checks import refuse_idle_schedules
 from srforge.training.signals import sigterm_as_exit
 from srforge.training.stop import StopCondition
-from srforge.training.trial import refuse_empty, try_loader
+from srforge.training.trial import Tried, try_loader, try_stages
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ class PyTorchTrainer:
             what model files hold.
         lr_scheduler_interval: `step` or `epoch`. Unset, `OneCycleLR` and `CyclicLR` move at every
             step, and PyTorch's other schedulers after every epoch.
+        check_schedules: Refuse a new run of several epochs in which a schedule could never act.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class PyTorchTrainer:
         hooks: Hook | Sequence[Hook] | None = None,
         ema: float | None = None,
         lr_scheduler_interval: str | None = None,
+        check_schedules: bool = True,
     ) -> None:
         _check_parts(training_epoch_runner, validation_epoch_runner, stop_condition)
         self.model = as_model(model)
@@ -70,6 +74,8 @@ class PyTorchTrainer:
         self.validation_criterion = criteria.checked_criterion(validation_criterion, "Validation")
         for criterion in training.criteria(training_criterion):
             criteria.refuse_undifferentiable(criterion)
+        training.adopt_parameters(self.model, training_criterion)
+        self.check_schedules = check_schedules
         self.lr_scheduler, self.stop_condition = lr_scheduler, stop_condition
         self.hooks = checked_hooks(hooks)
         self.epoch, self.stopped = 0, False
@@ -79,12 +85,18 @@ class PyTorchTrainer:
         self._average = None if ema is None else MovingAverage(self._network, ema)
         self._schedules = Schedules(lr_scheduler, lr_scheduler_interval)
         self._bests = Bests()
+        self._tried: Tried | None = None
+        self._start: Fit | None = None
+        self._divergence: str | None = None
         self._streams = RandomStreams(training.device)
         self._criteria = nn.ModuleList(training.criteria(training_criterion))
         self._hooks = Hooks([*self.hooks, *training.hooks, *validation.hooks])
 
     def train(self, epochs: int, training_loader: Loader, validation_loader: Loader) -> int:
-        """Train until `epochs` have been done in all. Returns how many this call added."""
+        """Train until `epochs` have been done in all. Returns how many this call added.
+
+        A run that has diverged raises `DivergedError`, once everything is saved.
+        """
         check_whole("Training", "epochs", epochs, 1)
         world, runner = World.current(), self.training_epoch_runner
         saver = self._connect(training_loader, validation_loader)
@@ -94,50 +106,76 @@ class PyTorchTrainer:
                 self._separate_ranks(world)
             first = self.epoch
             if first >= epochs or self.stopped:
+                self._refuse_diverged()
                 return 0
-            self.check(training_loader, validation_loader)
-            world.broadcast([*self.model.parameters(), *self.model.buffers()])
+            start = self.check(training_loader, validation_loader)
             batches = len(training_loader) if isinstance(training_loader, Sized) else None
-            steps = batches and math.ceil(batches / runner.gradient_accumulation_steps)
-            self._schedules.plan(epochs, first, steps)
+            unvalidated = saver.unvalidated(first) if saver else None
+            if unvalidated:
+                self.load_state_dict(unvalidated)
+            elif not first:
+                self.check_precision()
+                if self.check_schedules and epochs > 1:
+                    # A script may well call this again, with more epochs.
+                    self.refuse_idle_schedules(epochs, batches, slack=2)
+            self._start = self._start or start
+            world.broadcast([*self.model.parameters(), *self.model.buffers()])
+            self._schedules.plan(epochs, first + bool(unvalidated), self._steps(batches))
             folder = saver.folder.path if saver else None
             given = (runner.optimizer, first, epochs, self.history, world, cleanup, folder)
             ctx = TrainerContext(self, self.model, *given, self._bests.summary)
             try:
                 # An unbroken run would not make these hooks' random draws a second time.
-                with self._streams.rewound() if first else nullcontext():
+                with self._streams.rewound() if first or unvalidated else nullcontext():
                     self._hooks("on_training_began", ctx)
                 if saver:
                     storable(self._hooks.state_dict(), "hooks")
                 while self.epoch < epochs and not self.stopped:
-                    self._run_epoch(ctx, training_loader, validation_loader)
+                    ctx.epoch = self.epoch
+                    if unvalidated:
+                        record, unvalidated = self._recall_training(ctx, unvalidated), None
+                    else:
+                        record = self._train_epoch(ctx, training_loader, saver)
+                    self._finish_epoch(ctx, validation_loader, record)
                 self._hooks("on_training_ended", ctx)
             except (KeyboardInterrupt, SystemExit):
                 if saver and world.is_main:
                     log.warning("Interrupted. The same command resumes the run in %s.", folder)
                 raise
+        self._refuse_diverged()
         return self.epoch - first
 
-    def check(self, training_loader: Loader, validation_loader: Loader) -> None:
-        """Try a batch of each loader at every stage of its criterion. Nothing is changed."""
+    def check(self, training_loader: Loader, validation_loader: Loader) -> Fit | None:
+        """Try batches of each loader at every stage of its criterion. Nothing is changed.
+
+        Returns how well the model does on a training batch.
+        """
         self._connect(training_loader, validation_loader)
-        stages = {
-            "training": (self.training_epoch_runner, training_loader, self.training_criterion),
-            "validation": (
-                self.validation_epoch_runner,
-                validation_loader,
-                self.validation_criterion,
-            ),
-        }
+        runners = self.training_epoch_runner, self.validation_epoch_runner
         with self._streams.rewound():
-            for stage, (runner, loader, criterion) in stages.items():
-                found = try_loader(runner, self.model, loader, criterion)
-                refuse_empty(stage, World.current().gather(found))
+            tried = try_loader(runners[0], self.model, training_loader, self.training_criterion)
+            other = try_loader(runners[1], self.model, validation_loader, self.validation_criterion)
+        self._tried = tried if tried and mean_fit([tried.fit]) else None
+        # One batch of patches may happen to be black.
+        blank = max((each.fit.blank for each in (tried, other) if each), default=0.0)
+        start = mean_fit(World.current().gather(tried and tried.fit._replace(blank=blank)))
         for epoch in criteria.switch_epochs(self._criteria):  # type: ignore[arg-type]
             criteria.follow_schedules([self.training_criterion], epoch)
             if criteria.warn_of_free_uncertainty(self.training_criterion):
                 break
         criteria.follow_schedules([self.training_criterion], self.epoch)
+        return start
+
+    def check_precision(self) -> None:
+        """Refuse a precision in which the model does not work."""
+        self.training_epoch_runner.check_precision(self.model)
+        self.validation_epoch_runner.check_precision(self._network)
+
+    def refuse_idle_schedules(self, epochs: int, batches: int | None, slack: int = 1) -> None:
+        """Refuse a schedule that could not act in `slack` times `epochs`, of `batches` each."""
+        trained = self.training_epoch_runner.criteria(self.training_criterion)
+        every = [*trained, self.validation_criterion]
+        refuse_idle_schedules(self._schedules, every, epochs, self._steps(batches), slack)
 
     def kept_weights(self) -> dict[str, Tensor]:
         """What a model file holds: the generator's weights, averaged if there is an `ema`."""
@@ -160,9 +198,14 @@ class PyTorchTrainer:
         if not world.is_main:
             seed_everything(hash((torch.initial_seed(), world.rank, self.epoch)) % 2**63)
 
-    def _run_epoch(self, ctx: TrainerContext, training: Loader, validation: Loader) -> None:
-        ctx.epoch = epoch = self.epoch
-        started = time.perf_counter()
+    def _steps(self, batches: int | None) -> int | None:
+        accumulated = self.training_epoch_runner.gradient_accumulation_steps
+        return batches and math.ceil(batches / accumulated)
+
+    def _train_epoch(
+        self, ctx: TrainerContext, training: Loader, saver: PyTorchModelSaver | None
+    ) -> Record:
+        epoch, started = self.epoch, time.perf_counter()
         ctx.training_scores = self.training_epoch_runner.run_epoch(
             self.model, training, epoch, self.training_criterion
         )
@@ -170,11 +213,31 @@ class PyTorchTrainer:
         record["seconds"] = time.perf_counter() - started
         averages = self._average.averages.values() if self._average else ()
         ctx.world.broadcast([*self.model.buffers(), *averages])
+        record["training"] = on_host(ctx.training_scores.as_raw_flat_dict())
+        if saver:
+            trained = {"record": json.dumps(record), "scores": ctx.training_scores.state()}
+            saver.save_unvalidated(self.state_dict() | trained)
+        return record
+
+    def _recall_training(self, ctx: TrainerContext, state: dict[str, Any]) -> Record:
+        """What `_train_epoch` left in an earlier sitting."""
+        if ctx.world.is_main:
+            log.info("Epoch %d was trained before, and is now validated.", self.epoch)
+        trained = self.training_epoch_runner.criteria(self.training_criterion)
+        criteria.follow_schedules(trained, self.epoch)
+        finalizers = {name: f for each in trained for name, f in each.finalizers().items()}
+        # The code that finishes a hook's own pooled score is not stored.
+        scores = state["scores"].items()
+        known = {n: s for n, s in scores if n in finalizers or s["aggregate"] == "macro"}
+        ctx.training_scores = MetricScores.from_states([known], finalizers)
+        return json.loads(state["record"])
+
+    def _finish_epoch(self, ctx: TrainerContext, validation: Loader, record: Record) -> None:
+        epoch = self.epoch
         with self._average.applied() if self._average else nullcontext():
             ctx.validation_scores = self.validation_epoch_runner.run_epoch(
                 self.model, validation, epoch, self.validation_criterion
             )
-        record["training"] = on_host(ctx.training_scores.as_raw_flat_dict())
         record["validation"] = on_host(ctx.validation_scores.as_raw_flat_dict())
         self.history.append(record)
         yardstick = criteria.yardstick(self.validation_criterion)
@@ -185,9 +248,38 @@ class PyTorchTrainer:
                 self.stop_condition.restart()
             self.stopped = bool(self.stop_condition(epoch, verdict.total))
         self.epoch, ctx.is_best = epoch + 1, verdict.is_best
+        last = self.stopped or self.epoch >= ctx.epochs
+        self._divergence = self._find_divergence() if last else None
         self._hooks("on_trainer_epoch_finished", ctx)
         if self.stopped:
             log.info("The stop condition ended training after epoch %d.", epoch)
+
+    def _find_divergence(self) -> str | None:
+        runner, criterion = self.training_epoch_runner, self.training_criterion
+        world, end = World.current(), None
+        if self._start is None or not any(world.gather(self._tried is not None)):
+            return None
+        if self._tried is not None:
+            with self._streams.rewound():
+                *_, first_stage = try_stages(runner, self.model, self._tried.batch, criterion)
+            end = fit_of(first_stage, criterion)
+            criteria.follow_schedules(runner.criteria(criterion), self.epoch - 1)
+        return divergence(self._start, mean_fit(world.gather(end)))
+
+    def _refuse_diverged(self) -> None:
+        best = self._bests.summary["best_epoch"]
+        if best is None:
+            raise DivergedError(
+                "No epoch had a finite validation score, so there is no best model. Either the "
+                "run diverged, and needs a lower learning rate, or the validation data holds NaN, "
+                "which y_mask can mask. Mend that in a new run."
+            )
+        if self._divergence:
+            raise DivergedError(
+                f"The run diverged: {self._divergence}. Its best epoch was {best}, which may be "
+                "of no use either. Start a new run with a lower learning rate (training.lr), or "
+                "with the hook GradientClip."
+            )
 
     def _parts(self) -> dict[str, Any]:
         parts = {
@@ -210,6 +302,8 @@ class PyTorchTrainer:
             "epochs_done": self.epoch,
             "stopped": self.stopped,
             "history": "\n".join(self._history_lines),
+            "start": self._start and list(self._start),
+            "divergence": self._divergence,
             "random": World.current().gather(self._streams.state_dict()),
         } | {name: part.state_dict() for name, part in self._parts().items()}
 
@@ -218,11 +312,15 @@ class PyTorchTrainer:
             try:
                 part.load_state_dict(state[name])
             except (KeyError, ValueError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
                 raise BadFileError(
                     f"The checkpoint does not fit this trainer's {name} ({error}). Resume with the "
                     "settings that made it, or train in another folder."
                 ) from error
         self.epoch, self.stopped = state["epochs_done"], state["stopped"]
+        self._start = Fit(*state["start"]) if state.get("start") else None
+        self._divergence = state.get("divergence")
         self._history_lines = state["history"].splitlines()
         self.history = list(map(json.loads, self._history_lines))
         world, streams = World.current(), state["random"]

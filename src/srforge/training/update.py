@@ -1,7 +1,7 @@
 """One optimizer's way from a loss to new weights."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -52,6 +52,7 @@ class Update:
         self.scale = torch.full((), FIRST_SCALE if scaled else 1.0, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
         self.parameters: list[Tensor] = []
+        self.adopted: list[Tensor] = []
         self.has_stepped = False
         self._ddp: DistributedDataParallel | None = None
 
@@ -60,6 +61,20 @@ class Update:
         """Whether the optimizer's kernel can itself skip a step."""
         known = isinstance(self.optimizer, Adam | SGD)
         return known and all(group.get("fused") for group in self.optimizer.param_groups)
+
+    def adopt(self, parameters: Mapping[str, Tensor]) -> None:
+        """Train these too. They join the first group, since schedulers have counted the groups."""
+        group = self.optimizer.param_groups[0]
+        group["params"] = [*group["params"], *parameters.values()]
+        if "param_names" in group:
+            group["param_names"] = [*group["param_names"], *parameters]
+        self.adopted += parameters.values()
+
+    @property
+    def network_parameters(self) -> list[Tensor]:
+        """The trained parameters that the optimizer was built with."""
+        adopted = set(self.adopted)
+        return [parameter for parameter in self.parameters if parameter not in adopted]
 
     def prepare(self) -> None:
         """Fuse the optimizer if the user left that open, and catch up with the parameters."""
@@ -157,7 +172,14 @@ class Update:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state["optimizer"])
+        first, *others = state["optimizer"]["param_groups"]
+        if len(first["params"]) + len(self.adopted) == len(
+            self.optimizer.param_groups[0]["params"]
+        ):
+            # A checkpoint may have no optimizer state for a loss's parameters. They start afresh.
+            first = first | {"params": [*first["params"], *range(-len(self.adopted), 0)]}
+            first.pop("param_names", None)
+        self.optimizer.load_state_dict(state["optimizer"] | {"param_groups": [first, *others]})
         if self.scaled and state["scaler"]:
             self.scale.copy_(state["scaler"]["scale"])
             self._good_steps.copy_(state["scaler"]["good_steps"])

@@ -12,7 +12,13 @@ from srforge.errors import BadFileError
 from srforge.files.atomic import replacing
 from srforge.files.weights import BEST_MODEL, LAST_MODEL, save_model
 from srforge.tracking import strict_json
-from srforge.training.checkpoint import BEST_CHECKPOINT, LAST_CHECKPOINT, write_checkpoint
+from srforge.training.checkpoint import (
+    BEST_CHECKPOINT,
+    LAST_CHECKPOINT,
+    UNVALIDATED_CHECKPOINT,
+    read_checkpoint,
+    write_checkpoint,
+)
 from srforge.training.context import TrainerContext
 from srforge.training.hooks.hook import Hook
 from srforge.training.run_folder import RunFolder
@@ -59,6 +65,21 @@ class PyTorchModelSaver(Hook):
         world.on_main(complete)
         return True
 
+    def save_unvalidated(self, state: Mapping[str, Any]) -> None:
+        """Keep an epoch's training until its validation is over, which may run out of memory."""
+
+        def save() -> None:
+            with self._reporting_failure():
+                write_checkpoint(self.folder.path / UNVALIDATED_CHECKPOINT, state)
+
+        World.current().on_main(save)
+
+    def unvalidated(self, epoch: int) -> dict[str, Any] | None:
+        """What `save_unvalidated` was given in this epoch, if the run ended there."""
+        path = self.folder.path / UNVALIDATED_CHECKPOINT
+        state = World.current().on_main(lambda: read_checkpoint(path) if path.exists() else None)
+        return state if state and state["epochs_done"] == epoch else None
+
     def on_training_began(self, ctx: TrainerContext) -> None:
         if ctx.epoch:
             log.info("Resuming the run in %s at epoch %d.", self.folder.path, ctx.epoch)
@@ -81,6 +102,7 @@ class PyTorchModelSaver(Hook):
             for last, best in ((LAST_CHECKPOINT, BEST_CHECKPOINT), (LAST_MODEL, BEST_MODEL)):
                 with replacing(folder / best) as temporary:
                     shutil.copyfile(folder / last, temporary)
+        (folder / UNVALIDATED_CHECKPOINT).unlink(missing_ok=True)
         with replacing(folder / SUMMARY) as temporary:
             temporary.write_bytes(_summary_file(trainer, summary))
 

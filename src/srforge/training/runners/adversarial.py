@@ -81,6 +81,9 @@ class GANTrainingRunner(TrainingEpochRunner):
                 ).at(self, f"params.optimizer_{letter}")
         return model
 
+    def _update_of(self, criterion: Criterion) -> Update:
+        return self.updates[criterion is self.d_criterion]
+
     def _active_updates(self, criterion: Criterion) -> list[Update]:
         criteria = self._generator_criteria(criterion)
         weighted = [metric for each in criteria for metric, w in current_terms(each) if w]
@@ -142,8 +145,8 @@ class GANTrainingRunner(TrainingEpochRunner):
         for update in self._active_updates(criterion)[1:]:
             generator_scores, ctx.entry = ctx.scores, map_tensors(Tensor.detach, ctx.entry)
             self._discriminate(ctx, self.d_criterion)
-            refuse_disconnected(ctx.scores, update.parameters)
-            generator_scores.merge(ctx.scores)  # Refuses a name that both use.
+            refuse_disconnected(ctx.scores, update.network_parameters)
+            ctx.scores = generator_scores.merge(ctx.scores)  # Refuses a name that both use.
 
     def _images(self, model: Model, entry: Entry) -> tuple[Tensor, Tensor]:
         fields = {"real": self.real_field, "fake": self.fake_field or model.output_fields()[0]}

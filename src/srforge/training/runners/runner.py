@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 
 from srforge.data import Entry, map_tensors
 from srforge.distributed import World, pick_device
-from srforge.errors import BadTypeError, one_of
+from srforge.errors import BadTypeError, BadValueError, one_of
 from srforge.metrics import Criterion, MetricScores
 from srforge.models import Model, as_model
+from srforge.tiling import run_in_tiles
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import follow_schedules
 from srforge.training.hooks.hook import Hook, Hooks, checked_hooks
@@ -59,6 +61,8 @@ class EpochRunner:
     ) -> MetricScores:
         """Go once through the loader. Returns the scores of all processes' samples."""
         model = self.prepare(model, criterion)
+        if self.training and not epoch:
+            self.check_precision(model)
         follow_schedules(self.criteria(criterion), epoch)
         for part in (data_loader, getattr(data_loader, "sampler", None)):
             if hasattr(part, "set_epoch"):
@@ -73,12 +77,32 @@ class EpochRunner:
             self._hooks("on_epoch_end", ctx)
         return scores
 
-    def try_batch(self, model: Model, batch: Mapping[str, Any], criterion: Criterion) -> None:
+    def try_batch(
+        self, model: Model, batch: Mapping[str, Any], criterion: Criterion
+    ) -> RunnerContext:
         """Score one batch without hooks or updates, so that a mistake comes up early."""
         self._hooks = Hooks()
         with self._context(self.prepare(model, criterion), 0, 1) as ctx:
-            ctx.entry = self._on_device(batch)
+            # The batch is tried again later, and a model may work in place.
+            ctx.entry = map_fields(Tensor.clone, self._on_device(batch))
             self._try(ctx, criterion)
+        ctx.entry, ctx.scores = map_fields(Tensor.detach, ctx.entry), ctx.scores.detached(cpu=False)
+        return ctx
+
+    def check_precision(self, model: nn.Module) -> None:
+        """Refuse a precision in which any part of the model says that it does not work."""
+        for part in model.modules():
+            works = {
+                "fp16": getattr(part, "supports_half", True),
+                "bf16": getattr(part, "supports_bfloat16", True),
+            }
+            if not works.get(self.precision, True):
+                name = part.binding.owner if isinstance(part, Model) else type(part).__name__
+                others = " or ".join([*filter(works.get, works), "fp32"])
+                raise BadValueError(
+                    f"This {name} network does not work in {self.precision}, where its results "
+                    f"overflow or lose their digits. Use precision: {others}."
+                )
 
     def criteria(self, criterion: Criterion) -> list[Criterion]:
         """The given criterion, and those that the runner holds itself."""
@@ -132,7 +156,8 @@ class EpochRunner:
         return map_tensors(widen, result)
 
     def _predict(self, model: Model, entry: Entry) -> Entry:
-        entry = self._call(model, entry)
+        call = partial(self._call, model)
+        entry = call(entry) if self.training else run_in_tiles(model, entry, call)
         for transform in self.postprocessor:
             entry = transform(entry)
         return entry

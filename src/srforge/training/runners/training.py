@@ -16,7 +16,7 @@ from srforge.metrics import Criterion, MetricScores
 from srforge.models import GANModel, Model
 from srforge.training.buffers import BufferGuard, buffers_kept
 from srforge.training.context import RunnerContext
-from srforge.training.criteria import current_terms, refuse_disconnected
+from srforge.training.criteria import current_terms, own_parameters, refuse_disconnected
 from srforge.training.hooks.hook import Hook, Hooks
 from srforge.training.joining import JoinedBatch
 from srforge.training.ledger import Scored
@@ -63,6 +63,7 @@ class TrainingEpochRunner(EpochRunner):
         self.compile, self.cuda_graph = compile, cuda_graph
         self.updates = [Update(optimizer, self.device, precision == "fp16")]
         self.replayed_steps = 0
+        self._adopted: set[Criterion] = set()
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         self._explained: set[str] = set()
         self._unrecordable: list[Any] | None = None
@@ -82,9 +83,23 @@ class TrainingEpochRunner(EpochRunner):
             for module in model.modules():
                 if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
                     module.to(memory_format=torch.channels_last)
+        self.adopt_parameters(model, criterion)
         for update in self.updates:
             update.prepare()
         return model
+
+    def adopt_parameters(self, model: nn.Module, criterion: Criterion) -> None:
+        """Give the criteria's own parameters to the optimizers that minimise those criteria."""
+        for each in self.criteria(criterion):
+            if each not in self._adopted:
+                self._adopted.add(each)
+                groups = [group for o in self.optimizers for group in o.param_groups]
+                held = {*model.parameters(), *(p for group in groups for p in group["params"])}
+                names = {p: name for name, p in own_parameters(each) if p not in held}
+                self._update_of(each).adopt({name: p for p, name in names.items()})
+
+    def _update_of(self, criterion: Criterion) -> Update:
+        return self.updates[0]
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": [update.state_dict() for update in self.updates]}
@@ -195,7 +210,7 @@ class TrainingEpochRunner(EpochRunner):
 
     def _try(self, ctx: RunnerContext, criterion: Criterion) -> None:
         self._forward(ctx, criterion)
-        refuse_disconnected(ctx.scores, self.updates[0].parameters)
+        refuse_disconnected(ctx.scores, self.updates[0].network_parameters)
 
     def _optimise(
         self,

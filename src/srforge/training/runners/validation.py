@@ -2,14 +2,14 @@
 
 from torch.utils.data import DistributedSampler
 
-from srforge.errors import BadValueError
+from srforge.errors import BadValueError, is_out_of_memory
 from srforge.metrics import Criterion
 from srforge.training.context import RunnerContext
 from srforge.training.runners.runner import EpochRunner, Loader
 
 
 class ValidationEpochRunner(EpochRunner):
-    """Scores each batch in evaluation mode, without gradients.
+    """Scores each batch in evaluation mode, without gradients, and large images in tiles.
 
     With several processes, each one's loader holds its own share of the samples, which may be
     none. The shares are joined once, at the end.
@@ -30,5 +30,12 @@ class ValidationEpochRunner(EpochRunner):
             self._hooks("on_post_step", ctx)
 
     def _try(self, ctx: RunnerContext, criterion: Criterion) -> None:
-        ctx.entry = self._predict(ctx.model, ctx.entry)
-        ctx.scores = criterion(ctx.entry)
+        try:
+            ctx.entry = self._predict(ctx.model, ctx.entry)
+            ctx.scores = criterion(ctx.entry)
+        except Exception as error:
+            if is_out_of_memory(error):
+                error.add_note(f"That was while validating {ctx.entry!r}.")
+                if ctx.model.reach is None:
+                    error.add_note("A model that declares its reach is validated in tiles.")
+            raise

@@ -1,0 +1,16 @@
+"""Running a model on images that are too large for it, for validation and prediction alike."""
+
+from srforge.tiling.stitching import Pictures, Tiling, Window, assembled, stitched
+from srforge.tiling.tiles import MAX_WHOLE_PIXELS, choose_tiling, frame_count, run_in_tiles
+
+__all__ = [
+    "MAX_WHOLE_PIXELS",
+    "Pictures",
+    "Tiling",
+    "Window",
+    "assembled",
+    "choose_tiling",
+    "frame_count",
+    "run_in_tiles",
+    "stitched",
+]
