@@ -1,18 +1,23 @@
 """Choosing a device, and joining the other processes that `torchrun` started."""
 
+import gc
+import importlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
 
-from srforge.distributed.world import World
+from srforge.distributed.world import World, host_group
 from srforge.errors import BadValueError
 
 
 def pick_device(device: str | torch.device | None = "auto") -> torch.device:
-    """The device of this process. `auto` is a GPU if there is one; each rank gets its own GPU."""
+    """The device of this process. Each rank gets its own GPU.
+
+    `auto` is a CUDA GPU if there is one, else the CPU. Apple's `mps` is untested, so never chosen.
+    """
     if device is None or device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -41,10 +46,28 @@ def join(device: str | torch.device | None = "auto") -> Iterator[World]:
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
-    if starts:
-        dist.init_process_group(dist.get_default_backend_for_device(chosen))
-    try:
+    with _default_group(chosen) if starts else nullcontext(), host_group():
         yield World.current()
+
+
+@contextmanager
+def _default_group(device: torch.device) -> Iterator[None]:
+    """Nothing may hold the group after the block, since only freeing it ends gloo's threads.
+
+    One that drops its last tensor while Python shuts down aborts the process.
+    """
+    # PyTorch imports this with the first optimizer. Its default arguments would keep the group.
+    importlib.import_module("torch.distributed.nn.functional")
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    # After an error the other ranks are elsewhere, and NCCL's orderly end would wait for them.
+    leave = dist.distributed_c10d._abort_process_group
+    try:
+        yield
+        leave = dist.destroy_process_group
+    except SystemExit as exiting:
+        leave = leave if exiting.code else dist.destroy_process_group
+        raise
     finally:
-        if starts:
-            dist.destroy_process_group()
+        gc.collect()
+        if dist.is_initialized():
+            leave()

@@ -1,7 +1,9 @@
 """`World`: this process's place among those of a run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +11,29 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+
+_LONGEST_WAIT = timedelta(days=7)
+_host_group: "dist.ProcessGroup | None" = None
+
+
+@contextmanager
+def host_group() -> Iterator[None]:
+    """Inside the block, Python objects travel by a gloo group that waits as long as work takes.
+
+    NCCL gives up on a rank after ten minutes. One that dies closes its sockets, and so ends a wait.
+    """
+    global _host_group
+    if World.current().size == 1 or _host_group is not None:
+        yield
+        return
+    _host_group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    try:
+        yield
+    finally:
+        group, _host_group = _host_group, None
+        if dist.is_initialized():
+            dist.destroy_process_group(group)  # For gloo, this waits for no other rank.
+        del group  # A traceback would keep it.
 
 
 @dataclass(frozen=True)
@@ -39,7 +64,7 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, _host_group)
         return values
 
     def mean(self, value: float, device: torch.device) -> float | Tensor:
@@ -54,17 +79,17 @@ class World:
         """Call `function` on the main rank. Every rank gets its result, or raises its error."""
         if self.size == 1:
             return function()
-        outcome: list[Any] = [None, None]
-        if self.is_main:
-            try:
-                outcome[0] = function()
-            except Exception as error:
-                outcome[1] = error
-        shared = list(outcome)
-        dist.broadcast_object_list(shared)
-        result, failure = outcome if self.is_main else shared
-        if failure is not None:
-            raise failure
+        if not self.is_main:
+            result, failure = _from_main(None)
+            if failure is not None:
+                raise failure
+            return result
+        try:
+            result = function()
+        except Exception as error:
+            _from_main((None, error))
+            raise
+        _from_main((result, None))
         return result
 
     @torch.no_grad()
@@ -72,7 +97,14 @@ class World:
         """Overwrite the tensors with those of the main rank."""
         if self.size == 1:
             return
+        self.gather(None)  # Waits for a late rank without the limit of the tensors' group.
         for tensor in tensors:
             dense = tensor.detach().contiguous()
             dist.broadcast(dense, src=0)
             tensor.copy_(dense)
+
+
+def _from_main(value: Any) -> Any:
+    shared = [value]
+    dist.broadcast_object_list(shared, src=0, group=_host_group)
+    return shared[0]
