@@ -14,7 +14,7 @@ import simplejpeg
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _SEQUENTIAL_FRAMES, _SCAN, _RESTART_INTERVAL, _FIRST_METADATA = (0xC0, 0xC1), 0xDA, 0xDD, 0xE0
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
-_RESTART = re.compile(rb"\xff([\xd0-\xd7])")
+_RESTART = re.compile(rb"(\xff[\xd0-\xd7])")
 _STRAY_BYTES = 8
 
 
@@ -57,45 +57,39 @@ def _is_sound(data: bytes) -> bool:
             if not scans and not _decodes(kept + segment + scan + _END, strict=False):
                 return True  # TurboJPEG does not take 12 bits, two channels or unusual subsampling.
             if frame and interval and segment[4] == frame[9]:
-                return _intervals_are_sound(kept + segment, frame, interval, scan)
-            last = not after or after[0] == _END
-            if (unpadded := _unpadded(kept + segment, scan, last)) is None:
-                return False
-            segment, position, scans = segment + unpadded, position + len(scan), scans + 1
+                segment += _unpadded_intervals(kept + segment, frame, interval, scan)
+            else:
+                segment += _unpadded(kept + segment, scan, last=not after or after[0] == _END)
+            position, scans = position + len(scan), scans + 1
         if marker < _FIRST_METADATA:
             kept += segment
-    return scans > 0
+    return _decodes(kept + _END)
 
 
-def _intervals_are_sound(header: bytes, frame: bytes, interval: int, scan: bytes) -> bool:
+def _unpadded_intervals(header: bytes, frame: bytes, interval: int, scan: bytes) -> bytes:
     """Webcams pad every restart interval, so each is decoded as a picture of its own."""
     height, width = struct.unpack_from(">HH", frame, 5)
     sampling = frame[11::3] if frame[9] > 1 else b"\x11"
     across, down = 8 * max(s >> 4 for s in sampling), 8 * max(s & 15 for s in sampling)
-    left = math.ceil(width / across) * math.ceil(height / down)
-    parts = _RESTART.split(scan)
-    if any(number[0] != 0xD0 + index % 8 for index, number in enumerate(parts[1::2])):
-        return False
-    for part in parts[::2]:
-        blocks = min(interval, left)
-        left -= blocks
+    total, parts = math.ceil(width / across) * math.ceil(height / down), _RESTART.split(scan)
+    for index, done in zip(range(0, len(parts), 2), range(0, total, interval), strict=False):
+        blocks = min(interval, total - done)
         rows = math.gcd(blocks, 256)  # A side has at most 65,500 pixels.
-        size = struct.pack(">HH", rows * down, min(65535, blocks // rows * across))
+        size = struct.pack(">HH", rows * down, min(65500, blocks // rows * across))
         resized = header.replace(frame, frame[:5] + size + frame[9:])
-        if blocks and _unpadded(resized, part, last=not left) is None:
-            return False
-    return not left
+        parts[index] = _unpadded(resized, parts[index], last=done + blocks == total)
+    return b"".join(parts)
 
 
-def _unpadded(header: bytes, scan: bytes, last: bool) -> bytes | None:
-    """The part of `scan` that the decoder needs, if the rest is padding.
+def _unpadded(header: bytes, scan: bytes, last: bool) -> bytes:
+    """`scan` without what the decoder does not need, if that is padding.
 
-    Padding is one byte repeated or, at the end of the file, a few of any kind. Anything else is
-    image data, left over because the decoder lost its place.
+    Padding is zeros or one byte repeated or, at the end of the file, a few bytes of any kind.
+    Anything else is image data, left over because the decoder lost its place.
     """
     scan = scan.rstrip(b"\xff")
+    start = len(scan.rstrip(scan[-1:] if scan[-1:] == scan[-2:-1] else b"\0"))
     # The data may itself end in bytes that look like the padding.
-    start = len(scan.rstrip(scan[-1:]))
-    ends = [len(scan), *range(start, min(len(scan), start + _STRAY_BYTES))]
+    ends = [*range(start, min(len(scan), start + _STRAY_BYTES))]
     ends += range(max(0, len(scan) - _STRAY_BYTES), start) if last else ()
-    return next((scan[:end] for end in ends if _decodes(header + scan[:end] + _END)), None)
+    return next((scan[:end] for end in ends if _decodes(header + scan[:end] + _END)), scan)
