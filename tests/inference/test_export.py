@@ -6,7 +6,9 @@ from torch.testing import assert_close
 from srforge import models, transform
 from srforge.data import Entry, named_tensors
 from srforge.errors import UserError
+from srforge.files.overwrite import RECORD
 from srforge.inference import Predictor, export_onnx
+from srforge.ops.resize import resize
 from tests.models.networks import SMALL, stirred
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -25,7 +27,7 @@ def test_the_graph_holds_the_steps_and_takes_any_size(tmp_path):
     assert export_onnx(Predictor(model, transforms=[halve]), tmp_path / "m.onnx") < 1e-5
     lr = torch.rand(5, 3, 1, 7)
     assert_close(run(tmp_path / "m.onnx", {"lr": lr}), {"conv2d": model.cpu()(lr / 2)})
-    assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
+    assert {path.name for path in tmp_path.iterdir()} == {"m.onnx", RECORD}
     assert b"compact.py" not in (tmp_path / "m.onnx").read_bytes()
 
 
@@ -62,3 +64,10 @@ def test_a_model_tied_to_one_size_leaves_no_file(tmp_path):
     with pytest.raises(UserError, match="FixedSize was not exported"):
         export_onnx(FixedSize(), tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_steps_that_look_beyond_a_pixel_are_in_the_graph_too(tmp_path):
+    enlarge = transform.Resize(2).set_io({"inputs": {"image": "image"}})
+    export_onnx(Predictor(models.Bicubic(1), transforms=[enlarge]), tmp_path / "m.onnx")
+    image = torch.rand(1, 3, 5, 7)
+    assert_close(run(tmp_path / "m.onnx", {"image": image})["output"], resize(image, 2))

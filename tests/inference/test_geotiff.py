@@ -94,7 +94,7 @@ def test_only_windows_are_read_and_a_failure_leaves_the_old_file(tmp_path, monke
 
     monkeypatch.setattr("srforge.inference.scene.read_window", read_window)
     with pytest.raises(KeyboardInterrupt):
-        predict(bicubic(), source, tmp_path / "b.tif")
+        predict(bicubic(), source, tmp_path / "b.tif", overwrite=True)
     assert max(sizes) <= 32 * 32
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.tif", "b.tif"]
     assert (tmp_path / "b.tif").read_text() == "earlier"
@@ -145,7 +145,7 @@ def test_a_crs_that_geotiff_cannot_hold_is_kept_until_the_result_is_replaced(tmp
         predict(bicubic(), source, result)
         with rasterio.open(result) as after:
             assert after.crs == rasterio.CRS.from_user_input(crs)
-            assert sorted(after.files) == sorted(map(str, result.parent.iterdir()))
+            assert sorted(after.files) == sorted(map(str, result.parent.glob("[!.]*")))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from srforge.tracking import (
     WandbTracker,
     read_history,
 )
-from srforge.training import BatchImageLogger, Hook, LossLogger, PyTorchModelSaver
+from srforge.training import BatchImageLogger, BatchImageSaver, Hook, LossLogger, PyTorchModelSaver
 from tests.training.toys import batch, scale_trainer, totals
 
 
@@ -127,3 +127,29 @@ def test_wandb_continues_one_run_with_the_summary_keys(tmp_path, monkeypatch, ca
     expected |= {"best_per_metric.L1.value": 1, "best_per_metric.L1.epoch": 1}
     assert {key: summary[key] for key in expected} == expected
     assert list(tmp_path.glob("wandb/offline-run-*/files/media/images/**/*.png"))
+
+
+@pytest.mark.parametrize("text", ["mine", '{"epoch": 0, "loss": 1}\n', '{"epoch": 0}', "[1]\n2\n"])
+def test_another_programs_files_are_kept(tmp_path, caplog, text):
+    picture = tmp_path / "logs/images/epoch_0000/sample_0.png"
+    picture.parent.mkdir(parents=True)
+    for path in (picture, tmp_path / "logs/metrics.jsonl"):
+        path.write_text(text)
+    for run in "ab":
+        saver = BatchImageSaver(tmp_path / "logs", ["x"])
+        train(tmp_path / run, LocalTracker(tmp_path / "logs"), [saver], values=[1])
+    assert picture.read_text() == (tmp_path / "logs/metrics.jsonl").read_text() == text
+    assert "will not replace it" in caplog.text
+    assert len(list(picture.parent.glob("*.png"))) == 2
+
+
+def test_a_history_of_our_own_is_renewed_outside_the_run_folder(tmp_path):
+    train_in_two_sittings(tmp_path / "run", lambda: LocalTracker(tmp_path / "logs"))
+    assert [each["validation"]["L1"] for each in read_history(tmp_path / "logs")] == [3, 1, 2]
+
+
+def test_another_programs_wandb_id_is_kept(tmp_path):
+    pytest.importorskip("wandb")
+    (tmp_path / "wandb_id").write_text("mine")
+    with pytest.raises(ValueError, match="will not replace it"):
+        WandbTracker(mode="offline").start(tmp_path, [])

@@ -18,6 +18,7 @@ def predict(
     self_ensemble: bool = False,
     device: str = "auto",
     trust: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """Run a model on images of any size, and save the results.
 
@@ -30,6 +31,7 @@ def predict(
         self_ensemble: Average the results of all eight flips and turns.
         device: cpu, cuda, cuda:1, ...
         trust: Let the model file import and run code that is not SR-Forge's own.
+        overwrite: Replace even files that SR-Forge did not write, or that have changed since.
     """
     from srforge import experiment
 
@@ -43,13 +45,21 @@ def predict(
             self_ensemble=self_ensemble,
             device=device,
             trust=trust,
+            overwrite=overwrite,
             progress=progress,
         )
     show(f"Wrote {written[0]}" if len(written) == 1 else f"Wrote {len(written)} files in {output}")
 
 
 def export(
-    model: str, output: Path, /, *, scale: Whole = None, frames: Count = 8, trust: bool = False
+    model: str,
+    output: Path,
+    /,
+    *,
+    scale: Whole = None,
+    frames: Count = 8,
+    trust: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """Save a model as ONNX, with free batch and image sizes, and check it in onnxruntime.
 
@@ -59,8 +69,11 @@ def export(
         scale: The factor of enlargement, for bicubic.
         frames: The number of frames, for a model that takes a stack.
         trust: Let the model file import and run code that is not SR-Forge's own.
+        overwrite: Replace even files that SR-Forge did not write, or that have changed since.
     """
     from srforge import experiment
 
-    difference = experiment.export(model, output, scale=scale, frames=frames, trust=trust)
+    difference = experiment.export(
+        model, output, scale=scale, frames=frames, trust=trust, overwrite=overwrite
+    )
     show(f"Wrote {output}. In onnxruntime it differs from PyTorch by at most {difference:.2g}.")

@@ -15,7 +15,7 @@ from srforge.experiment.model_file import load_model
 from srforge.experiment.run import Run, train
 from srforge.experiment.starters import quoted
 from srforge.files import to_stored
-from srforge.files.atomic import replacing
+from srforge.files.overwrite import refuse_overwriting, writing_result
 from srforge.models import Bicubic
 
 _CROP = 96
@@ -32,8 +32,12 @@ class Demo:
     picture: Path
 
 
-def demo(out: str | Path = "runs/demo", overrides: Iterable[str] = ()) -> Demo:
+def demo(
+    out: str | Path = "runs/demo", overrides: Iterable[str] = (), *, overwrite: bool = False
+) -> Demo:
     """Train `Compact` on scikit-image's photographs and compare it with bicubic on others."""
+    picture = Path(out).expanduser() / "comparison.png"
+    refuse_overwriting([picture], overwrite)
     # skimage.data's functions may download; the files beside them are part of its wheel.
     photographs = Path(str(resources.files("skimage")), "data")
     config = Path(str(resources.files("srforge.experiment")), "templates", "demo.yaml")
@@ -52,8 +56,8 @@ def demo(out: str | Path = "runs/demo", overrides: Iterable[str] = ()) -> Demo:
         found = {n: protocol(Entry(b, sr=b[field])).mean_raw() for n, b in batches.items()}
         return {name: (float(s["PSNR"]), float(s["SSIM"])) for name, s in found.items()}
 
-    picture = run.folder / "comparison.png"
-    _draw(list(batches.values()), picture)
+    with writing_result(picture, overwrite) as temporary:
+        _draw(list(batches.values()), temporary)
     return Demo(run, scores("bicubic"), scores("sr"), protocol.describe()["description"], picture)
 
 
@@ -77,5 +81,4 @@ def _draw(batches: list[Entry], path: Path) -> None:
         row[0].set_ylabel(batch.name[0], fontsize=14)
     for axes, title in zip(rows[0], titles.values(), strict=True):
         axes.set_title(title, fontsize=14)
-    with replacing(path) as temporary:
-        figure.savefig(temporary, dpi=100)
+    figure.savefig(path, dpi=100)

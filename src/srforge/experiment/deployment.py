@@ -60,6 +60,7 @@ def predict(
     self_ensemble: bool = False,
     device: str = "auto",
     trust: bool = False,
+    overwrite: bool = False,
     progress: Callable[[float, int], object] | None = None,
 ) -> list[Path]:
     """`inference.predict` with the model that `load_predictor` finds. Returns the files written."""
@@ -67,7 +68,7 @@ def predict(
         model, scale=scale, tile=tile, self_ensemble=self_ensemble, device=device, trust=trust
     )
     with sigterm_as_exit():  # So that a job's time limit leaves no partial file behind.
-        return inference.predict(predictor, source, destination, progress)
+        return inference.predict(predictor, source, destination, progress, overwrite=overwrite)
 
 
 def export(
@@ -77,10 +78,11 @@ def export(
     scale: int | None = None,
     frames: int = 8,
     trust: bool = False,
+    overwrite: bool = False,
 ) -> float:
     """`inference.export_onnx` with the model that `load_predictor` finds."""
     predictor = load_predictor(model, scale=scale, device="cpu", trust=trust)
-    return inference.export_onnx(predictor, path, frames)
+    return inference.export_onnx(predictor, path, frames, overwrite=overwrite)
 
 
 def _is_foreign(path: Path) -> bool:

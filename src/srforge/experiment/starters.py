@@ -6,6 +6,8 @@ from pathlib import Path
 
 from srforge.errors import BadFileError, BadValueError, did_you_mean
 from srforge.files import write_image
+from srforge.files.atomic import replacing
+from srforge.files.overwrite import OverwriteError
 
 # Each template, and the function in `synthetic` that makes its data.
 TEMPLATES = {
@@ -23,10 +25,10 @@ at once. Scores on it say nothing about real images. Delete it when you have dat
 """
 
 
-def init(template: str = "sisr", directory: str | Path = ".") -> Path:
+def init(template: str = "sisr", directory: str | Path = ".", *, overwrite: bool = False) -> Path:
     """Write `<template>.yaml` and its synthetic data in `directory`. Returns the config's path.
 
-    Nothing is ever overwritten.
+    Nothing is replaced without `overwrite`.
     """
     from srforge.experiment import synthetic
 
@@ -38,20 +40,24 @@ def init(template: str = "sisr", directory: str | Path = ".") -> Path:
     directory = Path(directory).expanduser()
     config, data = directory / f"{template}.yaml", directory / "synthetic_data" / template
     for path in (config, data):
-        if path.exists() or path.is_symlink():
-            raise BadFileError(f"{path} already exists. Remove it, or name another folder.")
+        if not overwrite and (path.exists() or path.is_symlink()):
+            raise OverwriteError(
+                f"{path} already exists. Name another folder, or replace it with --overwrite "
+                "(overwrite=True in Python)."
+            )
     try:
-        data.mkdir(parents=True)
+        data.mkdir(parents=True, exist_ok=overwrite)
     except OSError as error:
         raise BadFileError(f"Cannot make {data}: {error.strerror}. Name another folder.") from error
-    (data / "README.txt").write_text(_NOTE)
+    with replacing(data / "README.txt") as temporary:
+        temporary.write_text(_NOTE)
     for name, pixels in getattr(synthetic, TEMPLATES[template])():
         write_image(data / name, pixels)
     # Paths in a config start at the working directory; a full one works from inside and outside.
     location = data if directory.resolve() == Path.cwd() else data.resolve()
     text = (resources.files(__package__) / "templates" / config.name).read_text(encoding="utf-8")
-    with config.open("x", encoding="utf-8") as file:
-        file.write(text.replace("<data>", quoted(location)))
+    with replacing(config) as temporary:
+        temporary.write_text(text.replace("<data>", quoted(location)), encoding="utf-8")
     return config
 
 

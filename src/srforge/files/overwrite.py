@@ -28,16 +28,18 @@ class OverwriteError(BadFileError):
 
 def refuse_overwriting(paths: Iterable[Path], overwrite: bool) -> None:
     """Refuse to replace anything but our own unchanged results, unless `overwrite` allows it."""
-    existing = [path for path in dict.fromkeys(paths) if os.path.lexists(path)]
-    for path in existing:
+    foreign: list[str] = []
+    for path in paths:
         if path.exists() and not path.is_file():
             raise BadFileError(f"Cannot write {path}: it is a folder or a device. Name a file.")
-    if foreign := [] if overwrite else [path for path in existing if not is_own_result(path)]:
-        names = "".join(f"\n  {path}" for path in foreign[:_LISTED])
-        more = f"\n  and {len(foreign) - _LISTED} more" if len(foreign) > _LISTED else ""
+        if not overwrite and is_foreign(path):
+            foreign.append(f"\n  {path}" if len(foreign) < _LISTED else "\n  and more")
+        if len(foreign) > _LISTED:
+            break
+    if foreign:
         raise OverwriteError(
-            f"This would replace {len(foreign)} file(s) that SR-Forge did not write, or that have "
-            f"changed since:{names}{more}\n"
+            "This would replace files that SR-Forge did not write, or that have changed since:"
+            f"{''.join(foreign)}\n"
             "Name another destination, or allow it with --overwrite (overwrite=True in Python)."
         )
 
@@ -59,13 +61,15 @@ def writing_result(path: str | Path, overwrite: bool) -> Iterator[Path]:
         ) from error
 
 
-def is_own_result(path: Path) -> bool:
-    """Whether SR-Forge wrote this very content under this name."""
+def is_foreign(path: Path) -> bool:
+    """Whether something lies at `path` other than what SR-Forge wrote under that name."""
+    if not os.path.lexists(path):
+        return False
     record = path.parent / RECORD
     with suppress(OSError):
         if record.is_file() and path.is_file() and not path.is_symlink():
-            return _is_listed(_line(path.name, path), record.absolute())
-    return False
+            return not _is_listed(_line(path.name, path), record.absolute())
+    return True
 
 
 def record_result(path: Path, content: Path) -> None:

@@ -1,5 +1,7 @@
 """The one writer of image files. What it writes reads back unchanged, or it refuses."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,12 +47,14 @@ def write_image(
     nodata: float | None = None,
     alpha: bool | None = None,
     quality: int | None = None,
+    writing: Callable[[Path], AbstractContextManager[Path]] = replacing,
 ) -> None:
     """Save `[C, H, W]` or `[H, W]` pixels as they are, in the format that the suffix names.
 
     The file appears whole or not at all, and missing folders are made. A boolean mask is stored as
     0 and 255. `alpha` says whether the last of two or four channels is opacity; by default it is,
     except in TIFF. Only TIFF records `nodata`. JPEG changes pixels, so it needs a `quality`.
+    `writing` gives the temporary file and puts it in place, by default over any earlier one.
     """
     path = Path(path)
     if pixels.ndim not in (2, 3) or not pixels.numel() or pixels.is_complex():
@@ -68,7 +72,7 @@ def write_image(
         pixels = pixels.float()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
+        with writing(path) as temporary:
             if name == "TIFF":
                 rgb = len(pixels) - bool(alpha) == 3 and not mask
                 _write_tiff(temporary, pixels.numpy(), nodata, rgb, bool(alpha))

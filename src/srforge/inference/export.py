@@ -1,6 +1,5 @@
 """ONNX files whose batch and image sizes are free."""
 
-import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,12 +10,10 @@ from torch import Tensor, nn
 from srforge.data import Entry
 from srforge.dataset.staged import leaves, nested
 from srforge.errors import BadFileError, BadValueError, UserError, require
-from srforge.files.atomic import replacing
-from srforge.inference.predictor import Predictor, Step, evaluating, is_pointwise, through
+from srforge.files.overwrite import refuse_overwriting, writing_result
+from srforge.inference.predictor import Predictor, Step, evaluating, through
 from srforge.inference.tiling import Pictures
 from srforge.models import DSen2
-
-log = logging.getLogger(__name__)
 
 _LIBRARIES = ("onnx", "onnxscript", "onnxruntime")
 
@@ -24,7 +21,9 @@ TOLERANCE = 1e-3
 """The largest difference from PyTorch that is accepted, relative to values above 1."""
 
 
-def export_onnx(model: Predictor | nn.Module, path: str | Path, frames: int = 8) -> float:
+def export_onnx(
+    model: Predictor | nn.Module, path: str | Path, frames: int = 8, *, overwrite: bool = False
+) -> float:
     """Save a model as ONNX, and return its largest difference from PyTorch in onnxruntime.
 
     A predictor's transforms and postprocessing are part of the graph, which takes scaled floats.
@@ -35,6 +34,7 @@ def export_onnx(model: Predictor | nn.Module, path: str | Path, frames: int = 8)
         model: A model, or a predictor that holds one. It is moved to the CPU for the export.
         path: The file to write.
         frames: The length of frame stacks. Shorter ones are padded, with `alphas` of 0.
+        overwrite: Replace even a file that SR-Forge did not write, or that has changed since.
     """
     for library in _LIBRARIES:
         require(library, "Exporting to ONNX", " ".join(_LIBRARIES))
@@ -43,19 +43,17 @@ def export_onnx(model: Predictor | nn.Module, path: str | Path, frames: int = 8)
     path = Path(path).expanduser()
     if path.suffix.lower() != ".onnx":
         raise BadFileError(f"Cannot export to {path}: its name must end in .onnx.")
+    refuse_overwriting([path], overwrite)
     predictor = model if isinstance(model, Predictor) else Predictor(model, device="cpu")
     try:
         with evaluating(predictor.model.cpu()), torch.no_grad():
             graph = _Graph(predictor, frames)
             program = _traced(graph)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as temporary:
+            with writing_result(path, overwrite) as temporary:
                 program.save(temporary, external_data=False)
                 return max(
                     _difference(graph, temporary, *size) for size in [(1, 67, 45), (3, 32, 80)]
                 )
-    except OSError as error:
-        raise BadFileError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
         predictor.model.to(predictor.device)
 
@@ -67,12 +65,7 @@ class _Graph(nn.Module):
         super().__init__()
         self.model, self.predictor, self.frames = predictor.model, predictor, frames
         self.training = False
-        self.outside: Sequence[Step] = []
         self.steps: list[Step] = [*predictor.transforms, self.model, *predictor.postprocessing]
-        if not is_pointwise(predictor.transforms):
-            self.outside, self.steps = predictor.transforms, self.steps[len(predictor.transforms) :]
-            names = ", ".join(type(step).__name__ for step in self.outside)
-            log.warning("The ONNX graph starts after %s, which its inputs must have had.", names)
         self.inputs = list(self.example(2, 48, 64))
 
     def example(self, batch: int, height: int, width: int) -> Pictures:
@@ -93,11 +86,7 @@ class _Graph(nn.Module):
                 )
             if how.get("frames"):
                 pictures["alphas",] = torch.ones(batch, self.frames)
-        if not self.outside:
-            return pictures
-        entry = through(self.outside, Entry({"name": [""] * batch} | nested(pictures.items())))
-        wanted = [field for field in self.model.binding.fields().values() if field in entry]
-        return dict(leaves({field: entry[field] for field in wanted}))
+        return pictures
 
     def results(self, tensors: Sequence[Tensor]) -> Pictures:
         fields = nested(zip(self.inputs, tensors, strict=True))
@@ -164,7 +153,13 @@ def _difference(graph: _Graph, path: Path, batch: int, height: int, width: int) 
 
 
 def _unexportable(graph: _Graph, reason: str) -> UserError:
-    return BadValueError(
+    message = (
         f"{graph.model.binding.owner} was not exported, because {reason}. Its forward must not "
         "branch on sizes or values, or turn them into Python numbers."
     )
+    if steps := [type(step).__name__ for step in graph.steps if step is not graph.model]:
+        message += (
+            f" Nor must the steps around it: {', '.join(steps)}. To apply those yourself, export "
+            "the network alone: export_onnx(load_predictor(model).model, path) in Python."
+        )
+    return BadValueError(message)

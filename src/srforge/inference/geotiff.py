@@ -12,8 +12,8 @@ from torch import Tensor
 
 from srforge.errors import BadFileError, require
 from srforge.files import ImageInfo
-from srforge.files.atomic import replacing
 from srforge.files.formats.header import muted
+from srforge.files.overwrite import record_result, refuse_overwriting, writing_result
 
 # Pixel scale, tie points, transformation, key directory and rational polynomials.
 _GEO_TAGS = (33550, 33922, 34264, 34735, 50844)
@@ -98,7 +98,7 @@ def read_mask(dataset: Any, rows: slice, columns: slice) -> Tensor:
 
 
 @contextmanager
-def writing(info: ImageInfo, source: Any, same_bands: bool) -> Iterator[Any]:
+def writing(info: ImageInfo, source: Any, same_bands: bool, overwrite: bool) -> Iterator[Any]:
     """Yield `write(pixels, rows, columns)` for a GeoTIFF that appears only if the block succeeds.
 
     It covers the ground of the dataset `source`.
@@ -119,7 +119,7 @@ def writing(info: ImageInfo, source: Any, same_bands: bool) -> Iterator[Any]:
             mask = source.read_masks(1, window=ground, out_shape=pixels.shape[1:])
             file.write_mask(mask, window=window)
 
-    with _naming(info.path, "write"), _replacing_dataset(info.path) as temporary:
+    with _replacing_dataset(info.path, overwrite) as temporary, _naming(info.path, "write"):
         with rasterio.open(temporary.absolute(), "w", **profile) as file:
             if same_bands and source.count == info.channels:
                 file.descriptions = source.descriptions
@@ -153,19 +153,25 @@ def _profile(info: ImageInfo, source: Any, same_bands: bool) -> dict[str, Any]:
     }
 
 
+def sidecars(path: Path) -> list[Path]:
+    """The files that GDAL would take for the metadata, overviews and mask of `path`."""
+    return [Path(f"{path}{ending}") for ending in (_SIDECAR, ".ovr", ".msk")]
+
+
 @contextmanager
-def _replacing_dataset(path: Path) -> Iterator[Path]:
+def _replacing_dataset(path: Path, overwrite: bool) -> Iterator[Path]:
     """Replace a file together with its sidecar, and drop the old file's overviews and mask."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as cleanup:
-        with replacing(path) as temporary:
+        with writing_result(path, overwrite) as temporary:
             sidecar = Path(f"{temporary}{_SIDECAR}")
             cleanup.callback(sidecar.unlink, missing_ok=True)
             yield temporary
-        for stale in _SIDECAR, ".ovr", ".msk":
-            Path(f"{path}{stale}").unlink(missing_ok=True)
+            refuse_overwriting(sidecars(path), overwrite)
+        for stale in sidecars(path):
+            stale.unlink(missing_ok=True)
         if sidecar.exists():
-            sidecar.replace(f"{path}{_SIDECAR}")
+            record_result(kept := Path(f"{path}{_SIDECAR}"), sidecar)
+            sidecar.replace(kept)
 
 
 def _check_complete(path: Path) -> None:

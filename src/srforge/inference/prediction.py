@@ -2,20 +2,23 @@
 
 import copy
 import mimetypes
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from srforge.errors import BadFileError
 from srforge.files import SUFFIXES, is_image
+from srforge.files.overwrite import is_foreign, refuse_overwriting
+from srforge.inference.geotiff import sidecars
 from srforge.inference.predictor import Predictor
 from srforge.inference.result_file import ResultFile
 from srforge.inference.samples import Files, Source, find_samples
 from srforge.inference.scene import Scene
+from srforge.inference.tiling import Pictures, Window
 from srforge.models import Bicubic, ChangeUNet
 
 
@@ -24,6 +27,8 @@ def predict(
     source: Source,
     destination: str | Path,
     progress: Callable[[float, int], object] | None = None,
+    *,
+    overwrite: bool = False,
 ) -> list[Path]:
     """Save the predictor's result for each sample of `source`, and return the files written.
 
@@ -38,27 +43,57 @@ def predict(
         destination: A folder, or for one sample a file. Results are named after their inputs,
             in a format that holds them exactly. Bands become a folder with a file for each.
         progress: Called with the number of samples done, in fractions, and their total.
+        overwrite: Replace even files that SR-Forge did not write, or that have changed since.
+            Without it, any such file stops the call before anything is written.
     """
     fields = predictor.file_fields()
     samples, single = find_samples(source, fields)
     names = _Names(Path(destination).expanduser(), samples, single)
+
+    def result_file(scene: Scene, band: tuple[str, ...], stack: ExitStack) -> ResultFile:
+        target = predictor.scaling.get(predictor.target or "", {})
+        logits = isinstance(predictor.model, ChangeUNet) and not predictor.postprocessing
+        if logits and not target:
+            target = {"kind": "mask"}
+        path, threshold = partial(names.path, scene.name, band), 0 if logits else 0.5
+        return ResultFile(
+            path, scene.origins(band), scene.grid, target, threshold, stack, overwrite
+        )
+
+    def replaced_paths(name: str) -> list[Path]:
+        """Only the model's output settles a result's suffix and bands, so one tile is run."""
+        with ExitStack() as stack:
+            scene = Scene(name, samples[name], fields, stack)
+            window, pieces = next(_pieces(predictor, scene))
+            return [
+                path
+                for key, piece in pieces.items()
+                for path in result_file(scene, key[1:], stack).replaced_paths(window, piece[0])
+            ]
+
+    if not single:  # A single sample's files are all checked at its first tile.
+        at_risk = (name for name in samples if names.may_clash(name, samples[name], overwrite))
+        refuse_overwriting((path for name in at_risk for path in replaced_paths(name)), overwrite)
     written = []
     for index, (name, paths) in enumerate(samples.items()):
         with ExitStack() as stack:
             scene = Scene(name, paths, fields, stack)
             results: dict[tuple[str, ...], ResultFile] = {}
             grid, done = scene.grid, 0
-            for window, pieces in _suited(predictor, scene).pieces(grid, scene.read, scene.frames):
+            for window, pieces in _pieces(predictor, scene):
                 for key, piece in pieces.items():
                     if key not in results:
-                        path = partial(names.path, name, key[1:])
-                        results[key] = _result_file(predictor, scene, key[1:], path, stack)
+                        results[key] = result_file(scene, key[1:], stack)
                     results[key].add(window, piece[0])
                 done += window.height * window.width
                 if progress:
                     progress(index + done / (grid.height * grid.width), len(samples))
         written += [result.path for result in results.values()]
     return written
+
+
+def _pieces(predictor: Predictor, scene: Scene) -> Iterator[tuple[Window, Pictures]]:
+    return _suited(predictor, scene).pieces(scene.grid, scene.read, scene.frames)
 
 
 def _suited(predictor: Predictor, scene: Scene) -> Predictor:
@@ -71,16 +106,6 @@ def _suited(predictor: Predictor, scene: Scene) -> Predictor:
     predictor.model = Bicubic(model.scale, levels=255)
     predictor.model.binding = model.binding
     return predictor
-
-
-def _result_file(
-    predictor: Predictor, scene: Scene, band: tuple[str, ...], path: Any, stack: ExitStack
-) -> ResultFile:
-    target = predictor.scaling.get(predictor.target or "", {})
-    logits = isinstance(predictor.model, ChangeUNet) and not predictor.postprocessing
-    if logits and not target:
-        target = {"kind": "mask"}
-    return ResultFile(path, scene.origins(band), scene.grid, target, 0 if logits else 0.5, stack)
 
 
 class _Names:
@@ -119,6 +144,19 @@ class _Names:
             raise BadFileError(f"The band {band[0]!r} cannot be the name of a file.")
         folder = self._destination if self._single else self._destination / sample
         return self._checked(folder / f"{band[0]}{suffix}")
+
+    def may_clash(self, sample: str, inputs: Files, overwrite: bool) -> bool:
+        """Whether something that must stay has a name that the sample's results could get."""
+        suffixes = {".png", ".tif", *(p.suffix for frames in inputs.values() for p in frames)}
+        own = [self._destination / f"{sample}{suffix}" for suffix in suffixes]
+        paths = [*own, *(sidecar for path in own for sidecar in sidecars(path))]
+        if (folder := self._destination / sample).is_dir():
+            paths += [path for path in folder.iterdir() if suffixes.intersection(path.suffixes)]
+        return any(
+            _identity(path) in self._inputs or path.is_dir() or (not overwrite and is_foreign(path))
+            for path in paths
+            if os.path.lexists(path)
+        )
 
     def _checked(self, path: Path) -> Path:
         if _identity(path) in self._inputs:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from srforge import files
 from srforge.errors import BadValueError
+from srforge.files.overwrite import refuse_overwriting, writing_result
 from srforge.inference import geotiff
 from srforge.inference.scene import Layer
 from srforge.inference.tiling import Window
@@ -30,6 +31,7 @@ class ResultFile:
         origins: The frames of each input that the picture comes from. The first sets the format.
         target: How the training target was read.
         threshold: Above this, a result of one channel is class 1.
+        overwrite: Replace even files that SR-Forge did not write.
     """
 
     def __init__(
@@ -40,10 +42,11 @@ class ResultFile:
         target: Mapping[str, Any],
         threshold: float,
         stack: ExitStack,
+        overwrite: bool,
     ) -> None:
         self._name, self._origins, self._grid, self._stack = name, origins, grid, stack
         self._like = like = origins[0][0]
-        self._target, self._threshold = target, threshold
+        self._target, self._threshold, self._overwrite = target, threshold, overwrite
         self._classes = target.get("kind") in ("labels", "mask")
         self._dtype, self._max_value = like.info.dtype, like.max_value
         if like.as_trained and target.get("kind") == "image":
@@ -57,6 +60,19 @@ class ResultFile:
 
     def add(self, window: Window, piece: Tensor) -> None:
         """Store the `[C, H, W]` result for a window."""
+        pixels = self._pixels(window, piece)
+        if self._write is None:
+            self._write = self._open(pixels, window)
+        self._write(pixels, *window.slices(pixels.shape[1], pixels.shape[2]))
+
+    def replaced_paths(self, window: Window, piece: Tensor) -> list[Path]:
+        """What a result that starts with this piece would write or delete. Nothing is written."""
+        return self._with_sidecars(self._info(self._pixels(window, piece), window).path)
+
+    def _with_sidecars(self, path: Path) -> list[Path]:
+        return [path, *(geotiff.sidecars(path) if self._like.geo else ())]
+
+    def _pixels(self, window: Window, piece: Tensor) -> Tensor:
         if piece.ndim != 3:
             raise BadValueError(f"Cannot save a result of shape {list(piece.shape)} as an image.")
         piece = piece.cpu()
@@ -64,9 +80,7 @@ class ResultFile:
         pixels = self._with_nodata(pixels, window)
         if self._alpha and len(pixels) in (1, 3):
             pixels = torch.cat([pixels, self._opacity(window, piece.shape[-1] // window.width)])
-        if self._write is None:
-            self._write = self._open(pixels, window)
-        self._write(pixels, *window.slices(pixels.shape[1], pixels.shape[2]))
+        return pixels
 
     def _values(self, piece: Tensor) -> Tensor:
         pixels = files.to_stored(piece.float(), self._dtype, self._max_value)
@@ -123,9 +137,11 @@ class ResultFile:
         at = inner.slices(window.height * ratio, window.width * ratio)
         return files.to_stored(alpha[:, *at], self._dtype)
 
-    def _open(self, first: Tensor, window: Window) -> Callable[[Tensor, slice, slice], None]:
-        like, channels = self._like.info, len(first)
-        same_bands = channels == like.channels and not self._classes
+    def _same_bands(self, pixels: Tensor) -> bool:
+        return len(pixels) == self._like.info.channels and not self._classes
+
+    def _info(self, first: Tensor, window: Window) -> files.ImageInfo:
+        like, channels, same_bands = self._like.info, len(first), self._same_bands(first)
         suffix = files.lossless_suffix(like.path.suffix, first.dtype, channels)
         photograph = like.photograph and (same_bands or channels in (1, 3))
         alpha = like.alpha and (same_bands or self._alpha) and channels in (2, 4)
@@ -134,10 +150,9 @@ class ResultFile:
         )
         if needs_tiff and files.SUFFIXES[suffix.lower()] != "TIFF" and suffix.lower() != ".npy":
             suffix = ".tif"
-        self.path = self._name(suffix)
-        info = replace(
+        return replace(
             like,
-            path=self.path,
+            path=self._name(suffix),
             height=self._grid.height * first.shape[1] // window.height,
             width=self._grid.width * first.shape[2] // window.width,
             channels=channels,
@@ -146,17 +161,25 @@ class ResultFile:
             alpha=alpha,
             photograph=photograph,
         )
-        if not self._like.geo:
-            return self._stack.enter_context(_collecting(info))
+
+    def _open(self, first: Tensor, window: Window) -> Callable[[Tensor, slice, slice], None]:
+        info, like = self._info(first, window), self._like
+        self.path = info.path
+        refuse_overwriting(self._with_sidecars(self.path), self._overwrite)
+        if not like.geo:
+            return self._stack.enter_context(_collecting(info, self._overwrite))
         if files.SUFFIXES.get(self.path.suffix.lower()) != "TIFF":
             raise BadValueError(
-                f"{self.path} could not keep the coordinates of {like.path}. Name a .tif file."
+                f"{self.path} could not keep the coordinates of {like.info.path}. Name a .tif file."
             )
-        return self._stack.enter_context(geotiff.writing(info, self._like.geo, same_bands))
+        writing = geotiff.writing(info, like.geo, self._same_bands(first), self._overwrite)
+        return self._stack.enter_context(writing)
 
 
 @contextmanager
-def _collecting(info: files.ImageInfo) -> Iterator[Callable[[Tensor, slice, slice], None]]:
+def _collecting(
+    info: files.ImageInfo, overwrite: bool
+) -> Iterator[Callable[[Tensor, slice, slice], None]]:
     """Gather the stored pixels, for formats that are encoded at once."""
     whole = torch.empty(info.height, info.width, info.channels, dtype=info.dtype).permute(2, 0, 1)
 
@@ -165,4 +188,11 @@ def _collecting(info: files.ImageInfo) -> Iterator[Callable[[Tensor, slice, slic
 
     yield write
     quality = JPEG_QUALITY if files.SUFFIXES.get(info.path.suffix.lower()) == "JPEG" else None
-    files.write_image(info.path, whole, nodata=info.nodata, alpha=info.alpha, quality=quality)
+    files.write_image(
+        info.path,
+        whole,
+        nodata=info.nodata,
+        alpha=info.alpha,
+        quality=quality,
+        writing=functools.partial(writing_result, overwrite=overwrite),
+    )

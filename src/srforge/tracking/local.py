@@ -3,13 +3,15 @@
 import json
 import os
 from collections.abc import Sequence
+from itertools import count, filterfalse
 from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
 
 from srforge.files.atomic import replacing
-from srforge.tracking.tracker import Record, Tracker, folder_of, strict_json
+from srforge.files.overwrite import is_foreign, writing_result
+from srforge.tracking.tracker import Record, Tracker, folder_of, in_the_way, strict_json
 
 HISTORY = "metrics.jsonl"
 
@@ -33,9 +35,12 @@ class LocalTracker(Tracker):
     def start(self, run_folder: Path | None, history: Sequence[Record]) -> None:
         self._run_folder = run_folder
         self._text = bytearray().join(map(_line, history))
-        # A crash can leave a line for an epoch that no checkpoint holds.
         path = self._folder / HISTORY
-        if (path.read_bytes() if path.exists() else b"") != self._text:
+        found = path.read_bytes() if path.exists() else b""
+        resumes_here = bool(history) and self._folder == run_folder
+        if found != self._text:  # A crash can leave a line for an epoch that no checkpoint holds.
+            if not resumes_here and not _is_history(found):
+                raise in_the_way(self, path)
             self._write()
 
     def log_epoch(self, record: Record) -> None:
@@ -53,8 +58,9 @@ class LocalTracker(Tracker):
         from PIL import Image
 
         folder = self._folder / "images" / f"epoch_{epoch:04d}"
-        folder.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / f"{quote(name, safe=' ')}.png") as temporary:
+        # A picture is not worth ending a run for, so it steps around another program's file.
+        paths = (folder / f"{quote(name, safe=' ')}{f' ({n})' if n else ''}.png" for n in count())
+        with writing_result(next(filterfalse(is_foreign, paths)), overwrite=False) as temporary:
             Image.fromarray(image).save(temporary)
 
     def _write(self) -> None:
@@ -64,6 +70,16 @@ class LocalTracker(Tracker):
 
 def _line(record: Record) -> bytes:
     return (strict_json(record) + "\n").encode()
+
+
+def _is_history(text: bytes) -> bool:
+    """Whether a trainer wrote every line. The last may have been cut short."""
+    *lines, unfinished = text.split(b"\n")
+    try:
+        whole = all({"epoch", "lr", "seconds", "training"} <= set(json.loads(x)) for x in lines)
+    except (ValueError, TypeError):
+        return False
+    return whole and (not unfinished or (bool(lines) and unfinished.startswith(b"{")))
 
 
 def read_history(run_folder: str | Path) -> list[Record]:

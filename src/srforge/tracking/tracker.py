@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from srforge.errors import BadValueError
+from srforge.errors import BadFileError, BadValueError
 
 Record = dict[str, Any]
 """One epoch: `epoch`, `lr`, `seconds`, and flat raw values under `training` and `validation`."""
@@ -77,3 +77,11 @@ def folder_of(tracker: Tracker, own: Path | None, run_folder: Path | None) -> Pa
         )
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def in_the_way(tracker: Tracker, path: Path) -> BadFileError:
+    """The refusal of a file that the tracker would replace but did not write."""
+    return BadFileError(
+        f"{type(tracker).__name__} did not write {path}, and will not replace it. Move it, or "
+        "give the tracker another directory."
+    )

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from srforge.errors import one_of, require
-from srforge.files.atomic import replacing
-from srforge.tracking.tracker import Record, Tracker, flatten, folder_of
+from srforge.files.overwrite import is_foreign, writing_result
+from srforge.tracking.tracker import Record, Tracker, flatten, folder_of, in_the_way
 
 
 class WandbTracker(Tracker):
@@ -43,6 +43,8 @@ class WandbTracker(Tracker):
         folder = folder_of(self, self.directory, run_folder)
         id_file = folder / "wandb_id"
         continues = bool(history) and id_file.exists()
+        if not continues and is_foreign(id_file):
+            raise in_the_way(self, id_file)
         self._run = self._wandb.init(
             project=self.project,
             name=self.name or folder.resolve().name,
@@ -58,7 +60,7 @@ class WandbTracker(Tracker):
         # W&B drops a step that goes backwards, as after a crash; an axis of our own does not.
         self._run.define_metric("*", step_metric="epoch")
         if not continues and not self._run.disabled:
-            with replacing(id_file) as temporary:
+            with writing_result(id_file, overwrite=False) as temporary:
                 temporary.write_text(self._run.id)
         # Online, W&B says whether it knew the run. Offline sittings are joined by wandb sync.
         if not (continues if self._run.offline else self._run.resumed):
