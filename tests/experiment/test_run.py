@@ -142,7 +142,7 @@ def test_a_run_follows_data_that_has_moved(project, monkeypatch, written):
         train(config, ["system.seed=1"])
     assert train(config).epochs_trained == 1
     assert train(move("two", "three")).epochs_trained == 0
-    assert len(evaluate_run(first.folder)[0].names) == 3
+    assert len(evaluate_run(first.folder, trust="oc.env" in written)[0].names) == 3
 
 
 def test_new_paths_to_other_files_are_refused(project):

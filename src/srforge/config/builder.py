@@ -23,7 +23,8 @@ Supplies = Mapping[str, Callable[[], Any]]
 class Builder:
     """Builds plain values in which references are `Reference` objects. It reads no `${...}`.
 
-    A subclass may write `supplies` and `adjust` to fill in options, and `find` to limit targets.
+    A subclass may write `supplies` and `adjust` to fill in options, and `find` and `construct` to
+    limit what is built.
     If `typos` is set, a misspelt option or `params` is noted there and then read as the nearest
     name, so that it hides no other mistake.
     """
@@ -46,6 +47,10 @@ class Builder:
 
     def adjust(self, path: KeyPath, params: dict[str, Any]) -> None:
         """A last chance to change the options with which a node is built."""
+
+    def construct(self, path: KeyPath, target: Callable[..., Any], params: dict[str, Any]) -> Any:
+        """Call a node's target with its finished options."""
+        return _call(target, getattr(target, "__name__", str(target)), params)
 
     def origin(self, *path: Any) -> KeyPath:
         """Where the object for a path is written, once references are followed."""
@@ -150,7 +155,7 @@ class Builder:
                     params[name] = make()
         problems.raise_any()
         self.adjust(path, params)
-        built = _bind(_adapt(_call(target, options.owner, params), adapter), node, blocks["io"])
+        built = _bind(_adapt(self.construct(path, target, params), adapter), node, blocks["io"])
         for part in [built, *_parts(built)]:
             if not isinstance(part, int | float | str | None):
                 self._paths.setdefault(id(part), (path, part))

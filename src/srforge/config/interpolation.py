@@ -1,6 +1,7 @@
 """Replace each `${a.b}` by its value, within the limits on a config's size."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from srforge.config.document import (
     TOO_MANY,
 )
 from srforge.config.source import KeyPath, Source, dotted
-from srforge.config.tree import at, children, key_named, names_in
+from srforge.config.tree import at, children, key_named, names_in, walk
 from srforge.errors import UserError
 
 _PLAIN = re.compile(r"(?<!\\)\$\{\s*(\.*)([^\s${}:'\"\\]+)\s*\}")
@@ -34,13 +35,41 @@ class Broken:
     error: UserError
 
 
-class Interpolation:
-    """`tree` is the config as plain values, with only `${ref:...}` left to follow."""
+def resolvers_in(text: str) -> set[str]:
+    """The resolvers that a text calls, with `*` for any part of a name that is worked out.
 
-    def __init__(self, config: DictConfig, source: Source) -> None:
+    >>> sorted(resolvers_in("${a.${b}}/${oc.decode:${oc.${c}:N}}"))
+    ['oc.*', 'oc.decode']
+    """
+    count = 1
+    while count:
+        text, count = re.subn(r"\$\{[^${}:]*\}", "*", text)
+    return {name.strip() for name in re.findall(r"\$\{(?=([^:]{0,80}))", text)}
+
+
+class Interpolation:
+    """`tree` is the config as plain values, with only `${ref:...}` left to follow.
+
+    Text for which `withheld` gives an error is never worked out, and is `Broken` with that error.
+    """
+
+    def __init__(
+        self,
+        config: DictConfig,
+        source: Source,
+        withheld: Callable[[KeyPath, str], UserError | None],
+    ) -> None:
         self._config, self._source = config, source
         self.written: Any = OmegaConf.to_container(config, resolve=False)
         self._done: dict[KeyPath, tuple[Any, int]] = {}
+        for path, text in walk(self.written):
+            if isinstance(text, str) and "${" in text and (error := withheld(path, text)):
+                self._done[path] = Broken(source.place(error, path)), 1
+        if self._done:  # OmegaConf follows keys by itself, so it must not have that text either.
+            rest: Any = OmegaConf.to_container(config, resolve=False)
+            for path in self._done:
+                at(rest, path[:-1])[path[-1]] = "${withheld:}"
+            self._config = OmegaConf.create(rest)
         self._active: list[KeyPath] = []
         self.copies: dict[KeyPath, KeyPath] = {}
         self.tree: dict[Any, Any] = self._expand(())[0]
@@ -91,9 +120,11 @@ class Interpolation:
         parts = [self._expand(self._target(match, path)) for match in _PLAIN.finditer(text)]
         size = sum(size for _, size in parts)
         size += _VALUES_PER_PARSE + len(text) // PARSED_CHARACTERS_PER_VALUE
+        selected = []
         for match in _SELECTED.finditer(text):
             with suppress(UserError):  # These may name a key that is not there.
-                size += self._expand(self._target(match, path))[1]
+                selected.append(self._expand(self._target(match, path)))
+        size += sum(size for _, size in selected)
         broken = [part for part, _ in parts if isinstance(part, Broken)]
         if broken or size > MAX_VALUES:
             return (broken[0] if broken else None), size
@@ -102,6 +133,10 @@ class Interpolation:
             if OmegaConf.is_config(value):
                 value = OmegaConf.to_container(value, resolve=True)
         except OmegaConfBaseException as error:
+            if causes := [
+                v for part, _ in selected for _, v in walk(part) if isinstance(v, Broken)
+            ]:
+                return causes[0], size
             reason = str(error).splitlines()[0]
             raise self._source.error(path, f"Cannot work out {text}: {reason}.") from error
         return value, size

@@ -125,5 +125,6 @@ def _assign(tree: dict[Any, Any], names: KeyPath, value: Any, source: Source) ->
         parent.pop("params", None)
         parent.pop("adapt", None)
     parent[path[-1]] = value
-    for changed, _ in walk(value, path):
+    for changed, typed in walk(value, path):
         source.record(changed, COMMAND_LINE)
+        source.typed[changed] = typed

@@ -1,13 +1,14 @@
 """`${ref:a.b}`: the one object that is built for a path."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from srforge.config.document import MAX_DEPTH, TOO_DEEP
 from srforge.config.interpolation import Broken
 from srforge.config.source import KeyPath, Source, dotted
-from srforge.config.tree import at, children, key_named, names_in
+from srforge.config.tree import at, children, key_named, names_in, walk
 from srforge.errors import BadValueError, UserError
 
 _REFERENCE = re.compile(r"\$\{ref:([^\s${}]+)\}(?:\.([A-Za-z_]\w*)\(\))?")
@@ -41,6 +42,14 @@ def link(tree: dict[Any, Any], source: Source) -> dict[Any, Any]:
     linked: dict[Any, Any] = copy(tree, ())
     _break_loops(linked, (), [], {}, source)
     return linked
+
+
+def reached(tree: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    """Every value below a path of a linked tree, and at each reference what that leads to."""
+    for below, value in walk(at(tree, path), path):
+        yield below, value
+        if isinstance(value, Reference):
+            yield from reached(tree, value.path)
 
 
 def _parse(text: str, tree: Any, hops_left: list[int]) -> Reference:

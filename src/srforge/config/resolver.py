@@ -12,6 +12,7 @@ from srforge.config.loading import create, keep_references, source_of
 from srforge.config.references import link
 from srforge.config.source import KeyPath, Problems, Source
 from srforge.config.tree import at, mentions, walk
+from srforge.errors import UserError
 
 MODULES_KEY = "_modules"  # Another folder in which to look for the modules that targets name.
 
@@ -30,8 +31,8 @@ class ConfigResolver(Builder):
     def __init__(self, config: Mapping[Any, Any], problems: Problems | None = None) -> None:
         keep_references()
         self.config = config if isinstance(config, DictConfig) else create(dict(config), Source())
-        source = source_of(self.config)
-        expanded = Interpolation(self.config, source)
+        source = self.source = source_of(self.config)
+        expanded = Interpolation(self.config, source, self.withheld)
         self.written: dict[Any, Any] = expanded.written
         self.values = expanded.tree
         # A copy is reported at the lines of its original.
@@ -46,6 +47,10 @@ class ConfigResolver(Builder):
         found.add(*(value.error for _, value in walk(self.tree) if isinstance(value, Broken)))
         if problems is None:
             found.raise_any()
+
+    def withheld(self, path: KeyPath, text: str) -> UserError | None:
+        """Why text with a `${...}` must not be worked out, if a subclass has a reason."""
+        return None
 
     def resolve(self, node: Any) -> Any:
         """The object for a node of the config, such as `cfg.loss`. Other nodes are built anew."""

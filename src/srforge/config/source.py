@@ -26,6 +26,7 @@ class Source:
 
     `mentioned` and `aliased` hold the top-level keys that the file, as written, refers to by
     `${...}` and by alias, and `overridden` those under which an override sets something.
+    `typed` holds each value that an override set, by its exact path.
     """
 
     name: str = "config"
@@ -34,6 +35,7 @@ class Source:
     mentioned: set[str] = field(default_factory=set)
     aliased: set[str] = field(default_factory=set)
     overridden: set[str] = field(default_factory=set)
+    typed: dict[KeyPath, Any] = field(default_factory=dict)
 
     def record(self, path: KeyPath, line: int) -> None:
         self.lines[tuple(map(str, path))] = line

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from srforge.experiment.defaults import PREDICTION_KEYS
 from srforge.experiment.input_steps import InputSteps, Node, UndecidedStepError, bound_inputs
 from srforge.experiment.nodes import node_of
 from srforge.experiment.own_steps import rescaling_step
+from srforge.experiment.private_text import PrivateText
 from srforge.experiment.saved_config import modules_folder
 from srforge.experiment.units import lineage, transforms_of, undoing
 from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_description, read_weights, save_model
@@ -31,6 +33,7 @@ _STEPS = ("transforms", "postprocessing", "incomplete")
 
 def describe(experiment: Experiment) -> dict[str, Any]:
     """The model's node, how its inputs are read and prepared, and what becomes of its output."""
+    private = PrivateText(experiment)
     try:
         description = _describe(experiment)
     except UserError as error:
@@ -41,10 +44,26 @@ def describe(experiment: Experiment) -> dict[str, Any]:
             )
         if World.current().is_main:
             log.warning("The model files will not be enough to predict with, since %s", reason)
-        return {"incomplete": reason}
-    if folder := modules_folder(experiment, description):
-        description["modules"] = folder
-    return description
+        return {"incomplete": private.censored(reason)}
+    for field, how in description["scaling"].items():
+        # Predicting can do without these, so they need no placeholder.
+        if "folder" in how and not private.is_written(how["folder"]):
+            del how["folder"]
+        if field not in description["inputs"] and private.holds(how.get("pattern")):
+            del how["pattern"]
+    if (folder := modules_folder(experiment, description)) and not private.holds(folder):
+        description |= _ways_to(Path(folder), experiment.out)
+    return private.concealed(description)
+
+
+def _ways_to(modules: Path, run: Path) -> dict[str, str]:
+    """The user's modules from the working directory and from the run, if that tells no secret."""
+    ways = {} if modules.is_absolute() else {"modules": modules.as_posix()}
+    modules, run = modules.resolve(), run.resolve()
+    near = run.is_relative_to(modules.parent) or (ways and run.is_relative_to(Path.cwd()))
+    if near and modules.anchor == run.anchor:
+        ways["modules_from_run"] = Path(os.path.relpath(modules, run)).as_posix()
+    return ways
 
 
 def stale_model_files(experiment: Experiment) -> list[Path]:
@@ -97,6 +116,7 @@ def _describe(experiment: Experiment) -> dict[str, Any]:
     elif target := next((f["y"] for f in scored if "y" in f and f.get("x") == output), None):
         after += restoring(experiment, VALIDATION, target, output)
     return {
+        "edition": experiment.edition.number,
         "model": _model_node(experiment),
         "transforms": steps.nodes,
         "postprocessing": after,

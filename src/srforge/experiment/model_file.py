@@ -1,32 +1,26 @@
 """From a model file back to a built model."""
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-
-from srforge.config.builder import Builder
+from srforge.config import ConfigResolver, load
+from srforge.config.builder import Builder, Supplies
 from srforge.config.document import MAX_DEPTH, MAX_VALUES
-from srforge.config.source import KeyPath, Source
-from srforge.config.targets import find_target
+from srforge.config.source import KeyPath, Problems, Source
 from srforge.config.tree import at, is_object, walk
+from srforge.data.growth import MAX_CHANNELS, Size
 from srforge.errors import BadFileError, UserError
+from srforge.experiment.editions import Edition
+from srforge.experiment.growth import Growth
+from srforge.experiment.private_text import LEFT_OUT, revealed
+from srforge.experiment.run_files import CONFIG
+from srforge.experiment.trust import TRUST, UntrustedBuilder
+from srforge.experiment.trust import UntrustedModelError as UntrustedModelError
 from srforge.files.weights import load_weights, model_file, read_description
 from srforge.models import Model, Pretrained, as_model
-from srforge.transform.base import Transform
-
-_OWN_NAME = re.compile(r"(srforge\.(models|transform)(\.\w+)*\.)?\w+")
-
-
-class UntrustedModelError(BadFileError):
-    """A model file names code that is not one of this package's models or transforms."""
-
-    remedy_option = "--trust"
 
 
 @dataclass(frozen=True)
@@ -54,15 +48,18 @@ def load_model(path: str | Path, trust: bool = False) -> LoadedModel:
     path = model_file(path)
     description = read_description(path)
     _check_form(description, path)
-    builder = _FileBuilder(description, path, trust)
-    if not trust:
-        _refuse_foreign(description, path)
-    with builder.locating("model"), nullcontext() if trust else _no_larger_than(path):
+    builder = _trusted(description, path) if trust else _UntrustedFileBuilder(description, path)
+    description = builder.tree
+    with builder.locating("model"):
         model = as_model(builder.get("model"))
     load_weights(model, path)
-    steps = (builder.get(key) for key in ("transforms", "postprocessing"))
+    before, after = builder.get("transforms"), builder.get("postprocessing")
     scaling, output = description["scaling"], description["output"]
-    return LoadedModel(path, model.eval(), next(steps), next(steps), scaling, output, description)
+    if not trust:
+        with builder.locating("model"):
+            size = _checked_inputs(description.get("inputs") or model.input_fields(), scaling)
+            Growth().through([*before, model, *after], size)
+    return LoadedModel(path, model.eval(), before, after, scaling, output, description)
 
 
 def _check_form(description: dict[str, Any], path: Path) -> None:
@@ -80,50 +77,60 @@ def _check_form(description: dict[str, Any], path: Path) -> None:
         )
 
 
-def _refuse_foreign(description: dict[str, Any], path: Path) -> None:
-    names = [node["_target"] for _, node in walk(description) if is_object(node)]
-    if foreign := [ascii(name)[:100] for name in names if not _is_own(name)]:
-        raise UntrustedModelError(
-            f"{path} asks for {', '.join(dict.fromkeys(foreign))}, which is not one of SR-Forge's "
-            "own models or transforms. Building it can run any code. If you trust where the file "
-            "came from, pass trust=True or add --trust."
-        )
-
-
-def _is_own(name: Any) -> bool:
-    if not isinstance(name, str) or not _OWN_NAME.fullmatch(name):
-        return False
-    try:
-        target = find_target(name)
-    except UserError:
-        return False
-    own = getattr(target, "__module__", "").startswith("srforge.")
-    return own and isinstance(target, type) and issubclass(target, Model | Transform)
-
-
-@contextmanager
-def _no_larger_than(path: Path) -> Iterator[None]:
-    """Stop building a model that has far more weights than its file could hold."""
-    room = 2 * path.stat().st_size + 10**6
-
-    def count(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
-        nonlocal room
-        room -= 0 if parameter is None else parameter.numel()
-        if room < 0:
-            raise BadFileError("This describes a far larger model than the file has weights for.")
-
-    with register_module_parameter_registration_hook(count):
-        yield
+def _checked_inputs(fields: Any, scaling: dict[str, Any]) -> Size:
+    """Refuse inputs that would be looked for outside the input folder, or are past the limits."""
+    channels = 0
+    for field in map(str, fields):
+        how = scaling.get(field, {})
+        for _, text in walk([field, how]):
+            place = PureWindowsPath(text if isinstance(text, str) else "")
+            if place.anchor or ".." in place.parts:
+                raise UntrustedModelError(
+                    f"This reads {text[:100]!a}, which leads out of the input folder. {TRUST}"
+                )
+        try:
+            channels += abs(int(how.get("channels") or 1)) * len(how.get("bands") or [field])
+        except (AttributeError, TypeError, ValueError, OverflowError) as error:
+            raise BadFileError(
+                f"The scaling of {field!a} is damaged. Copy the file again."
+            ) from error
+    if channels > MAX_CHANNELS:
+        raise UntrustedModelError(f"This reads more than {MAX_CHANNELS} channels in all. {TRUST}")
+    return Size(channels=channels)
 
 
 class _FileBuilder(Builder):
-    def __init__(self, description: dict[str, Any], path: Path, trust: bool) -> None:
-        # The user's own modules may lie where they did in training, or in the working directory.
-        folders = [Path(str(description.get("modules") or ".")), Path()] if trust else []
+    def __init__(self, description: dict[str, Any], path: Path, folders: list[Path]) -> None:
         super().__init__(description, Source(str(path)), folders)
-        self._path = path
+        self.weights, self._edition = path, Edition.numbered(description.get("edition", 1))
+
+    def supplies(self, path: KeyPath, target: Callable[..., Any]) -> Supplies:
+        return self._edition.supplies(target)
 
     def adjust(self, path: KeyPath, params: dict[str, Any]) -> None:
         target: Callable[..., Any] = self.find(at(self.tree, path)["_target"])
         if target is Pretrained:
-            params["path"] = self._path
+            params["path"] = self.weights
+
+
+class _UntrustedFileBuilder(_FileBuilder, UntrustedBuilder):
+    def __init__(self, description: dict[str, Any], path: Path) -> None:
+        super().__init__(description, path, [])
+        if description.get(LEFT_OUT):
+            raise UntrustedModelError(
+                f"{path} takes options from its run's config or from your environment. {TRUST}"
+            )
+        for keys, node in walk(description):
+            if is_object(node):
+                with self.locating(*keys):
+                    self.refuse_foreign(node["_target"])
+
+
+def _trusted(description: dict[str, Any], path: Path) -> _FileBuilder:
+    """The user's modules may lie where they did in training, or in the working directory."""
+    config, folders = None, [Path(str(description.get("modules") or ".")), Path()]
+    with suppress(UserError):  # The file may have left its run folder.
+        config = ConfigResolver(load(path.with_name(CONFIG)), Problems())
+        near = path.parent / str(description.get("modules_from_run") or ".")
+        folders = config.folders = [near, *config.folders, *folders]
+    return _FileBuilder(revealed(description, config), path, folders)

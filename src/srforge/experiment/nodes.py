@@ -28,7 +28,7 @@ def node_of(builder: Builder, component: object) -> dict[str, Any]:
 def _frozen(builder: Builder, path: KeyPath, prefixes: Mapping[int, str]) -> Any:
     written, built = at(builder.tree, path), builder.get(*path)
     try:
-        return _plain(built)
+        return plain(built)
     except TypeError:
         pass
     if isinstance(written, Reference) and not written.method:
@@ -44,7 +44,8 @@ def _frozen(builder: Builder, path: KeyPath, prefixes: Mapping[int, str]) -> Any
     return node
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """A value as JSON holds it. Raises `TypeError` for anything but data."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Path):
@@ -52,11 +53,11 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "_asdict"):
-        return _plain(value._asdict())
+        return plain(value._asdict())
     if dataclasses.is_dataclass(value) and not callable(value):
-        return _plain(vars(value))
+        return plain(vars(value))
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     raise TypeError(type(value))

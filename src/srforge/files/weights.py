@@ -12,6 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 
 from srforge.errors import BadFileError, BadTypeError
 from srforge.files.atomic import replacing
@@ -19,6 +21,7 @@ from srforge.files.atomic import replacing
 FORMAT_VERSION = 1
 BEST_MODEL = "model_best.safetensors"
 LAST_MODEL = "model_last.safetensors"
+_COST_OF_A_TENSOR = 100  # In weights, so that thousands of tiny layers are not free either.
 
 
 def save_model(
@@ -92,7 +95,8 @@ def read_description(path: str | Path) -> dict[str, Any]:
 def read_weights(path: str | Path) -> dict[str, Tensor]:
     """The state dict in a safetensors file, or in a run's best model, on the CPU."""
     with _opened(model_file(path)) as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        # Copies, since a view keeps the file mapped, and Windows cannot replace such a file.
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
 
 
 def load_weights(module: nn.Module, path: str | Path) -> None:
@@ -112,6 +116,26 @@ def load_weights(module: nn.Module, path: str | Path) -> None:
         )
     with torch.no_grad():
         module.load_state_dict(weights)
+
+
+class WeightLimit:
+    """Stops the building of networks that have far more weights than a file could hold."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._room = 2 * (path.stat().st_size if path.is_file() else 0) + 10**6
+
+    def enforced(self) -> RemovableHandle:
+        """For `with`. A layer registers its weights before it fills them with values."""
+        return register_module_parameter_registration_hook(self._count)
+
+    def _count(self, _module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
+        self._room -= 0 if parameter is None else parameter.numel() + _COST_OF_A_TENSOR
+        if self._room < 0:
+            raise BadFileError(
+                f"This describes a far larger model than {self._path} has weights for. "
+                "Give it the options that it was trained with, or copy the file again."
+            )
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from srforge.data import map_tensors
 from srforge.errors import check_whole
+from srforge.models.checks import check_size
 from srforge.models.model import Model
 from srforge.ops.resize import resize
 
@@ -23,7 +24,7 @@ class Bicubic(Model):
 
     def __init__(self, scale: int, levels: int | None = None) -> None:
         super().__init__()
-        check_whole("Bicubic", "scale", scale, 1)
+        check_size("Bicubic", "scale", scale, 1)
         if levels is not None:
             check_whole("Bicubic", "levels", levels, 1)
         self.scale, self.levels = scale, levels

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from srforge.errors import BadValueError, check_whole
-from srforge.models.checks import check_images
+from srforge.data.growth import Size
+from srforge.errors import BadValueError
+from srforge.models.checks import check_images, check_size
 from srforge.models.layers import conv
 from srforge.models.model import Model
 
@@ -33,9 +34,9 @@ class ChangeUNet(Model):
         self, channels: int = 3, classes: int = 2, features: int = 16, dropout: float = 0.2
     ) -> None:
         super().__init__()
-        check_whole("ChangeUNet", "channels", channels, 1)
-        check_whole("ChangeUNet", "classes", classes, 1)
-        check_whole("ChangeUNet", "features", features, 1)
+        check_size("ChangeUNet", "channels", channels, 1)
+        check_size("ChangeUNet", "classes", classes, 1)
+        check_size("ChangeUNet", "features", features, 1)
         if not 0 <= dropout < 1:
             raise BadValueError(
                 f"ChangeUNet needs a dropout of at least 0 and below 1, not {dropout}."
@@ -49,6 +50,9 @@ class ChangeUNet(Model):
             self.enlarge.append(nn.ConvTranspose2d(width, width, 3, 2, 1, output_padding=1))
             self.decoder.append(_layers([2 * width] + [width] * (depth - 1) + finer, dropout))
         self.classify = conv(features, classes)
+
+    def grown(self, size: Size) -> Size:
+        return size._replace(channels=self.classify.out_channels)
 
     def forward(self, before: Tensor, after: Tensor) -> Tensor:
         check_images(self, before, self.channels)

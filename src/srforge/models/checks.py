@@ -1,8 +1,21 @@
-"""What the built-in networks require of their inputs."""
+"""What the built-in networks require of their options and inputs."""
 
 from torch import Tensor
 
-from srforge.errors import BadTypeError, BadValueError
+from srforge.data.growth import MAX_CHANNELS, MAX_SCALE
+from srforge.errors import BadTypeError, BadValueError, check_whole
+
+MAX_LAYERS = 1024
+_LIMITS = {"scale": MAX_SCALE, "depth": MAX_LAYERS, "blocks": MAX_LAYERS}
+
+
+def check_size(owner: str, option: str, value: int, minimum: int) -> None:
+    """Refuse a scale, a count of layers or a count of channels that is outside its limits."""
+    check_whole(owner, option, value, minimum)
+    if value > (limit := _LIMITS.get(option, MAX_CHANNELS)):
+        raise BadValueError(
+            f"The {option} of {owner} may be at most {limit}, not {value}. Choose a smaller one."
+        ).at(None, f"params.{option}")
 
 
 def check_images(model: object, images: object, channels: int | None, axes: str = "BCHW") -> None:

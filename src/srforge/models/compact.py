@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from srforge.errors import check_whole
-from srforge.models.checks import check_images
+from srforge.models.checks import check_images, check_size
 from srforge.models.layers import conv, zeroed
 from srforge.models.model import Model
 from srforge.ops.resize import resize
@@ -40,10 +39,10 @@ class Compact(Model):
         log_var: bool = False,
     ) -> None:
         super().__init__()
-        check_whole("Compact", "scale", scale, 1)
-        check_whole("Compact", "channels", channels, 1)
-        check_whole("Compact", "features", features, 1)
-        check_whole("Compact", "depth", depth, 0)
+        check_size("Compact", "scale", scale, 1)
+        check_size("Compact", "channels", channels, 1)
+        check_size("Compact", "features", features, 1)
+        check_size("Compact", "depth", depth, 0)
         self.scale, self.channels, self.reach = scale, channels, depth + 2
         self.body = nn.Sequential(_edge_filters(channels, features), nn.ReLU(inplace=True))
         for _ in range(depth):

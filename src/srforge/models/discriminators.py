@@ -4,8 +4,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm
 
-from srforge.errors import BadValueError, check_whole
-from srforge.models.checks import check_images
+from srforge.errors import BadValueError
+from srforge.models.checks import check_images, check_size
 from srforge.models.layers import conv
 from srforge.models.model import Model
 
@@ -24,8 +24,8 @@ class VGGStyleDiscriminator(Model):
 
     def __init__(self, channels: int = 3, features: int = 64) -> None:
         super().__init__()
-        check_whole("VGGStyleDiscriminator", "channels", channels, 1)
-        check_whole("VGGStyleDiscriminator", "features", features, 1)
+        check_size("VGGStyleDiscriminator", "channels", channels, 1)
+        check_size("VGGStyleDiscriminator", "features", features, 1)
         self.channels = channels
         self.body = nn.Sequential(conv(channels, features), _leaky())
         for level, factor in enumerate([1, 2, 4, 8, 8]):
@@ -61,8 +61,8 @@ class UNetDiscriminatorSN(Model):
 
     def __init__(self, channels: int = 3, features: int = 64) -> None:
         super().__init__()
-        check_whole("UNetDiscriminatorSN", "channels", channels, 1)
-        check_whole("UNetDiscriminatorSN", "features", features, 1)
+        check_size("UNetDiscriminatorSN", "channels", channels, 1)
+        check_size("UNetDiscriminatorSN", "features", features, 1)
         self.channels = channels
         widths = [features, 2 * features, 4 * features]
         self.head = nn.Sequential(conv(channels, features), _leaky())

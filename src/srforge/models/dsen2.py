@@ -10,11 +10,10 @@ from srforge.errors import (
     BadTypeError,
     BadValueError,
     MissingFieldError,
-    check_whole,
     did_you_mean,
     one_of,
 )
-from srforge.models.checks import check_images
+from srforge.models.checks import check_images, check_size
 from srforge.models.layers import conv, residual_block, zeroed
 from srforge.models.model import Model
 from srforge.ops.resize import resize
@@ -52,11 +51,12 @@ class DSen2(Model):
         blocks: int = 6,
     ) -> None:
         super().__init__()
-        check_whole("DSen2", "features", features, 1)
-        check_whole("DSen2", "blocks", blocks, 1)
+        check_size("DSen2", "features", features, 1)
+        check_size("DSen2", "blocks", blocks, 1)
         one_of("DSen2", "scale", scale, (None, 2))
         _check_names(bands_10m=bands_10m, bands_20m=bands_20m, bands_60m=bands_60m)
         groups = {1: bands_10m, 2: bands_20m, 6: bands_60m}
+        check_size("DSen2", "bands", sum(map(len, groups.values())), 2)
         self.groups = {ratio: list(bands) for ratio, bands in groups.items() if bands}
         self.scale, self.reach = scale, 2 * blocks + 2 + 2 * max(self.groups)
         self.learning_rate = min(2e-3, 5e-4 * 128 / features)

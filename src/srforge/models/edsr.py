@@ -2,8 +2,7 @@
 
 from torch import Tensor, nn
 
-from srforge.errors import check_whole
-from srforge.models.checks import check_images
+from srforge.models.checks import check_images, check_size
 from srforge.models.layers import Residual, conv, residual_block, stages
 from srforge.models.model import Model
 
@@ -33,10 +32,10 @@ class EDSR(Model):
         residual_scale: float = 1.0,
     ) -> None:
         super().__init__()
-        check_whole("EDSR", "scale", scale, 1)
-        check_whole("EDSR", "channels", channels, 1)
-        check_whole("EDSR", "features", features, 1)
-        check_whole("EDSR", "blocks", blocks, 1)
+        check_size("EDSR", "scale", scale, 1)
+        check_size("EDSR", "channels", channels, 1)
+        check_size("EDSR", "features", features, 1)
+        check_size("EDSR", "blocks", blocks, 1)
         self.scale, self.channels, self.reach = scale, channels, 2 * blocks + 4
         self.learning_rate = min(1e-3, 5e-4 * 64 / features)
         self.head = conv(channels, features)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from srforge.errors import BadValueError, check_whole
-from srforge.models.checks import check_images
+from srforge.errors import BadValueError
+from srforge.models.checks import check_images, check_size
 from srforge.models.layers import Residual, conv, zeroed
 from srforge.models.model import Model
 from srforge.ops.resize import resize
@@ -37,10 +37,10 @@ class HighResNet(Model):
         residual: bool = True,
     ) -> None:
         super().__init__()
-        check_whole("HighResNet", "scale", scale, 1)
-        check_whole("HighResNet", "channels", channels, 1)
-        check_whole("HighResNet", "features", features, 1)
-        check_whole("HighResNet", "blocks", blocks, 0)
+        check_size("HighResNet", "scale", scale, 1)
+        check_size("HighResNet", "channels", channels, 1)
+        check_size("HighResNet", "features", features, 1)
+        check_size("HighResNet", "blocks", blocks, 0)
         self.scale, self.channels, self.residual = scale, channels, residual
         self.encode = nn.Sequential(
             conv(2 * channels, features),

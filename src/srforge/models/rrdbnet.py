@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from srforge.errors import check_whole
-from srforge.models.checks import check_images
+from srforge.models.checks import check_images, check_size
 from srforge.models.layers import Residual, conv, stages
 from srforge.models.model import Model
 
@@ -49,11 +48,11 @@ class RRDBNet(Model):
         self, scale: int, channels: int = 3, features: int = 64, blocks: int = 23, growth: int = 32
     ) -> None:
         super().__init__()
-        check_whole("RRDBNet", "scale", scale, 1)
-        check_whole("RRDBNet", "channels", channels, 1)
-        check_whole("RRDBNet", "features", features, 1)
-        check_whole("RRDBNet", "blocks", blocks, 1)
-        check_whole("RRDBNet", "growth", growth, 1)
+        check_size("RRDBNet", "scale", scale, 1)
+        check_size("RRDBNet", "channels", channels, 1)
+        check_size("RRDBNet", "features", features, 1)
+        check_size("RRDBNet", "blocks", blocks, 1)
+        check_size("RRDBNet", "growth", growth, 1)
         self.scale, self.channels, self.reach = scale, channels, 15 * blocks + 4
         self.head = conv(channels, features)
         self.body = Residual()

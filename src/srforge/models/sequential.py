@@ -11,6 +11,7 @@ from torch import nn
 
 from srforge.data import Bindable, Binding, Entry, Parameters
 from srforge.errors import BadTypeError, BadValueError, MissingFieldError, UserError, did_you_mean
+from srforge.models.checks import MAX_LAYERS
 from srforge.models.flow import FlowLine, parse_line
 from srforge.models.model import Model, as_model
 
@@ -22,6 +23,8 @@ class _Step:
     reads: list[str]
     writes: tuple[str, ...]
     overwrites: bool
+    module: Any
+    binding: Binding | None = None
 
 
 class SequentialModel(Model):
@@ -106,6 +109,10 @@ class SequentialModel(Model):
             return super().output_fields()
         return list(dict.fromkeys(f for step in reversed(self._steps) for f in step.writes))
 
+    def bound_steps(self) -> list[tuple[Any, Binding | None]]:
+        """The module of each line, with the fields that the line binds it to."""
+        return [(step.module, step.binding) for step in self._steps]
+
     def run(self, entry: Entry) -> Entry:
         return super().run(entry) if self._renamed else self._through(entry)
 
@@ -136,6 +143,10 @@ def _lines(flow: str | Sequence[str]) -> list[tuple[str, str]]:
         raise BadTypeError(
             f"The flow of a SequentialModel must be lines like 'lr -> net -> sr', not {flow!r}."
         ).at(None, "params.flow")
+    if len(lines) > MAX_LAYERS:
+        raise BadValueError(
+            f"A flow may have at most {MAX_LAYERS} lines, not {len(lines)}. Nest SequentialModels."
+        ).at(None, "params.flow")
     return lines
 
 
@@ -149,7 +160,9 @@ def _step(text: str, line: FlowLine, members: Mapping[str, Any]) -> _Step:
     if not isinstance(module, Bindable):
         if line.named:
             raise BadValueError(f"{line.module} takes the whole entry, not inputs by name.")
-        return _Step(text, module, list(line.positional), line.outputs, overwrites=True)
+        return _Step(
+            text, module, list(line.positional), line.outputs, overwrites=True, module=module
+        )
     own = module.binding
     names = own.parameters.names
     inputs = dict(zip(names, line.positional, strict=False))
@@ -162,7 +175,8 @@ def _step(text: str, line: FlowLine, members: Mapping[str, Any]) -> _Step:
     call = binding.calls[0]
     fields = binding.fields().items()
     reads = [f for name, f in fields if name in call.inputs or name not in own.parameters.defaults]
+    step = partial(_Step, text, reads=reads, writes=call.outputs, module=module, binding=binding)
     if isinstance(module, Model):
-        return _Step(text, partial(binding.apply, module), reads, call.outputs, overwrites=False)
+        return step(partial(binding.apply, module), overwrites=False)
     rebound: Any = copy.copy(module).set_io(io)
-    return _Step(text, rebound, reads, call.outputs, overwrites=True)
+    return step(rebound, overwrites=True)

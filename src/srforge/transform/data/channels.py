@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from srforge.data.growth import Size
 from srforge.errors import BadValueError
 from srforge.ops.color import luma
 from srforge.ops.precision import working_dtype
@@ -22,6 +23,9 @@ class SelectChannels(Pointwise):
         self.channels = [channels] if isinstance(channels, int) else list(channels)
         whole = all(isinstance(channel, int) for channel in self.channels)
         self._require(self.channels and whole, "channels", "one or more whole numbers")
+
+    def grown(self, size: Size) -> Size:
+        return size._replace(channels=len(self.channels))
 
     def transform(self, image: Tensor) -> Tensor:
         count = image.shape[-3]

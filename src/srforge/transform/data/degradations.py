@@ -64,7 +64,7 @@ class GaussianBlur(_Degradation):
 
     def __init__(self, sigma: float | Sequence[float], probability: float = 1.0) -> None:
         self.sigma = sigma
-        self._set_strength("sigma", probability, 0, 1000)
+        self._set_strength("sigma", probability, 0, 100)
         self.reach = math.ceil(3 * self._high)
 
     def _degrade(self, images: Tensor, draws: Tensor) -> Tensor:

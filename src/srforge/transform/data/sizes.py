@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 
 from torch import Tensor
 
+from srforge.data.growth import MAX_SCALE, NOMINAL_SIDE, Size
 from srforge.errors import BadValueError, one_of
 from srforge.ops.resize import Edges, resize
 from srforge.transform.base import DataTransform
+
+MAX_SIDE = MAX_SCALE * NOMINAL_SIDE
+MAX_REDUCTION = 1024  # The kernel widens with it.
 
 
 class Resize(DataTransform):
@@ -30,7 +33,8 @@ class Resize(DataTransform):
             raise BadValueError("Resize needs either a scale or a size.").at(self, "params")
         one_of("Resize", "edges", edges, ("mirror", "clamp"))
         try:
-            self.scale = None if scale is None else float(Fraction(scale))
+            above, slash, below = str(scale).partition("/")
+            self.scale = None if scale is None else float(above) / float(below if slash else 1)
         except (ValueError, ArithmeticError) as error:
             raise BadValueError(
                 f"The scale of Resize must be a number or a fraction such as 1/3, not {scale!r}."
@@ -39,11 +43,17 @@ class Resize(DataTransform):
         self.levels, self.edges = levels, edges
         self._require(levels is None or levels >= 1, "levels", "at least 1")
         if self.scale is None:
-            fits = self.size and len(self.size) == 2 and min(self.size) > 0
-            self._require(fits, "size", "[height, width]")
+            fits = self.size and len(self.size) == 2 and all(0 < s <= MAX_SIDE for s in self.size)
+            self._require(fits, "size", f"[height, width], each from 1 to {MAX_SIDE}")
         else:
-            self._require(self.scale > 0, "scale", "positive")
+            fits = 1 / MAX_REDUCTION <= self.scale <= MAX_SCALE
+            self._require(fits, "scale", f"positive, from 1/{MAX_REDUCTION} to {MAX_SCALE}")
             self.reach = math.ceil(2 / min(self.scale, 1))
+
+    def grown(self, size: Size) -> Size:
+        side = max(self.size) / NOMINAL_SIDE if self.size else size.side * (self.scale or 1)
+        # Sides are rounded up, so a reduction may save less than its scale says.
+        return size._replace(side=max(side, 1))
 
     def transform(self, image: Tensor) -> Tensor:
         return resize(image, self.scale, size=self.size, levels=self.levels, edges=self.edges)
