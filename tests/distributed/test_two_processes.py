@@ -82,6 +82,22 @@ def trained(training, **options):
     return [trainer.model.w.item(), trainer.history[0]["training"]["L1"]]
 
 
+class Gained(Metric):
+    best_min = True
+
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones(()))
+
+    def pointwise(self, x, y):
+        return (x - y).abs() * self.gain
+
+
+def learnt(training):
+    scale_trainer(loss := Gained()).train(1, training, [batch(1)])
+    return loss.gain.item()
+
+
 def step_on_a_mix(sizes, rank=None):
     """The weights after one step on batches of these sizes, or on all of them joined."""
     torch.manual_seed(0)
@@ -132,6 +148,7 @@ def run_cases(rank, port, folder):
             "kinds": {count: every_kind_of_metric(count, rank, 2) for count in (1, 5)},
             "averaged": trained([batch(1 + 2 * rank)]),
             "accumulated": trained([batch(1), batch(1 + 4 * rank)] * 2, **accumulating),
+            "learnt": learnt([batch(1 + 2 * rank)]),
             "masked": trained([[batch(2), masked][rank]]),
             "skipped": trained([batch(1), batch([1, math.inf][rank]), batch(1)]),
             "mixes": [step_on_a_mix(sizes, rank) for sizes in MIXES],
@@ -182,6 +199,7 @@ def ranks(folder):
         ("one masked", 10),
         ("averaged", [0.8, 2]),
         ("accumulated", [0.6, 1.8]),
+        ("learnt", 0.8),
         ("masked", [0.9, 2]),
         ("skipped", [0.8, 0.95]),
     ],

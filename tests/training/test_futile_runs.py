@@ -20,6 +20,7 @@ from srforge.training import (
     WarmupCosine,
     read_checkpoint,
 )
+from srforge.training.divergence import Fit, divergence
 from tests.training.toys import Scale, batch, scale_trainer, totals
 
 STEP = [batch(1)]
@@ -101,6 +102,21 @@ def test_a_run_that_diverged_is_saved_and_says_so_each_time(tmp_path, loss, rate
         with pytest.raises(DivergedError, match="The run diverged"):
             scale_trainer(loss, lr=rate, hooks=[PyTorchModelSaver(tmp_path)]).train(1, HALVE, HALVE)
         assert read_checkpoint(tmp_path / "checkpoint_last.pth")["epochs_done"] == 1
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "diverged"),
+    [
+        ((0.018, 0.018, 0.5), (0.4, 0.4, 0.5), True),  # From 34 dB to 14.
+        ((0.9, 0.45, 0.11), (144, 0.75, 0.11), True),  # Probabilities, sure and wrong.
+        ((0.02, 0.02, 0.5), (0.13, 0.13, 0.5), False),  # A rough first step.
+        ((0.45, 0.45, 0.5), (0.6, 0.6, 0.5), False),  # The same from random weights.
+        ((-30, 0.02, 0.5), (-22, 0.06, 0.5), False),  # A GAN gives up PSNR.
+        ((1, 0.02, 0.5), (0.5, 9, 0.5), False),  # The loss ignores brightness.
+    ],
+)
+def test_what_counts_as_diverged(start, end, diverged):
+    assert bool(divergence(Fit(*start), Fit(*end))) == diverged
 
 
 def test_a_resumed_run_is_judged_against_its_very_start(tmp_path):

@@ -19,7 +19,6 @@ from srforge.metrics import L1, Criterion
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import current_terms
 
-GROWTH = 3
 # Outputs without a target in their own units, such as logits, are ordinary up to this size.
 ORDINARY_SIZE = 10.0
 
@@ -61,7 +60,12 @@ def divergence(start: Fit, end: Fit | None) -> str | None:
     """What shows that a run has diverged, if it has. An `end` of None was not finite."""
     if end is None:
         return "its results are no longer finite"
-    if end.loss >= start.loss and end.error > max(GROWTH * start.error, start.blank, end.blank):
+    blank = max(start.blank, end.blank)
+    worse_than_blank = end.error > max(3 * start.error, blank)
+    all_but_blank = end.error > max(10 * start.error, blank / 2)
+    # Outputs such as probabilities are bounded, and only the loss shows how wrong they are.
+    saturated = end.error > max(start.error, blank) and end.loss > 30 * max(abs(start.loss), 1)
+    if end.loss >= start.loss and (worse_than_blank or all_but_blank or saturated):
         return (
             f"on one training batch, its loss went from {start.loss:.4g} to {end.loss:.4g}, and "
             f"the mean error of its outputs from {start.error:.3g} to {end.error:.3g}"
