@@ -326,21 +326,6 @@ def test_evaluation_scores_the_same_random_images_in_every_epoch_and_world(devic
     assert torch.cat([batch.x for batch in alone]).unique().numel() == 12
 
 
-@pytest.mark.parametrize("wrap", [list, Opaque])
-@pytest.mark.parametrize("options", [{"patch_size": 48}, {"augment": True}])
-def test_a_kernel_is_not_cut_or_turned_like_an_image(wrap, options):
-    def batch(kernel, **options):
-        sample = {"hr": torch.rand(1, 256, 256), "kernel": kernel}
-        return next(iter(TrainingBatches(wrap([sample]), 1, **options)))
-
-    kernel = torch.rand(21, 21)
-    with pytest.raises(UserError, match=r"'kernel' has shape \[21, 21\].*flatten"):
-        batch(kernel, **options)
-    assert torch.equal(batch(kernel).kernel[0], kernel)
-    assert torch.equal(batch(kernel.flatten(), **options).kernel[0], kernel.flatten())
-    assert batch(torch.rand(64, 64), patch_size=48).kernel.shape == (1, 12, 12)
-
-
 def test_big_endian_arrays_are_taken():
     (batch,) = TrainingBatches([{"x": np.array([[[1.5, 2]]], ">f4")}], 1)
     assert batch.x.flatten().tolist() == [1.5, 2]

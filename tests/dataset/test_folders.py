@@ -14,7 +14,7 @@ from srforge.dataset import (
 )
 from srforge.errors import UserError
 from srforge.files import write_image
-from srforge.transform import Resize
+from srforge.transform import Divide, Resize
 
 
 def scaled(pixels, peak=255):
@@ -231,10 +231,17 @@ def test_scaling_tells_of_no_data_in_any_part_of_a_joined_set(tmp_path):
     assert found == [False, True, True]
 
 
-def test_a_max_value_that_scales_nothing_gets_a_warning(tmp_path, caplog):
-    write_image(tmp_path / "a.tif", torch.full((1, 2, 2), 5000.0))
-    assert ImageFolders({"hr": tmp_path}, max_value=10000)[0].hr.max() == 5000
-    assert caplog.text.count("max_value has no effect") == 1
+def test_a_max_value_that_would_leave_large_floats_unscaled_is_refused(tmp_path):
+    write_image(tmp_path / "hr" / "a.tif", torch.full((1, 2, 2), 5000.0))
+    write_image(tmp_path / "unit" / "a.tif", torch.full((1, 2, 2), 0.5))
+    write_image(tmp_path / "lr" / "a.tif", torch.full((1, 2, 2), 5000).to(torch.uint16))
+    folders = {"hr": tmp_path / "hr", "lr": tmp_path / "lr"}
+    with pytest.raises(UserError, match=r"a.tif holds floats.*Divide.*10000.*image: hr"):
+        ImageFolders(folders, max_value=10000)[0]
+    divide = Divide(10000).set_io({"inputs": {"image": "hr"}})
+    assert ImageFolders(folders, max_value=10000, transforms=divide)[0].hr.max() == 0.5
+    assert ImageFolders(folders, max_value={"lr": 10000})[0].hr.max() == 5000
+    assert ImageFolders(folders | {"hr": tmp_path / "unit"}, max_value=10000)[0].hr.max() == 0.5
 
 
 def test_no_image_of_a_folder_is_lost_silently(png, tmp_path):

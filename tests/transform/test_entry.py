@@ -65,7 +65,7 @@ def test_ratios_need_not_be_whole():
 def test_fields_limits_what_moves():
     entry = Entry("a", hr=torch.rand(1, 8, 8), matrix=torch.rand(3, 4))
     assert t.RandomCrop(4, fields=["hr"])(entry).matrix is entry.matrix
-    with pytest.raises(UserError, match=r"'matrix' has shape \[3, 4\].*in fields"):
+    with pytest.raises(UserError, match=r"'matrix' of a has shape \[3, 4\].*in fields"):
         t.RandomCrop(4)(entry)
 
 

@@ -1,12 +1,12 @@
 """Line up the images of one sample, allowing for pixels that a reduction left over."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from srforge.data import Entry
-from srforge.dataset.staged import dotted, leaves
 from srforge.errors import BadValueError
-from srforge.transform.geometry import Grid, crop, spatial_sizes, stray_matrix
+from srforge.transform.geometry import Grid, crop
+from srforge.transform.pictures import picture_sizes, refuse_unclear_fields
 
 # 100 and 49 pixels are a mistake, not a scale of 100/49.
 _LARGEST_DENOMINATOR = 10
@@ -14,19 +14,13 @@ _LARGEST_DENOMINATOR = 10
 
 def image_sizes(sample: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
     """The height and width of each image of a sample, which is never taken for a batch."""
-    sample = {**sample, "name": ""}
-    if stray := stray_matrix(sample):
-        raise BadValueError(stray)
-    return spatial_sizes(sample)
+    return picture_sizes({**sample, "name": ""})
 
 
-def listed_images(sample: Mapping[str, Any]) -> list[str]:
-    """The fields that hold images in a list, where cutting and turning would pass them by."""
-    return [
-        dotted(key)
-        for key, value in leaves(sample)
-        if isinstance(value, list | tuple) and any(getattr(item, "ndim", 0) > 1 for item in value)
-    ]
+def sizes_to_cut(sample: Mapping[str, Any], images: Collection[str]) -> dict[str, tuple[int, int]]:
+    """`image_sizes`, refusing a field that may be no image, unless it is among `images`."""
+    refuse_unclear_fields({**sample, "name": str(sample.get("name") or "")}, images)
+    return image_sizes(sample)
 
 
 def grid_of(sizes: Mapping[str, tuple[int, int]], owner: object = "the sample") -> Grid:

@@ -32,7 +32,8 @@ class Dataset:
 
     Set `random = False` on a subclass whose `load` gives the same entry every time and can run on
     threads: training then loads each sample once. `cache_dir` keeps on disk what comes before the
-    first random transform, so it too needs a `load` that repeats.
+    first random transform, so it too needs a `load` that repeats. `image_fields` may name small
+    images that could be taken for blur kernels.
 
     >>> class Squares(Dataset):
     ...     def __len__(self):
@@ -45,6 +46,8 @@ class Dataset:
 
     random: bool = True
     transforms: tuple[Transform, ...] = ()
+    image_fields: Collection[str] = ()
+    writes_to: ClassVar[tuple[str, ...]] = ("cache_dir",)  # An untrusted run may not set these.
     _cache: DiskCache | None = None
     # Attributes that do not decide what `load` gives for the files of one sample.
     _not_in_key: ClassVar[frozenset[str]] = frozenset({"transforms", "_cache"})
@@ -95,7 +98,16 @@ class Dataset:
         else:
             key = fingerprint(self._recipe, self._identity(index), watch_paths=True)
             staged = self._cache.get(key, lambda: self._compute(index, fixed), not self.random)
-        return replace(staged, pending=staged.pending + self.transforms[len(fixed) :])
+        images = staged.images.union(self._file_images(), _declared_images(self))
+        for transform in self.transforms:
+            if hasattr(transform, "image_fields_after"):
+                images = transform.image_fields_after(images)
+        pending = staged.pending + self.transforms[len(fixed) :]
+        return replace(staged, pending=pending).with_images(images)
+
+    def _file_images(self) -> Collection[str]:
+        """The fields that are read from image files."""
+        return ()
 
     def _start(self, index: int) -> Staged:
         """What `load` gives. The built-in datasets give it in the stored types."""
@@ -108,8 +120,8 @@ class Dataset:
         start = self._start(index)
         if not fixed or start.pending:
             return replace(start, pending=start.pending + fixed)
-        entry = apply(fixed, start.decoded())
-        return narrowed(entry) if start.codings else Staged(entry)
+        entry = apply(fixed, start.decoded(), start.images)
+        return replace(narrowed(entry) if start.codings else Staged(entry), images=start.images)
 
     @cached_property
     def _recipe(self) -> str:
@@ -188,7 +200,13 @@ def stage(dataset: Samples, index: int) -> Staged:
     """`Dataset.staged`, for anything that can be indexed."""
     if _stages(dataset):
         return dataset.staged(index)
-    return Staged(as_entry(dataset[index]))
+    files = dataset._file_images() if isinstance(dataset, Dataset) else ()
+    return Staged(as_entry(dataset[index])).with_images([*files, *_declared_images(dataset)])
+
+
+def _declared_images(dataset: Samples) -> Collection[str]:
+    declared = getattr(dataset, "image_fields", ())
+    return [declared] if isinstance(declared, str) else declared
 
 
 def _stages(dataset: Samples) -> TypeGuard[Dataset]:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from srforge.data import Entry, map_tensors, named_tensors
+from srforge.dataset.alignment import sizes_to_cut
 from srforge.dataset.base import Dataset, Samples, check_samples, is_repeatable, stage
 from srforge.dataset.cutting import Cutter, upload
 from srforge.dataset.draws import DRAW, draw_epoch, own_randomness, reseed, seeded
@@ -20,6 +21,8 @@ from srforge.dataset.staged import Staged, leaves
 from srforge.dataset.store import Store, machine_memory
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadValueError, UserError, check_whole
+
+Reader = Callable[[int], Staged]
 
 
 class TrainingBatches:
@@ -38,6 +41,7 @@ class TrainingBatches:
         num_workers: Processes for random datasets and transforms. Other batches need none.
         memory_budget: Bytes of decoded images to hold in memory; by default half of the machine's,
             shared by the ranks. A larger set goes to a temporary file in `spill_dir`.
+        image_fields: Fields to be cut as images, though they could be taken for blur kernels.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class TrainingBatches:
         channels_last: bool = True,
         memory_budget: float | None = None,
         spill_dir: str | Path | None = None,
+        image_fields: Collection[str] = (),
     ) -> None:
         check_samples("TrainingBatches", dataset)
         _check_counts(1, batch_size=batch_size, world_size=world_size)
@@ -73,7 +78,9 @@ class TrainingBatches:
         one_pass = math.ceil(len(dataset) / world_size)
         self._count = one_pass if steps_per_epoch is None else steps_per_epoch * batch_size
         budget = machine_memory() / 2 / world_size if memory_budget is None else memory_budget
-        self._make_store = partial(_store, dataset, range(len(dataset)), budget, spill_dir)
+        self._read = partial(_stage_with_images, dataset, image_fields)
+        indices = range(len(dataset))
+        self._make_store = partial(_store, dataset, self._read, indices, budget, spill_dir)
         self._source: Gatherer | _OneByOne | None = None
 
     def __len__(self) -> int:
@@ -97,19 +104,28 @@ class TrainingBatches:
         cutter = Cutter(self.patch_size, self.augment)
         store = self._make_store()
         if store is not None:
+            if (self.patch_size or self.augment) and not (first := store.staged(0)).pending:
+                sizes_to_cut(first.entry, first.images)
             layout = common_layout(store, self.patch_size)
             if isinstance(layout, Layout):
                 self._source = Gatherer(store, layout, self.device, self.channels_last)
                 return
             self._check_one_by_one(store, cutter, layout)
-        maker = _BatchMaker(self.dataset, store, cutter, self.channels_last)
+        maker = _BatchMaker(self._read, store, cutter, self.channels_last)
         self._source = _OneByOne(maker, self.device, self.num_workers)
+
+    def keep_on_host(self) -> bool:
+        """Cut the same patches on the host from now on. True if that frees memory on a GPU."""
+        if not isinstance(self._source, Gatherer):
+            return False
+        self._source.may_move = False
+        return self._source.store.move_to_host()
 
     def _check_one_by_one(self, store: Store, cutter: Cutter, unlike: int) -> None:
         """Meet now the errors that some later batch would raise."""
         draws = np.zeros(2, DRAW)
         draws["index"][1] = unlike
-        maker = _BatchMaker(self.dataset, store, cutter, False)
+        maker = _BatchMaker(self._read, store, cutter, False)
         if self.batch_size > 1:
             maker.make(draws)
         if self.patch_size is not None:
@@ -122,10 +138,10 @@ class _BatchMaker:
     """Makes a batch sample by sample. Indexed by draws, it is the dataset of the workers."""
 
     def __init__(
-        self, dataset: Samples, store: Store | None, cutter: Cutter, channels_last: bool
+        self, read: Reader, store: Store | None, cutter: Cutter, channels_last: bool
     ) -> None:
         self.store, self.cutter, self.channels_last = store, cutter, channels_last
-        self.read: Callable[[int], Staged] = store.staged if store else partial(stage, dataset)
+        self.read = store.staged if store else read
 
     def make(self, draws: np.ndarray) -> Entry:
         samples = []
@@ -211,7 +227,9 @@ class EvaluationBatches:
         self.device, self.keep = torch.device(device), keep
         self.indices = range(rank, len(dataset), world_size)
         budget = machine_memory() / 8 / world_size if memory_budget is None else memory_budget
-        self._make_store = partial(_store, dataset, self.indices, budget, spill_dir)
+        self._make_store = partial(
+            _store, dataset, partial(stage, dataset), self.indices, budget, spill_dir
+        )
         self._store: Store | None = None
         self._length = len(self.indices) if batch_size == 1 else None
 
@@ -261,15 +279,24 @@ def _shapes(entry: Entry) -> object:
     return tensors, {key for key, _ in leaves(entry)}
 
 
+def _stage_with_images(dataset: Samples, images: Collection[str], index: int) -> Staged:
+    staged = stage(dataset, index)
+    return staged.with_images(images) if images else staged
+
+
 def _store(
-    dataset: Samples, indices: Sequence[int], budget: float, spill_dir: str | Path | None
+    dataset: Samples,
+    read: Reader,
+    indices: Sequence[int],
+    budget: float,
+    spill_dir: str | Path | None,
 ) -> Store | None:
     """The decoded samples, or None if they may differ from one reading to the next."""
     for problem in dataset.problems() if isinstance(dataset, Dataset) else ():
         raise problem
     if not is_repeatable(dataset):
         return None
-    return Store(read_ahead(partial(stage, dataset), indices), budget, spill_dir)
+    return Store(read_ahead(read, indices), budget, spill_dir)
 
 
 def _check_counts(least: int, **options: int | None) -> None:

@@ -2,7 +2,7 @@
 that are random or unlike each other."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from srforge.data import Entry
-from srforge.dataset.alignment import grid_of, image_sizes, listed_images
+from srforge.dataset.alignment import grid_of, image_sizes, sizes_to_cut
 from srforge.dataset.draws import seeded, shape_keeping
-from srforge.dataset.staged import Staged, Transform, apply, leaves, nested
+from srforge.dataset.staged import Staged, Transform, apply
 from srforge.errors import BadValueError, UserError
 from srforge.transform import RandomCrop
-from srforge.transform.geometry import Grid, crop, flip_rotate
+from srforge.transform.geometry import Grid, crop, flip_rotate, map_pictures
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -67,34 +67,30 @@ class Cutter:
 
     def __call__(self, staged: Staged, draw: np.void) -> Entry:
         name = staged.entry.get("name") or f"sample {draw['index']}"
-        if (self.patch_size or self.augment) and (listed := listed_images(staged.entry)):
-            raise BadValueError(
-                f"The field {listed[0]!r} of {name} is a list of images, which cannot be kept in "
-                "line with the others. Stack them as [C, T, H, W], or put them in a dict."
-            )
         # Cropping first spares converting the whole image.
         while staged.pending and type(staged.pending[0]) is RandomCrop:
             first, rest = staged.pending[:1], staged.pending[1:]
-            staged = replace(staged, entry=apply(first, staged.entry), pending=rest)
+            staged = replace(staged, entry=apply(first, staged.entry, staged.images), pending=rest)
         if self.patch_size is None:
             entry = staged.finished()
-            if self.augment and (sizes := image_sizes(entry)):
+            if self.augment and (sizes := sizes_to_cut(entry, staged.images)):
                 grid = grid_of(sizes, name)
                 entry = crop(entry, grid, 0, 0, grid.height, grid.width)
                 oblong = grid.height != grid.width
                 return _turned(entry, shape_keeping(draw["code"]) if oblong else draw["code"])
             return entry
         if not staged.pending:
-            entry = replace(staged, entry=self._patch(staged.entry, draw, name)).decoded()
+            patch = self._patch(staged.entry, staged.images, draw, name)
+            entry = replace(staged, entry=patch).decoded()
         elif window := self._window(staged, self.patch_size, name):
             entry = self._windowed(staged, draw, window, self.patch_size, name)
         else:
-            entry = self._patch(staged.finished(), draw, name)
+            entry = self._patch(staged.finished(), staged.images, draw, name)
         return _turned(entry, draw["code"])
 
-    def _patch(self, entry: Entry, draw: np.void, name: object) -> Entry:
+    def _patch(self, entry: Entry, images: Collection[str], draw: np.void, name: object) -> Entry:
         assert self.patch_size is not None
-        grid, cells = patch_cells(image_sizes(entry), self.patch_size, name)
+        grid, cells = patch_cells(sizes_to_cut(entry, images), self.patch_size, name)
         top = int(draw["top"] * (grid.height - cells + 1))
         return crop(entry, grid, top, int(draw["left"] * (grid.width - cells + 1)), cells, cells)
 
@@ -112,13 +108,14 @@ class Cutter:
         (top, height, down), (left, width, across) = spans
         around = crop(staged.entry, grid, top * step, left * step, height * step, width * step)
         entry = replace(staged, entry=around).finished()
-        return crop(entry, Grid.of(image_sizes(entry)), down, across, cells, cells)
+        grid = Grid.of(sizes_to_cut(entry, staged.images))
+        return crop(entry, grid, down, across, cells, cells)
 
     def _window(self, staged: Staged, patch_size: int, name: object) -> _Window | None:
         if any(getattr(transform, "reach", None) is None for transform in staged.pending):
             return None
         try:
-            grid, cells = patch_cells(image_sizes(staged.entry), patch_size, name)
+            grid, cells = patch_cells(sizes_to_cut(staged.entry, staged.images), patch_size, name)
         except UserError:
             return None  # The transforms may change the sizes so that the patch fits.
         key = (*map(id, staged.pending), *grid.ratios.items())
@@ -151,12 +148,4 @@ def _try(
 
 
 def _turned(entry: Entry, code: np.ndarray) -> Entry:
-    return nested(
-        (
-            key,
-            flip_rotate(value, int(code))
-            if isinstance(value, Tensor) and value.ndim > 1
-            else value,
-        )
-        for key, value in leaves(entry)
-    )
+    return map_pictures(lambda _, image: flip_rotate(image, int(code)), entry, image_sizes(entry))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from srforge.data import Entry
+from srforge.data.binding import is_built_in
 from srforge.dataset.alignment import trimmed
 from srforge.dataset.base import Dataset, Transforms
 from srforge.dataset.reading import FieldReader
@@ -19,6 +20,7 @@ from srforge.dataset.staged import Coding, Key, Staged, dotted, nested
 from srforge.dataset.survey import Files, Survey
 from srforge.errors import BadValueError, UserError
 from srforge.files import full_scale
+from srforge.transform.data.values import Pointwise
 
 Patterns = str | Sequence[str] | None
 
@@ -93,7 +95,8 @@ class FileDataset(Dataset):
     @cached_property
     def _survey(self) -> Survey:
         ratios = self._prescribed_ratios() if self.aligned else None
-        return Survey(self.files, self._readers, ratios)
+        rescaled = any(isinstance(t, Pointwise) or not is_built_in(t) for t in self.transforms)
+        return Survey(self.files, self._readers, ratios, rescaled)
 
     def _problems_at(self, index: int) -> Sequence[UserError]:
         # Copies, since callers add their own context to an error.
@@ -107,6 +110,9 @@ class FileDataset(Dataset):
         shared = self._survey.channels, self._survey.masked
         # As bytes, a name is not taken for a folder to watch.
         return repr((self.names[index], shared)).encode(), self.files[index]
+
+    def _file_images(self) -> Collection[str]:
+        return self._survey.images
 
     def masked_fields(self) -> list[str]:
         return list(self._survey.masked)

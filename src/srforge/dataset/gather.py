@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from srforge.data import Entry
-from srforge.dataset.alignment import grid_of, listed_images
+from srforge.dataset.alignment import grid_of
 from srforge.dataset.cutting import patch_cells, upload
 from srforge.dataset.draws import corners, shape_keeping
 from srforge.dataset.staged import Key, Staged, dotted, leaves, nested
 from srforge.dataset.store import Slot, Store
 from srforge.errors import UserError
-from srforge.transform.geometry import Grid, stray_matrix
+from srforge.transform.geometry import Grid
+from srforge.transform.pictures import listed_images
 
 # Values cut at once: few enough for the cache of a CPU, enough to hide the launches on a GPU.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 20, 1 << 24
@@ -38,11 +39,9 @@ def common_layout(store: Store, patch_size: int | None) -> Layout | int:
     for index, sample in enumerate(store.samples):
         values = dict(leaves(sample.entry))
         sizes = {dotted(k): (v.height, v.width) for k, v in values.items() if isinstance(v, Slot)}
-        if sample.pending or not sizes or listed_images(sample.entry):
+        if sample.pending or not sizes or any(listed_images(sample.entry)):
             return index
         if (shape := tuple(sizes.items())) not in known:
-            if stray_matrix({**store.staged(index).entry, "name": ""}):
-                return index
             if (found := _grid_and_patch(sample, index, sizes, patch_size)) is None:
                 return index
             known[shape] = found
@@ -84,9 +83,6 @@ class _Field:
         self.widths = np.array([slot.width for slot in slots])
         self.ratio, self.height, self.width = ratio, patch[0] * ratio, patch[1] * ratio
         self.values = self.height * self.width * math.prod(self.arenas[0].depth)
-        home = self.arenas[0].pixels.device
-        self.rows = torch.arange(self.height, device=home)
-        self.columns = torch.arange(self.width, device=home)
 
     def cut(
         self, index: np.ndarray, cell: np.ndarray, turn: np.ndarray, to: torch.device
@@ -108,8 +104,10 @@ class _Field:
 
     def _gather(self, which: int, walks: np.ndarray, to: torch.device) -> Tensor:
         arena = self.arenas[which]
-        start, down, across = upload(torch.from_numpy(walks), self.rows.device)[..., None].unbind(1)
-        positions = (start + down * self.rows)[:, :, None] + (across * self.columns)[:, None, :]
+        home = arena.pixels.device
+        rows, columns = (torch.arange(side, device=home) for side in (self.height, self.width))
+        start, down, across = upload(torch.from_numpy(walks), home)[..., None].unbind(1)
+        positions = (start + down * rows)[:, :, None] + (across * columns)[:, None, :]
         pixels = arena.pixels if arena.pixels.shape[1] > 1 else arena.pixels[:, 0]
         patches = upload(pixels.index_select(0, positions.view(-1)), to)
         return arena.coding.decode(arena.images(patches, len(walks), self.height, self.width))
@@ -123,7 +121,7 @@ class Gatherer:
     ) -> None:
         self.store, self.layout, self.device = store, layout, device
         self.channels_last = channels_last
-        on_gpu = store.move(device).type == "cuda"
+        self.may_move, self._passes = True, 0
         samples = [dict(leaves(sample.entry)) for sample in store.samples]
         self.fields: dict[Key, _Field | Tensor | list[Any]] = {}
         for key, first in samples[0].items():
@@ -132,17 +130,22 @@ class Gatherer:
                 self.fields[key] = _Field(values, layout.ratios[dotted(key)], layout.patch)
             else:
                 self.fields[key] = torch.stack(values) if isinstance(first, Tensor) else values
-        per_sample = sum(each.values for each in self.fields.values() if isinstance(each, _Field))
-        self.chunk = (_GPU_CHUNK if on_gpu else _CPU_CHUNK) // per_sample
+        self._values = sum(each.values for each in self.fields.values() if isinstance(each, _Field))
 
     def batches(self, draws: np.ndarray, batch_size: int) -> Iterator[Entry]:
         """A batch for every `batch_size` draws."""
-        chunk = max(1, self.chunk // batch_size) * batch_size
+        if self._passes and self.may_move:
+            # Only a whole epoch, with its validation, shows what the network leaves free.
+            self.may_move = False
+            self.store.move(self.device)
+        values = _GPU_CHUNK if self.store.on_gpu else _CPU_CHUNK
+        chunk = max(1, values // self._values // batch_size) * batch_size
         for begin in range(0, len(draws), chunk):
             part = draws[begin : begin + chunk]
             cut = self._cut(part)
             for at in range(0, len(part), batch_size):
                 yield nested((key, value[at : at + batch_size]) for key, value in cut)
+        self._passes += 1
 
     def _cut(self, draws: np.ndarray) -> list[tuple[Key, Any]]:
         index, codes = np.ascontiguousarray(draws["index"]), draws["code"]

@@ -15,7 +15,8 @@ from srforge.dataset.staged import Coding, Key, Staged
 from srforge.errors import BadFileError, BadTypeError, BadValueError, UserError, check_whole
 from srforge.files import list_images, pair_by_name
 from srforge.ops.resize import resize
-from srforge.transform.geometry import Grid, crop, spatial_sizes
+from srforge.transform.geometry import Grid, crop
+from srforge.transform.pictures import picture_sizes
 
 
 class ImageFolders(FileDataset):
@@ -83,7 +84,7 @@ class ImageFolders(FileDataset):
         staged = super()._read(index)
         if self.scale is None or not self._makes_lr:
             return staged
-        sizes = spatial_sizes(staged.entry)
+        sizes = picture_sizes(staged.entry)
         if min(sizes["hr"]) < self.scale:
             raise BadFileError(
                 f"{self.files[index][('hr',)][0]} is smaller than the scale, {self.scale}. "

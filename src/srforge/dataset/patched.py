@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from srforge.data import Entry
-from srforge.dataset.alignment import grid_of, image_sizes
+from srforge.dataset.alignment import grid_of, sizes_to_cut
 from srforge.dataset.base import Samples, Transforms, View, check_samples, is_fixed, stage
 from srforge.dataset.draws import seeded
 from srforge.dataset.staged import Staged, dotted, leaves
@@ -49,7 +49,7 @@ class PatchedDataset(View):
         """The index of each sample's first tile. Every sample is read once, for its size."""
 
         def count(index: int) -> int:
-            grid, (height, width) = self._tile(self._whole(index).entry, index)
+            grid, (height, width) = self._tile(self._whole(index), index)
             return (grid.height // height) * (grid.width // width)
 
         indices = range(len(self.datasets[0]))
@@ -81,14 +81,14 @@ class PatchedDataset(View):
             return last[1]
         staged = stage(self.datasets[0], index)
         if self.random:
-            return Staged(staged.finished())
+            return Staged(staged.finished(), images=staged.images)
         self._last = index, staged  # Tiles are mostly read in order.
         return staged
 
     def _cut(self, index: int) -> Staged:
         _, source = self._locate(index)
         staged = self._whole(source)
-        grid, (height, width) = self._tile(staged.entry, source)
+        grid, (height, width) = self._tile(staged, source)
         rows, columns = grid.height // height, grid.width // width
         if rows * columns != self._starts[source + 1] - self._starts[source]:
             raise BadValueError(
@@ -98,11 +98,15 @@ class PatchedDataset(View):
         row, column = divmod(index - self._starts[source], columns)
         tile = crop(staged.entry, grid, row * height, column * width, height, width)
         tile["name"] = f"{staged.entry.get('name') or source}_{row}_{column}"
-        return replace(staged, entry=tile)
+        return replace(staged, entry=tile, images=staged.images.union(self.field_sizes))
 
-    def _tile(self, entry: Entry, index: int) -> tuple[Grid, tuple[int, int]]:
+    def _tile(self, staged: Staged, index: int) -> tuple[Grid, tuple[int, int]]:
         """A sample's grid, and the size of a tile in its cells."""
-        sample, sizes = entry.get("name") or f"sample {index}", image_sizes(entry)
+        sample = staged.entry.get("name") or f"sample {index}"
+        try:
+            sizes = sizes_to_cut(staged.entry, staged.images.union(self.field_sizes))
+        except UserError as error:
+            raise error.at(self) from None
         for name in self.field_sizes:
             if not any(each == name or each.startswith(f"{name}.") for each in sizes):
                 raise self._refusal(

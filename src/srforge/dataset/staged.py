@@ -1,7 +1,7 @@
 """A sample stopped where it can be kept: in its stored types, before anything random."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ from torch import Tensor
 from srforge.data import Entry
 from srforge.errors import BadTypeError
 from srforge.files import to_float
+from srforge.transform.entry import RandomGeometry
 from srforge.transform.geometry import is_batch
+from srforge.transform.pictures import evident_pictures
 
 Transform = Callable[[Entry], Mapping[str, Any]]
 Key = tuple[Any, ...]  # (field,) or (field, band)
@@ -36,6 +38,13 @@ class Staged:
     entry: Entry
     codings: Mapping[Key, Coding] = field(default_factory=dict)
     pending: tuple[Transform, ...] = ()
+    images: frozenset[str] = frozenset()
+    """The fields known to be images, those that `pending` will write included."""
+
+    def with_images(self, fields: Iterable[str] = ()) -> "Staged":
+        """Note these fields as images, and those that show it now but may not once they are cut."""
+        images = self.images.union(fields)
+        return replace(self, images=images | evident_pictures({**self.entry, "name": ""}, images))
 
     def decoded(self) -> Entry:
         """The entry in its final types. It shares no tensor with what is kept."""
@@ -51,15 +60,17 @@ class Staged:
 
     def finished(self) -> Entry:
         """The sample as a dataset yields it."""
-        return apply(self.pending, self.decoded())
+        return apply(self.pending, self.decoded(), self.images)
 
 
-def apply(transforms: Sequence[Transform], entry: Entry) -> Entry:
-    """Run transforms in turn."""
+def apply(transforms: Sequence[Transform], entry: Entry, images: Collection[str] = ()) -> Entry:
+    """Run transforms in turn. `images` are the fields known to be images."""
     if transforms and entry.get("name") is None and is_batch(entry):
         entry = Entry({**entry, "name": "sample"})  # A name tells a frame stack from a batch.
     for transform in transforms:
-        entry = as_entry(transform(entry), f"The transform {type(transform).__name__}")
+        moves = isinstance(transform, RandomGeometry)
+        result = transform(entry, images) if moves else transform(entry)  # type: ignore[call-arg]
+        entry = as_entry(result, f"The transform {type(transform).__name__}")
     return entry
 
 

@@ -12,12 +12,13 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from srforge.dataset.staged import Coding, Key, Staged, leaves, nested
+from srforge.dataset.staged import Coding, Key, Staged, dotted, leaves, nested
 from srforge.errors import BadFileError
+from srforge.transform.pictures import is_kernel
 
 # Indexing lacks the wider unsigned types, and only their bits have to move.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-_GPU_SHARE = 0.3  # Of the free memory; the network needs the rest.
+_GPU_SHARE = 0.3  # Of the memory that was free at the network's peak.
 
 
 class Arena:
@@ -26,7 +27,7 @@ class Arena:
     def __init__(self, dtype: torch.dtype, depth: tuple[int, ...], coding: Coding) -> None:
         self.dtype, self.depth, self.coding = dtype, depth, coding
         self.length = 0
-        self.pixels = torch.empty(0)
+        self.pixels = self.on_host = torch.empty(0)
         self._buffer = bytearray()
         self._file: IO[bytes] | None = None
         self._map: mmap.mmap | None = None
@@ -58,7 +59,7 @@ class Arena:
                 self._map = mmap.mmap(file.fileno(), 0)
         memory = self._buffer if self._map is None else self._map
         flat = torch.frombuffer(memory, dtype=_SIGNED.get(self.dtype, self.dtype))
-        self.pixels = flat.view(self.length, math.prod(self.depth))
+        self.pixels = self.on_host = flat.view(self.length, math.prod(self.depth))
         self._buffer, self._file = bytearray(), None
 
     def release(self) -> None:
@@ -98,18 +99,21 @@ class Store:
         self, samples: Iterable[Staged], budget: float, spill_dir: str | Path | None = None
     ) -> None:
         self.samples: list[Staged] = []  # With a Slot in place of each image.
-        self.size = 0
+        self.size, self.on_gpu = 0, False
         self._budget, self._spill_dir = budget, spill_dir
         self._arenas: dict[tuple[object, ...], Arena] = {}
         for staged in samples:
             kept = nested((k, self._keep(staged, k, value)) for k, value in leaves(staged.entry))
-            self.samples.append(replace(staged, entry=kept))
+            codings = {key: c for key, c in staged.codings.items() if not is_kernel(dotted(key))}
+            self.samples.append(replace(staged, entry=kept, codings=codings))
         for arena in self._arenas.values():
             arena.seal()
 
     def _keep(self, staged: Staged, key: Key, value: Any) -> Any:
         if not isinstance(value, Tensor) or value.ndim < 2 or not value.numel():
             return value
+        if is_kernel(dotted(key)):
+            return staged.codings.get(key, Coding(value.dtype)).decode(value)
         layout = value.dtype, tuple(value.shape[:-2]), staged.codings.get(key, Coding(value.dtype))
         if (arena := self._arenas.get((key, *layout))) is None:
             arena = self._arenas[(key, *layout)] = Arena(*layout)
@@ -138,14 +142,27 @@ class Store:
         slots = (v for _, v in leaves(self.samples[index].entry) if isinstance(v, Slot))
         return max((min(slot.height, slot.width) for slot in slots), default=0)
 
-    def move(self, device: torch.device) -> torch.device:
-        """Move the images to a GPU if they fit with room to spare. Returns where they are."""
-        if device.type != "cuda" or self.size > _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
-            return torch.device("cpu")
+    def move(self, device: torch.device) -> None:
+        """Move the images to a GPU if they fit beside the most that this process has used there."""
+        if device.type != "cuda":
+            return
+        given_back = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+        if self.size > _GPU_SHARE * (torch.cuda.mem_get_info(device)[0] - given_back):
+            return
+        self.on_gpu = True
+        try:
+            for arena in self._arenas.values():
+                arena.pixels = arena.on_host.to(device)
+                arena.release()
+        except torch.OutOfMemoryError:
+            self.move_to_host()
+
+    def move_to_host(self) -> bool:
+        """Drop the copy on the GPU. False if there was none."""
         for arena in self._arenas.values():
-            arena.pixels = arena.pixels.to(device)
-            arena.release()
-        return device
+            arena.pixels = arena.on_host
+        moved, self.on_gpu = self.on_gpu, False
+        return moved
 
     def release(self) -> None:
         """Keep the resident memory of a mapped store from growing as it is read."""

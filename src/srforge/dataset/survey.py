@@ -1,6 +1,5 @@
 """What the headers of a dataset's files say: channels, types, no-data, and what does not fit."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,18 +13,20 @@ from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError, UserError
 from srforge.files import ImageInfo, full_scale, matched_channels, probe, read_image
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
-
-log = logging.getLogger(__name__)
+from srforge.transform.pictures import LARGEST_KERNEL, is_kernel
 
 Files = Mapping[Key, Sequence[Path]]
 Headers = dict[Key, list[ImageInfo]]
+
+_FILES_SAMPLED = 8
 
 
 class Survey:
     """Reads every header once. Files of floats are decoded too, until one shows a NaN.
 
     `ratios` gives the pixels per cell of the keys whose resolutions are prescribed. With None,
-    the sizes of different fields are not compared.
+    the sizes of different fields are not compared. `rescaled` says that a transform may scale
+    the values.
     """
 
     def __init__(
@@ -33,9 +34,11 @@ class Survey:
         samples: Sequence[Files],
         readers: Mapping[str, FieldReader],
         ratios: Mapping[Key, int] | None,
+        rescaled: bool = False,
     ) -> None:
         self.problems: dict[int, list[UserError]] = defaultdict(list)
         self.masked: list[str] = []
+        self.images: set[str] = set()
         self.repeated: dict[int, list[str]] = defaultdict(list)
         self.typical: dict[Key, ImageInfo] = {}
         self.channels: dict[Key, int] = {}
@@ -46,21 +49,34 @@ class Survey:
             reader = readers[key[0]]
             self._settle_channels(key, infos, reader)
             self._check_units(infos, reader)
+            if not rescaled:
+                self._check_max_value(key, infos, reader)
+            if not _sums_to_one(self.typical[key]):
+                self.images.add(key[0])
             if key[0] not in self.masked and _needs_mask(infos, reader):
                 self.masked.append(key[0])
         if ratios is not None:
             self._check_sizes(headers, ratios)
         self._check_frames(headers)
-        self._warn(readers)
 
-    def _warn(self, readers: Mapping[str, FieldReader]) -> None:
-        scaled = [info for key, info in self.typical.items() if readers[key[0]].max_value]
-        if scaled and all(info.dtype.is_floating_point for info in scaled):
-            log.warning(
-                "max_value has no effect on files of floats, such as %s. To scale their values, "
-                "add a Divide transform.",
-                scaled[0].path,
-            )
+    def _check_max_value(
+        self, key: Key, infos: list[tuple[int, ImageInfo]], reader: FieldReader
+    ) -> None:
+        """Floats are never scaled, so those of a field with a `max_value` must need no scaling."""
+        if not reader.max_value or reader.max_value <= LARGEST_UNIT_VALUE:
+            return
+        floats = all(info.dtype.is_floating_point for _, info in infos)  # A mix is checked apart.
+        for index, info in infos[:: len(infos) // _FILES_SAMPLED + 1] if floats else ():
+            if not _in_unit_range(info):
+                self.problems[index].append(
+                    BadFileError(
+                        f"{info.path} holds floats far above 1, which max_value does not scale. "
+                        f"Add the transform {{_target: Divide, params: {{value: "
+                        f"{reader.max_value:g}}}, io: {{inputs: {{image: {key[0]}}}}}}}, or leave "
+                        "max_value out to keep the values as they are."
+                    )
+                )
+                return
 
     def _probe(self, index: int, files: Files, readers: Mapping[str, FieldReader]) -> Headers:
         found: Headers = {key: [] for key in files}
@@ -111,6 +127,12 @@ class Survey:
 
     def _check_sizes(self, headers: dict[int, Headers], prescribed: Mapping[Key, int]) -> None:
         """Each sample's fields must have the resolutions, relative to each other, that most do."""
+        headers = {
+            i: {key: infos for key, infos in found.items() if not is_kernel(dotted(key))}
+            for i, found in headers.items()
+        }
+        if not any(headers.values()):
+            return
         shapes = {
             i: tuple((dotted(key), (infos[0].height, infos[0].width)) for key, infos in at.items())
             for i, at in headers.items()
@@ -156,15 +178,31 @@ def _has_nan(info: ImageInfo, reader: FieldReader) -> bool:
         return False  # Reading the sample raises this again.
 
 
+def _valid_values(info: ImageInfo) -> torch.Tensor:
+    try:
+        raster = read_image(info.path)
+    except UserError:
+        return torch.empty(0)  # Reading the sample raises this again.
+    return raster.pixels if (valid := raster.valid()) is None else raster.pixels[valid]
+
+
+def _in_unit_range(info: ImageInfo) -> bool:
+    values = _valid_values(info)
+    return bool((values > LARGEST_UNIT_VALUE).sum() <= values.numel() / 100)
+
+
+def _sums_to_one(info: ImageInfo) -> bool:
+    """Whether a file could be a blur kernel, or one for each channel."""
+    if not info.dtype.is_floating_point or not info.height == info.width <= LARGEST_KERNEL:
+        return False
+    total = float(_valid_values(info).double().sum())
+    return min(abs(total - 1), abs(total / info.channels - 1)) < 1e-3
+
+
 def _same_units(info: ImageInfo, usual: torch.dtype, max_value: float | None) -> bool:
     """Whether a file is scaled like those of the integer type `usual`."""
     if info.dtype.is_floating_point:
-        try:
-            raster = read_image(info.path)
-        except UserError:
-            return True  # Reading the sample raises this again.
-        values = raster.pixels if (valid := raster.valid()) is None else raster.pixels[valid]
-        return bool((values > LARGEST_UNIT_VALUE).sum() <= values.numel() / 100)
+        return _in_unit_range(info)
     if max_value is None:
         return {info.dtype, usual} == {torch.uint8, torch.uint16}
     return all(torch.iinfo(dtype).max >= max_value for dtype in (info.dtype, usual))

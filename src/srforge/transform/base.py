@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from srforge.data import Bindable, Binding, Entry, Parameters, map_tensors
+from srforge.data.binding import is_built_in
 from srforge.errors import BadTypeError, BadValueError
 from srforge.transform.geometry import is_batch
 
@@ -23,6 +24,10 @@ class Transform:
     def __repr__(self) -> str:
         options = (f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_" and k != "binding")
         return f"{type(self).__name__}({', '.join(options)})"
+
+    def image_fields_after(self, images: frozenset[str]) -> frozenset[str]:
+        """The fields known to be images after this step, given those known before it."""
+        return images
 
     def _require(self, holds: object, option: str, wanted: str) -> None:
         """Refuse the value of an option, which is already stored, unless `holds`."""
@@ -70,6 +75,13 @@ class DataTransform(Transform, Bindable):
     def __repr__(self) -> str:
         calls = (f"{call.inputs} -> {', '.join(call.outputs)}" for call in self.binding.calls)
         return f"{super().__repr__()}[{'; '.join(calls)}]"
+
+    def image_fields_after(self, images: frozenset[str]) -> frozenset[str]:
+        if self.reach is None and not is_built_in(self):
+            return images
+        # A second result may well be the kernel that made the first.
+        calls = [call for call in self.binding.calls if len(call.outputs) == 1]
+        return images.union(*({*call.outputs} - {*call.inputs.values()} for call in calls))
 
     def for_band(self, band: str) -> "DataTransform":
         """The transform to run on one band. Override it where bands are treated differently."""

@@ -1,6 +1,6 @@
 """Transforms of whole entries: their fields, bands, frames and geometry."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,8 @@ from srforge.transform.geometry import (
     is_batch,
     map_pictures,
     spatial_sizes,
-    stray_matrix,
 )
+from srforge.transform.pictures import picture_sizes, refuse_unclear_fields
 
 
 class _Rearrangement(EntryTransform):
@@ -37,12 +37,17 @@ def _names(given: str | Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-class RenameFields(_Rearrangement):
-    """Rename fields, `{old: new}`, all at once. A field that stays is never overwritten."""
-
+class _FieldMapping(_Rearrangement):
     def __init__(self, mapping: Mapping[str, str]) -> None:
         self.mapping = dict(mapping)
         self._require(len({*mapping.values()}) == len(mapping), "mapping", "one to one")
+
+    def image_fields_after(self, images: frozenset[str]) -> frozenset[str]:
+        return images | {new for old, new in self.mapping.items() if old in images}
+
+
+class RenameFields(_FieldMapping):
+    """Rename fields, `{old: new}`, all at once. A field that stays is never overwritten."""
 
     def transform(self, entry: Entry) -> Entry:
         for old, new in self.mapping.items():
@@ -55,12 +60,8 @@ class RenameFields(_Rearrangement):
         return Entry({self.mapping.get(field, field): value for field, value in entry.items()})
 
 
-class CopyFields(_Rearrangement):
+class CopyFields(_FieldMapping):
     """Copy fields, `{source: copy}`. Changing a copy in place leaves its source alone."""
-
-    def __init__(self, mapping: Mapping[str, str]) -> None:
-        self.mapping = dict(mapping)
-        self._require(len({*mapping.values()}) == len(mapping), "mapping", "one to one")
 
     def transform(self, entry: Entry) -> Entry:
         copies = {new: self._read(entry, old, "mapping") for old, new in self.mapping.items()}
@@ -90,6 +91,9 @@ class SelectBands(_Rearrangement):
         self.field, self.output = field, output or field
         self.bands: list[str] | None = None if bands is None else _names(bands)
         self._require(self.bands != [], "bands", "one or more names")
+
+    def image_fields_after(self, images: frozenset[str]) -> frozenset[str]:
+        return images | {self.output}
 
     def transform(self, entry: Entry) -> Entry:
         held = self._read(entry, self.field, "field")
@@ -179,16 +183,27 @@ class ChooseClearestImages(_Rearrangement):
         return entry
 
 
-class _RandomGeometry(EntryTransform):
+class RandomGeometry(EntryTransform):
     """Moves every picture of a sample together; each sample of a batch has its own draw."""
 
     def __init__(self, fields: Sequence[str] | None) -> None:
         self.fields = None if fields is None else _names(fields)
 
+    def __call__(self, entry: Mapping[str, Any], images: Collection[str] = ()) -> Entry:
+        """`images` are the fields that the dataset knows to be images."""
+        if self.fields is None:
+            try:
+                refuse_unclear_fields(entry, images)
+            except BadValueError as error:
+                raise BadValueError(f"{error} Or list the images in fields.").at(self) from None
+        return super().__call__(entry)
+
     def transform(self, entry: Entry) -> Entry:
-        if self.fields is None and (stray := stray_matrix(entry)):
-            raise BadValueError(f"{stray} Or list the images in fields.").at(self)
-        sizes = spatial_sizes(entry, self.fields)
+        if self.fields is None:
+            sizes = picture_sizes(entry)
+        else:
+            masks = [mask for field in self.fields if (mask := f"{field}_mask") in entry]
+            sizes = spatial_sizes(entry, [*self.fields, *masks])
         if not is_batch(entry):
             return self._move(entry, sizes, in_batch=False)
         fields = [f for f in entry if any(n == f or n.startswith(f"{f}.") for n in sizes)]
@@ -200,7 +215,7 @@ class _RandomGeometry(EntryTransform):
         raise NotImplementedError
 
 
-class RandomCrop(_RandomGeometry):
+class RandomCrop(RandomGeometry):
     """Cut the same random window from every picture, or from those that `fields` lists.
 
     `size`, a side or `[height, width]`, counts pixels of the finest picture.
@@ -230,7 +245,7 @@ class RandomCrop(_RandomGeometry):
         return crop(sample, grid, top, left, height, width)
 
 
-class RandomFlipRotate(_RandomGeometry):
+class RandomFlipRotate(RandomGeometry):
     """Give every picture the same one of the eight flips and quarter turns.
 
     `rotate=False` leaves only the flips, as does a batch of pictures that are not square.

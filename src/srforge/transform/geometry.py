@@ -1,4 +1,4 @@
-"""Which fields of an entry are pictures, and how their pixels line up across resolutions."""
+"""How the pixels of an entry's pictures line up across resolutions."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,8 +11,6 @@ from torch import Tensor
 
 from srforge.data import Entry, named_tensors
 from srforge.errors import BadValueError
-
-_COARSEST_MAP = 8
 
 
 def is_batch(entry: Mapping[str, Any]) -> bool:
@@ -29,31 +27,13 @@ def is_batch(entry: Mapping[str, Any]) -> bool:
 def spatial_sizes(
     entry: Mapping[str, Any], fields: Collection[str] | None = None
 ) -> dict[str, tuple[int, int]]:
-    """The height and width of each picture, under `field` or `field.band`.
+    """The height and width of each tensor with two or more axes per sample, in all or some fields.
 
-    Unless `fields` names them, pictures are the tensors with two or more axes per sample.
+    Their names are `field` or `field.band`.
     """
     axes = 3 if is_batch(entry) else 2
     chosen = entry if fields is None else {field: entry[field] for field in fields}
     return {n: (t.shape[-2], t.shape[-1]) for n, t in named_tensors(chosen) if t.ndim >= axes}
-
-
-def stray_matrix(entry: Mapping[str, Any]) -> str | None:
-    """Why a field with two axes per sample, such as a blur kernel, cannot pass for a picture."""
-    axes = 3 if is_batch(entry) else 2
-    shapes = {name: tensor.shape for name, tensor in named_tensors(entry)}
-    height, width = min((s[-2:] for s in shapes.values() if len(s) > axes), default=(0, 0))
-    for name, shape in shapes.items():
-        if len(shape) != axes or shape[-2] >= height:
-            continue
-        rows, columns = shape[-2:]
-        if all((rows * r, columns * r) != (height, width) for r in range(2, _COARSEST_MAP + 1)):
-            return (
-                f"The field {name!r} has shape {[rows, columns]}, which does not line up with "
-                f"images of {width}×{height}, so it cannot be cut or turned with them. If it is no "
-                "image, flatten it to one axis; if it is one, give it a channel axis."
-            )
-    return None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,160 @@
+"""Only pictures are cut, flipped or tiled, by every way that there is to do so."""
+
+import pytest
+import torch
+
+from srforge.data import Entry
+from srforge.dataset import Dataset, ImageFolders, PatchedDataset, TrainingBatches
+from srforge.errors import UserError
+from srforge.files import write_image
+from srforge.transform import DataTransform, RandomCrop, RandomFlipRotate, RenameFields, Resize
+
+
+class Own(Dataset):
+    def __init__(self, samples, transforms=None):
+        super().__init__(transforms)
+        self.samples = samples
+
+    def __len__(self):
+        return len(self.samples)
+
+    def load(self, index):
+        return self.samples[index]
+
+
+class Fixed(Own):
+    random = False
+
+
+def first_batch(dataset, **options):
+    return next(iter(TrainingBatches(dataset, 8, steps_per_epoch=1, **options)))
+
+
+def repeated(transform, sample):
+    torch.manual_seed(0)
+    return Entry.collate([transform(sample) for _ in range(8)])
+
+
+WAYS = {
+    "gathered patch": lambda sample: first_batch([sample], patch_size=16),
+    "single patch": lambda sample: first_batch(Own([sample]), patch_size=16),
+    "gathered flip": lambda sample: first_batch([sample], augment=True),
+    "single flip": lambda sample: first_batch(Own([sample]), augment=True),
+    "RandomCrop": lambda sample: repeated(RandomCrop(16), sample),
+    "RandomFlipRotate": lambda sample: repeated(RandomFlipRotate(), sample),
+    "of a batch": lambda sample: RandomCrop(16)(Entry.collate([sample | {"name": "a"}] * 8)),
+    "in a dataset": lambda s: first_batch(Fixed([s], [RandomCrop(16), RandomFlipRotate()])),
+    "tiles": lambda sample: Entry.collate(list(PatchedDataset([sample], {"hr": 16}))),
+}
+every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+
+
+def pair(small="lr", height=32, width=32):
+    lr = torch.arange(height * width / 4).view(1, height // 2, width // 2)
+    return {"hr": enlarged(lr), small: lr}
+
+
+def enlarged(image):
+    return image.repeat_interleave(2, -1).repeat_interleave(2, -2)
+
+
+def matrix(*shape):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0))
+
+
+@every_way
+def test_kernels_stay_as_they_are_while_pictures_move(way):
+    kernels = {"kernel": matrix(1, 16, 16), "blurPSF": matrix(3, 32, 32), "kernel2": matrix(21, 21)}
+    sample = pair() | kernels | {"kernel_map": pair()["lr"], "code": matrix(5)}
+    batch = way(sample)
+    assert all(torch.equal(k, sample[name]) for name in [*kernels, "code"] for k in batch[name])
+    assert torch.equal(batch.hr, enlarged(batch.lr)) and torch.equal(batch.kernel_map, batch.lr)
+    assert not all(torch.equal(each, sample["lr"]) for each in batch.lr)
+
+
+@every_way
+@pytest.mark.parametrize("shape", [(1, 16, 16), (16, 16), (3, 8, 8), (1, 21, 21), (2, 3)])
+def test_what_may_be_either_is_refused_with_the_line_to_add(way, shape):
+    with pytest.raises(UserError, match=r"'k'.* has shape .*image_fields = \['k'\].*k_kernel"):
+        way(pair() | {"k": matrix(*shape)})
+
+
+@every_way
+@pytest.mark.parametrize(
+    "sample", [pair("LQ"), pair("k_image"), pair("k", 32, 48), pair("k", 160, 160)]
+)
+def test_a_picture_that_shows_it_by_name_or_size_needs_no_declaration(way, sample):
+    if way is WAYS["RandomFlipRotate"]:  # Turned, oblong samples would not share a batch.
+        way = RandomFlipRotate()
+    batch = way(sample)
+    assert torch.equal(batch.hr, enlarged(batch[list(sample)[1]]))
+
+
+@pytest.mark.parametrize("kind", [Own, Fixed])
+def test_a_declaration_reaches_every_way_of_cutting_through_views(kind):
+    class Declared(kind):
+        image_fields = ("k",)
+
+    samples, steps = [pair("k")], [RandomCrop(16), RandomFlipRotate()]
+    for batch in (
+        first_batch(Declared(samples).take(1), patch_size=16),
+        first_batch(Declared(samples, steps), patch_size=8),
+        first_batch(PatchedDataset(Declared(samples), {"hr": 16}, steps), augment=True),
+        first_batch(kind(samples, steps), patch_size=8, image_fields=["k"]),
+        Entry.collate([Declared(samples, steps)[0]]),
+    ):
+        assert torch.equal(batch.hr, enlarged(batch.k))
+
+
+def test_image_files_and_what_built_in_steps_make_of_them_are_pictures(tmp_path):
+    for field, image in pair("dem").items():
+        write_image(tmp_path / field / "a.npy", image / 256)
+    halve = Resize(0.5).set_io({"inputs": {"image": "height"}, "outputs": "quarter"})
+    steps = [RenameFields({"dem": "height"}), halve, RandomFlipRotate()]
+    folders = {field: tmp_path / field for field in ("hr", "dem")}
+    batch = first_batch(ImageFolders(folders, transforms=steps), patch_size=16)
+    assert torch.equal(batch.hr, enlarged(batch.height)) and batch.quarter.shape[-1] == 4
+
+
+def test_kernels_in_files(tmp_path):
+    kernel = matrix(1, 16, 16) / matrix(1, 16, 16).sum()
+    write_image(tmp_path / "hr" / "a.npy", matrix(1, 32, 32))
+    write_image(tmp_path / "float" / "a.npy", kernel)
+    write_image(tmp_path / "bytes" / "a.png", torch.full((1, 5, 7), 51, dtype=torch.uint8))
+    folders = {"hr": tmp_path / "hr", "kernel": tmp_path / "float", "psf": tmp_path / "bytes"}
+    batch = first_batch(ImageFolders(folders, scale=2), patch_size=16)
+    assert torch.equal(batch.kernel[0], kernel)
+    assert torch.equal(batch.psf[0], torch.full((1, 5, 7), 0.2))
+    with pytest.raises(UserError, match="k_kernel"):
+        first_batch(ImageFolders({"hr": tmp_path / "hr", "k": tmp_path / "float"}), patch_size=16)
+
+
+@pytest.mark.parametrize("reach", [None, 0])
+def test_a_kernel_that_a_transform_makes(reach):
+    class Degrade(DataTransform):
+        def transform(self, image):
+            return image[..., ::2, ::2], matrix(1, 8, 8)
+
+    def degraded(name):
+        step = Degrade().set_io({"inputs": {"image": "hr"}, "outputs": ["lr", name]})
+        step.reach = reach
+        return first_batch(Fixed([{"hr": matrix(1, 32, 32)}], step), patch_size=16)
+
+    assert torch.equal(degraded("kernel").kernel[0], matrix(1, 8, 8))
+    with pytest.raises(UserError, match="k_kernel"):
+        degraded("k")
+
+
+@every_way
+def test_images_in_a_list_are_never_left_behind(way):
+    if way is WAYS["of a batch"]:
+        pytest.skip("A batch lists whatever is no tensor.")
+    with pytest.raises(UserError, match="list of images"):
+        way(pair() | {"frames": [matrix(1, 16, 16)]})
+
+
+def test_a_mask_and_a_listed_kernel_are_flipped_with_the_listed_fields():
+    image = matrix(1, 8, 8)
+    sample = {"hr": image, "hr_mask": image > 0.5, "kernel": image}
+    batch = repeated(RandomFlipRotate(fields=["hr", "kernel"]), sample)
+    assert torch.equal(batch.hr_mask, batch.hr > 0.5) and torch.equal(batch.kernel, batch.hr)
