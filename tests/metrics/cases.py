@@ -96,7 +96,7 @@ class StrictF1(m.F1Score):
         return y > 0.9
 
 
-def _images(shape):
+def images(shape):
     y = torch.rand(shape) * 0.6 + 0.2
     return {"x": y + (torch.rand(shape) - 0.5) * 0.3, "y": y}
 
@@ -134,7 +134,7 @@ class Case:
 
     kind: type
     options: Callable[[Callable], dict] = lambda _: {}
-    data: Callable[[tuple], dict] = _images
+    data: Callable[[tuple], dict] = images
     shape: tuple = (3, 6, 7)
     label: str = ""
     couples_samples: bool = False
@@ -206,8 +206,8 @@ BUILT_IN = [
     Case(m.GANGeneratorLoss, data=_discriminated),
     Case(m.RaGANDiscriminatorLoss, data=_discriminated, couples_samples=True),
     Case(m.RaGANGeneratorLoss, data=_discriminated, couples_samples=True),
-    Case(m.UncertaintyLoss, _around(m.MSE, family="gauss"), _with_log_var(_images)),
-    Case(m.UncertaintyLoss, _around(m.SAM), _with_log_var(_images), label="-SAM"),
+    Case(m.UncertaintyLoss, _around(m.MSE, family="gauss"), _with_log_var(images)),
+    Case(m.UncertaintyLoss, _around(m.SAM), _with_log_var(images), label="-SAM"),
     Case(m.UncertaintyLoss, _around(m.CrossEntropy), _with_log_var(_indices), label="-classes"),
     Case(m.CorrectedLoss, _around(m.L1, border=1), label="-L1", **_SHIFTED),
     Case(m.CorrectedLoss, _around(m.PSNR, border=2), label="-PSNR", unit_range=True, **_SHIFTED),

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from srforge import metrics as m
 from srforge.data import Entry, map_tensors, named_tensors
-from tests.metrics.cases import ADAPTED, BATCH, BUILT_IN, CASES
+from srforge.files import to_float, to_stored
+from tests.metrics.cases import ADAPTED, BATCH, BUILT_IN, CASES, images
 
 BASES = {m.Metric, m.ConfusionMetric, m.ConfusionCount, m.ConfusionRatio}
 UNMASKED = {m.TBE, m.TorchMetricAdapter, m.PyIQAAdapter}
@@ -271,6 +272,108 @@ def test_inputs_are_never_broadcast(metric, inputs):
         for misfit in misfits:
             with pytest.raises(ValueError, match=metric.name):
                 metric(**inputs | {name: misfit})
+
+
+IMAGES = [case for case in BUILT_IN if case.data is images]
+RELATIVE = [case for case in BUILT_IN if case.unit_range or case.kind is m.ERGAS]
+
+
+def outcome(metric, inputs, refusal):
+    """The value, or None if the call is refused with these words."""
+    try:
+        return final(metric, inputs)
+    except ValueError as error:
+        assert refusal in str(error)
+        return None
+
+
+@over(BUILT_IN)
+def test_one_image_scores_as_itself_or_is_refused_whatever_its_first_axis(case, variants, inputs):
+    # Label maps, logits and element-wise errors are [B, ...] by definition. Only their pooled and
+    # unmasked means cannot depend on how the first axis is read.
+    of_pixels = case in IMAGES and not variants[0].traits.pointwise
+    for metric in variants:
+        if metric.labels or (isinstance(metric, m.ConfusionRatio) and metric.aggregate == "macro"):
+            continue
+        for masks in [False, True][: 1 + (of_pixels and case in MASKED)]:
+            refused = set()
+            for channels in 1, 3, 13:
+                drawn = case.data((1, channels, *case.shape[1:]))
+                batch = {name: drawn[name].to(inputs[name].device) for name in inputs}
+                if masks:
+                    batch["y_mask"] = torch.ones_like(batch["x"], dtype=torch.bool)
+                    batch["y_mask"][0, 0, :1] = False
+                image = {n: v[0].expand(channels, -1, -1) for n, v in batch.items()}
+                found = outcome(metric, image, "x[None] for one image, or x[:, None] for a batch")
+                refused.add(found is None)
+                if found is not None:
+                    same(found, final(metric, batch))
+            assert len(refused) == 1
+
+
+@over([case for case in IMAGES if case.kind is not m.SAM])  # SAM takes [B, C] as spectra.
+def test_the_rows_of_one_plane_are_not_taken_for_a_batch(metric, inputs):
+    plane = {name: tensor[0, 0] for name, tensor in inputs.items()}
+    if (found := outcome(metric, plane, "[B, C, H, W]")) is not None:
+        same(found, final(metric, {name: each[None, None] for name, each in plane.items()}))
+
+
+@over([case for case in IMAGES if case.kind is not m.SAM and "SAM" not in case.label])
+def test_planes_are_a_batch_in_a_collated_entry_and_in_bands(case, metric, masked):
+    if case.kind in (m.LPIPS, m.VGGFeatureLoss):
+        return  # These have always needed the axis of the channels.
+    expected = final(metric, {name: tensor[:, :1] for name, tensor in masked.items()})
+    planes = {name: tensor[:, 0] for name, tensor in masked.items()}
+    same(final(metric, planes | {"name": ["a", "b", "c"]}), expected)
+    same(final(metric, {name: {"red": each} for name, each in planes.items()}), expected)
+
+
+def in_other_units(x, y):
+    yield x, to_stored(y, torch.uint8)
+    yield to_stored(x, torch.uint8), y
+    yield to_stored(x, torch.uint16), y
+    yield to_stored(x, torch.uint16), to_stored(y, torch.uint8)
+
+
+@over([case for case in IMAGES if case.kind not in (m.TBE, m.Regularizer, m.TotalVariation)])
+def test_mixed_types_score_in_one_unit_or_are_refused(metric, masked):
+    for x, y in in_other_units(masked["x"], masked["y"]):
+        refusal = "the value of white"
+        if (found := outcome(metric, masked | {"x": x, "y": y}, refusal)) is not None:
+            same(found, final(metric, masked | {"x": to_float(x), "y": to_float(y)}), 1e-4)
+
+
+@over(RELATIVE)
+def test_the_picture_in_other_units_is_refused_unless_a_network_made_it(metric, masked):
+    for gain, offset in (255, 0), (1 / 255, 0), (10000, 0), (65535, 0), (2, -1):
+        wrong = masked | {"x": masked["y"].lerp(masked["x"], 0.5) * gain + offset}
+        with pytest.raises(ValueError, match=f"{metric.name}.*other units"):
+            final(metric, wrong)
+        for sign in {"name": ["a", "b", "c"]}, {"lr": masked["y"]}:
+            assert final(metric, wrong | sign).isfinite()
+        assert final(metric, wrong | {"x": wrong["x"].requires_grad_()}).isfinite()
+
+
+@over(RELATIVE)
+def test_a_diverged_prediction_is_scored(metric, masked):
+    x = masked["x"]
+    noise = [torch.rand_like(x) * 255, torch.randn_like(x) * 1e4, torch.rand_like(x) / 255]
+    flat = [torch.full_like(x, level) for level in (0, 0.002, 128, 1e30, torch.inf, torch.nan)]
+    for garbage in *noise, *flat, x * 1000, x * -255, x + 255:
+        final(metric, masked | {"x": garbage})
+
+
+@over([case for case in BUILT_IN if case.unit_range])
+def test_a_normalised_target_is_refused_and_honest_negatives_are_not(metric, masked):
+    x, y = masked["x"], masked["y"]
+    for shift, gain in (0.5, 2), (0.45, 1 / 0.225):
+        with pytest.raises(ValueError, match=r"\[0, 1\].*below -0.25"):
+            final(metric, masked | {"x": (x - shift) * gain, "y": (y - shift) * gain})
+    stray, hidden = y.clone(), masked["y_mask"].clone()
+    stray[0, 0, -1, -1], hidden[..., :3, :] = -3, False
+    for honest in {"y": y - 0.4}, {"y": stray}, {"x": x * 4 - 2}:
+        assert final(metric, masked | honest).isfinite()
+    assert final(metric, {"x": x, "y": y.masked_fill(~hidden, -1), "y_mask": hidden}).isfinite()
 
 
 @over(CASES)

@@ -60,7 +60,7 @@ def test_a_prediction_scores_as_its_saved_file_does(name, dtype, levels, channel
     expected = scored(criterion, saved, y)
     assert scored(criterion, x, to_float(y, levels)) == approx(expected, abs=1e-5)
     assert scored(criterion, x, y) == approx(expected, abs=1e-5)
-    if channels == 1:
+    if channels == 1 and name != "sr-y-float":  # That takes the luma of the RGB prediction.
         assert scored(criterion, to_grey(saved), y) == approx(expected, abs=1e-5)
 
 

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 from srforge.ops.confusion import Cells
 from srforge.ops.error_sums import ABSOLUTE, CHARBONNIER, SIGNED, SQUARED, MeanError
 from srforge.ops.log_loss import LogLoss
+from srforge.ops.masking import blank
 from srforge.ops.ssim import Similarity
 
 ERRORS = [MeanError(SIGNED), MeanError(ABSOLUTE), MeanError(SQUARED), MeanError(CHARBONNIER, 0.05)]
@@ -62,6 +63,11 @@ def assert_matches_definition(kernel, primitive, x, y, mask, device="cpu", toler
         assert_close(actual.count, expected.count, atol=0, **close)
     peak = torch.as_tensor(actual.extremes).max().item()
     assert_close(peak, max(expected.extremes.max().item(), 0), atol=0, rtol=1e-6)
+    squared = isinstance(primitive, MeanError) and primitive.kind == SQUARED
+    if x.is_cpu and type(actual.extremes) is tuple and (squared or type(primitive) is Similarity):
+        both = blank(torch.stack([x.double(), y.double()]), mask)
+        if y.is_floating_point():  # Bytes are summed without a look at their extremes.
+            assert actual.extremes[2:] == (min(both.min(), 0), -max(both[0].max(), 0))
     if not expected.value.requires_grad:
         return
 

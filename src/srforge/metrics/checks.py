@@ -1,6 +1,6 @@
 """Checks on values that do not make the host wait for a GPU."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,18 +16,26 @@ class Check(NamedTuple):
     low: float
     high: float
     message: str
+    statistic: Callable[[Tensor], Tensor] | None = None
+    """If given, the values are a row for each image, and this makes the numbers from them."""
 
     def failed(self) -> Tensor:
-        return ((self.values < self.low) | (self.values > self.high)).any()
+        numbers = self.values if self.statistic is None else self.statistic(self.values)
+        return ((numbers < self.low) | (numbers > self.high)).any()
 
 
 def check_range(
-    values: Tensor | tuple[float, ...], low: float, high: float, message: str
+    values: Tensor | tuple[float, ...],
+    low: float,
+    high: float,
+    message: str,
+    statistic: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Check, ...]:
     """Raise now for values on the host. Otherwise return the check, for the scores to carry."""
     if isinstance(values, Tensor):
         if not values.is_cpu or torch.compiler.is_compiling():
-            return (Check(values.detach(), low, high, message),)
+            return (Check(values.detach(), low, high, message, statistic),)
+        values = values if statistic is None else statistic(values)
         values = tuple(values.reshape(-1).tolist())
     for value in values:
         if value < low or value > high:
@@ -37,20 +45,26 @@ def check_range(
 
 def condense(checks: Iterable[Check]) -> list[Check]:
     """One check for each distinct rule, holding only whether it failed."""
-    grouped: dict[str, dict[tuple[float, float], list[Tensor]]] = {}
-    for values, low, high, message in checks:
-        grouped.setdefault(message, {}).setdefault((low, high), []).append(values.reshape(-1))
+    grouped: dict[str, dict[tuple[float, float, bool], list[Check]]] = {}
+    for check in checks:
+        rule = check.low, check.high, check.statistic is None
+        grouped.setdefault(check.message, {}).setdefault(rule, []).append(check)
     condensed = []
     for message, ranges in grouped.items():
-        flags = [Check(torch.cat(v), *bounds, message).failed() for bounds, v in ranges.items()]
+        flags = [_joined(alike).failed() for alike in ranges.values()]
         condensed.append(Check(torch.stack(flags).any().float(), 0, 0, message))
     return condensed
 
 
+def _joined(alike: list[Check]) -> Check:
+    rows = [check.values if check.statistic else check.values.reshape(-1) for check in alike]
+    return alike[0]._replace(values=torch.cat(rows))
+
+
 def enforce(checks: Sequence[Check]) -> None:
     """Raise the first failed check. This waits for the device."""
-    for values, low, high, message in checks if len(checks) == 1 else condense(checks):
-        numbers = values.cpu().double().numpy()
+    for values, low, high, message, statistic in checks if len(checks) == 1 else condense(checks):
+        numbers = (values if statistic is None else statistic(values)).cpu().double().numpy()
         if ((numbers < low) | (numbers > high)).any():
             raise BadValueError(message)
 

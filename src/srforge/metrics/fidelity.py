@@ -1,23 +1,31 @@
 """The options that PSNR, SSIM and MS-SSIM share: the peak value, luma and a cropped border."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from srforge.errors import BadValueError, check_positive, check_whole, one_of
-from srforge.metrics.checks import Check, check_range
+from srforge.metrics.checks import Check
 from srforge.metrics.inputs import check_size
 from srforge.metrics.masks import across_channels
 from srforge.metrics.metric import Metric
 from srforge.metrics.stages import Measurement
 from srforge.metrics.traits import MASK
+from srforge.metrics.units import (
+    LARGEST_UNIT_VALUE,
+    LOWEST_UNIT_VALUE,
+    Pair,
+    check_unit_range,
+    like_peaks,
+)
 from srforge.ops import color
-from srforge.ops.masking import blank
 
-# Float images overshoot 1 a little; values beyond this are on another scale.
-LARGEST_UNIT_VALUE = 10.0
+_BLACK = 16 / 255  # Of limited-range luma.
+_REMEDY = (
+    "Scale the images to [0, 1], or score with a data_range: the span of the possible values, such "
+    "as 2, 255 or 10000."
+)
 
 
 class FidelityMetric(Metric):
@@ -45,7 +53,28 @@ class FidelityMetric(Metric):
         check_whole(kind, "crop_border", crop_border, minimum=0)
         self.data_range, self.luma, self.crop_border = data_range, luma, crop_border
 
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        return bool(self.luma) or inputs.get(MASK) is not None
+
+    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        return (Pair(inputs["x"], inputs["y"], inputs.get(MASK), self.data_range),)
+
+    def in_one_unit(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        x = inputs["x"]
+        if self.data_range or not inputs["y"].is_floating_point() or x.is_floating_point():
+            return inputs
+        if x.dtype == torch.uint8:
+            return inputs | {"x": x / 255}
+        if x.itemsize == 2:
+            raise BadValueError(
+                f"{self.name} cannot tell the range of a {str(x.dtype)[6:]} prediction against a "
+                "float target. Divide it by the value of white, such as 10000 or 65535, or set "
+                "data_range if both are on that scale."
+            ).at(self, "params")
+        return inputs
+
     def score_by_stages(self, inputs: dict[str, Any]) -> Measurement:
+        inputs = self.in_one_unit(inputs)
         # A subclass's own maths gets floats, whose type no longer tells the range.
         if self.data_range is None and (peak := self._range_of(inputs["y"])) != 1:
             inputs = inputs | {name: inputs[name] / peak for name in ("x", "y")}
@@ -55,7 +84,9 @@ class FidelityMetric(Metric):
         self, x: Tensor, y: Tensor, mask: Tensor | None, smallest: int
     ) -> tuple[Tensor, Tensor, Tensor | None, float]:
         """The images and the mask as they are to be scored, and their range."""
-        data_range = float(self.data_range or self._range_of(y))
+        if x.dtype is not y.dtype:
+            x = self.in_one_unit({"x": x, "y": y})["x"]
+        data_range = float(self.data_range or (1 if y.is_floating_point() else self._range_of(y)))
         border = self.crop_border
         if smallest > 1 or border:
             check_size(self._name, x, smallest + 2 * border)
@@ -67,20 +98,25 @@ class FidelityMetric(Metric):
             mask = None if mask is None else across_channels(mask)
         return x, y, mask, data_range
 
-    def check_peak(self, peaks: Tensor | tuple[float, ...], data_range: float) -> tuple[Check, ...]:
-        """Refuse a target that is plainly not on the scale which was assumed for it."""
-        if self.data_range is not None or data_range != 1:
-            return ()
-        if type(peaks) is tuple and max(peaks) <= LARGEST_UNIT_VALUE:
-            return ()
-        message = (
-            f"{self._name} assumes float images in [0, 1], but the target has values above 10. "
-            "Set data_range to the largest possible value, such as 255 or 10000."
-        )
-        return check_range(peaks, -math.inf, LARGEST_UNIT_VALUE, message)
+    def check_units(
+        self, peaks: Any, data_range: float, x: Tensor, y: Tensor, mask: Tensor | None
+    ) -> tuple[tuple[Check, ...], tuple[Pair, ...]]:
+        """The checks and the pairs of a `Measurement`, given a primitive's extremes."""
+        assumed = self.data_range is None and data_range == 1
+        black, lowest = (data_range * _BLACK, 0) if self.luma else (0, LOWEST_UNIT_VALUE)
+        if like_peaks(peaks, black) and not (
+            assumed and (peaks[0] > LARGEST_UNIT_VALUE or peaks[2] < lowest)
+        ):
+            return (), ()
+        checks = check_unit_range(y, mask, self._name, _REMEDY, peaks) if assumed else ()
+        return checks, self.pairs(self.in_one_unit({"x": x, "y": y, MASK: mask}))
 
     def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
-        return self.check_peak(blank(inputs["y"].detach(), inputs.get(MASK)).amax(), 1)
+        """Refuse a target that is not on the scale assumed for it. It may be a single sample."""
+        if self.data_range is not None:
+            return ()
+        y = inputs["y"]
+        return check_unit_range(y if y.ndim > 3 else y[None], inputs.get(MASK), self._name, _REMEDY)
 
     def _luma(self, image: Tensor, data_range: float) -> Tensor:
         if image.ndim > 4 and image.shape[-3] == 3:

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from srforge.data import named_tensors
 from srforge.errors import BadValueError
 from srforge.files import to_float
 from srforge.metrics.masks import fits
 from srforge.metrics.traits import MASK
+from srforge.metrics.units import Pair
 from srforge.ops.masking import blank, weights
 from srforge.ops.precision import working_dtype
 
@@ -21,7 +23,7 @@ def band_dicts(inputs: dict[str, Any]) -> list[str]:
     """The inputs that are dicts of bands."""
     names = []
     for name, value in inputs.items():
-        if value is None or type(value) is Tensor or not isinstance(value, Mapping):
+        if type(value) is Tensor or value is None or not isinstance(value, Mapping):
             continue
         if all(isinstance(band, Tensor) for band in value.values()):
             names.append(name)
@@ -55,6 +57,35 @@ def check_size(owner: str, images: Tensor, smallest: int) -> None:
             f"{owner} needs a batch of images, [B, C, H, W], of at least {smallest}x{smallest} "
             f"pixels, but got shape {list(shape)}."
         )
+
+
+def check_batched(owner: str, inputs: dict[str, Any]) -> None:
+    """Refuse an `x` whose first axis may be the channels or the rows of one image.
+
+    A band of a dict may be `[B, H, W]`, and so may `x` beside a mask that is `[B, 1, H, W]`.
+    `[B, 1]` is one value for each sample.
+    """
+    x, mask = inputs["x"], inputs.get(MASK)
+    for _, image in named_tensors({"x": x}):
+        unclear = image.ndim < (4 if image is x else 3) and image.shape[1:] != (1,)
+        if unclear and getattr(mask, "ndim", 0) < 4:
+            one, many = "x[None]", "x[:, None]"
+            if image.ndim < 3:
+                one, many = "x[None, None]", "x[:, None, None]"
+            raise BadValueError(
+                f"{owner} needs a batch of images, [B, C, H, W], and cannot tell whether shape "
+                f"{list(image.shape)} is one image or a batch. Pass {one} for one image, or {many} "
+                "for a batch with one channel, and the target and the mask likewise."
+            )
+
+
+def mixed_types(inputs: dict[str, Any]) -> tuple[Pair, ...]:
+    """The pair to check for an error in the inputs' own units: only types can show a mix-up."""
+    x, y = inputs.get("x"), inputs.get("y")
+    if x is None or y is None:  # A subclass has named its inputs otherwise.
+        return ()
+    alike = x.dtype is y.dtype or (x.is_floating_point() and y.is_floating_point())
+    return () if alike else (Pair(x, y, inputs.get(MASK)),)
 
 
 def scale_integers(inputs: dict[str, Any]) -> dict[str, Any]:

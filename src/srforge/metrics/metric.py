@@ -1,7 +1,7 @@
 """`Metric`: the one class for losses and scores."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -11,19 +11,32 @@ from srforge.data import Bindable, Binding, batch_size_of, named_tensors
 from srforge.errors import BadTypeError, BadValueError, did_you_mean, one_of
 from srforge.metrics.checks import Check
 from srforge.metrics.criterion import Criterion, fields_of_call
-from srforge.metrics.inputs import band_dicts, join_bands, prepare, split_bands
+from srforge.metrics.inputs import (
+    band_dicts,
+    check_batched,
+    join_bands,
+    prepare,
+    scale_integers,
+    split_bands,
+)
 from srforge.metrics.masks import check_weights, fit_mask, mask_for_map, sum_and_count
 from srforge.metrics.memo import Memo, SharedFields, once
 from srforge.metrics.metric_entry import POOLED_RULES, MetricEntry, mean_of_parts
 from srforge.metrics.scores import MetricScores
 from srforge.metrics.stages import Measurement, note_support, run_stages
 from srforge.metrics.traits import MASK, Inputs, Traits, constructor_options
+from srforge.metrics.units import Pair, check_same_units
 from srforge.ops.masking import valid_count, weigh
 from srforge.ops.precision import divide_or_zero, working_dtype
 
 
 def _not_written(self: "Metric", *args: Any, **kwargs: Any) -> Any:
     raise NotImplementedError(f"{type(self).__name__} does not write this stage.")
+
+
+def _is_collated(fields: Mapping[str, Any]) -> bool:
+    """A batch has a list of names, where a sample has one name."""
+    return isinstance(fields.get("name"), list)
 
 
 class Metric(Bindable, Criterion):
@@ -61,7 +74,7 @@ class Metric(Bindable, Criterion):
     columns: Any = ()
     """The names of parts that `measure` returns as one tensor: see `MetricEntry`."""
     preparation: Any = None
-    """What a protocol does to the inputs first. It returns them, and checks on their values."""
+    """What a protocol does to the inputs first. It returns a `preparation.Prepared`."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -160,6 +173,18 @@ class Metric(Bindable, Criterion):
         """Checks on the range of the inputs, with masked values replaced: see `check_range`."""
         return ()
 
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        """Whether one image would score otherwise if its channels were taken for a batch."""
+        return False
+
+    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        """Those of the settled inputs that must be in the same units."""
+        return ()
+
+    def in_one_unit(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The inputs, with `x` or `y` scaled where their types say how."""
+        return scale_integers(inputs) if self.scales_integers else inputs
+
     def gather_bands(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """For a metric that spans bands: a chance to join the common bands into tensors."""
         return inputs
@@ -167,15 +192,19 @@ class Metric(Bindable, Criterion):
     def forward(self, *args: Any, **keywords: Any) -> MetricScores:
         """Score an entry, fields given as keywords, or all inputs given in order."""
         if args or "entry" in keywords:
-            inputs, memo = self._read(args, keywords)
+            inputs, fields, memo = self._read(args, keywords)
         else:
-            inputs, memo = self.binding.read(keywords, self), None
+            inputs, fields, memo = self.binding.read(keywords, self), keywords, None
+        x = inputs.get("x")
+        unclear = x is not None and (type(x) is not Tensor or x.ndim < 4)
+        if unclear and self.needs_batch_axis(inputs) and not _is_collated(fields):
+            check_batched(self._name, inputs)
         scores = MetricScores()
         if self._weight == 0 and torch.is_grad_enabled():
             with torch.no_grad():
-                scores.metrics[self._name] = self._entry(inputs, memo)
+                scores.metrics[self._name] = self._entry(inputs, fields, memo)
         else:
-            scores.metrics[self._name] = self._entry(inputs, memo)
+            scores.metrics[self._name] = self._entry(inputs, fields, memo)
         return scores
 
     def score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
@@ -199,31 +228,35 @@ class Metric(Bindable, Criterion):
 
     def score_by_stages(self, inputs: dict[str, Any]) -> Measurement:
         """The result of `pointwise` or `calculate_score` for settled tensors."""
-        return run_stages(self, self._prepared(inputs))
+        return run_stages(self, self._prepared(inputs))._replace(pairs=self.pairs(inputs))
 
-    def _read(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[dict[str, Any], Memo]:
+    def _read(
+        self, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[dict[str, Any], Mapping[str, Any], Memo]:
         fields = fields_of_call(self._name, args, keywords)
         if type(fields) is SharedFields:
-            return self.binding.read(fields, self), fields.memo
+            return self.binding.read(fields, self), fields, fields.memo
         names = self.binding.parameters.names
         if args and len(names) == 1 and type(fields) is dict:  # It may be one band dict.
             fields = fields if self.binding.fields()[names[0]] in fields else None
         if fields is not None:
-            return self.binding.read(fields, self), None
+            return self.binding.read(fields, self), fields, None
         if len(args) != len(names):
             raise BadTypeError(
                 f"{self._name} takes {len(names)} positional inputs ({', '.join(names)}), but got "
                 f"{len(args)}. Pass None for an optional one, or use keywords or an Entry."
             )
-        return dict(zip(names, args, strict=True)), None
+        return dict(zip(names, args, strict=True)), {}, None
 
-    def _entry(self, inputs: dict[str, Any], memo: Memo) -> MetricEntry:
+    def _entry(self, inputs: dict[str, Any], fields: Mapping[str, Any], memo: Memo) -> MetricEntry:
         banded = band_dicts(inputs)
         by_band = bool(banded) and not self.inputs.whole
         if by_band:
-            raw, support, checks = self._score_bands(self._split(inputs, banded), memo)
+            raw, support, checks, pairs = self._score_bands(self._split(inputs, banded), memo)
         else:
-            raw, support, checks = self.score(inputs, memo)
+            raw, support, checks, pairs = self.score(inputs, memo)
+        if pairs and not self._judges_a_network(inputs, fields):
+            checks += tuple(check for pair in pairs for check in check_same_units(pair, self._name))
         if self.aggregate == "macro":
             return MetricEntry(raw, self.best_min, self._weight, support=support, checks=checks)
         rules = self.reductions
@@ -244,16 +277,30 @@ class Metric(Bindable, Criterion):
             columns=columns,
         )
 
-    def _score_bands(self, split: dict[str, dict[str, Any]], memo: Memo) -> tuple[Any, Any, Any]:
+    def _judges_a_network(self, inputs: dict[str, Any], fields: Mapping[str, Any]) -> bool:
+        """Whether `x` is a network's output, which may be on any scale and must stop no run.
+
+        It then has a gradient, or comes in a batch of named samples or beside the network's input.
+        """
+        read = self.binding.fields().values()
+        others = {field: value for field, value in fields.items() if field not in read}
+        return (
+            _is_collated(fields)
+            or len(list(named_tensors(others))) > 0
+            or any(x.requires_grad for _, x in named_tensors({"x": inputs.get("x")}))
+        )
+
+    def _score_bands(self, split: dict[str, dict[str, Any]], memo: Memo) -> tuple[Any, ...]:
         results = {band: self.score(inputs, memo) for band, inputs in split.items()}
         raw = {band: result.raw for band, result in results.items()}
         support = {band: result.support for band, result in results.items()}
-        return raw, support, tuple(check for result in results.values() for check in result.checks)
+        checks = tuple(check for result in results.values() for check in result.checks)
+        return raw, support, checks, tuple(p for result in results.values() for p in result.pairs)
 
     def _prepare_and_score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
-        prepared, checks = once(memo, self.preparation, inputs, lambda: self.preparation(inputs))
-        result = self._score(prepared, memo)
-        return result._replace(checks=checks + result.checks)
+        prepared = once(memo, self.preparation, inputs, lambda: self.preparation(inputs))
+        raw, support, checks, pairs = self._score(prepared.inputs, memo)
+        return Measurement(raw, support, prepared.checks + checks, prepared.pairs or pairs)
 
     def _score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         if self.inputs.whole:
@@ -274,6 +321,7 @@ class Metric(Bindable, Criterion):
         else:
             prepared = {band: self._prepared(each) for band, each in split.items()}
             result = run_stages(self, join_bands(prepared, banded))
+            result = result._replace(pairs=sum(map(self.pairs, split.values()), ()))
         checks = result.checks
         for _, mask in named_tensors({MASK: inputs.get(MASK)}):
             checks += check_weights(mask, self._name) if mask.is_floating_point() else ()

@@ -1,9 +1,8 @@
 """How a protocol turns model outputs and stored pixels alike into the values that it scores."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,15 +10,21 @@ from torch import Tensor
 from srforge.data import map_tensors
 from srforge.errors import BadValueError
 from srforge.files import full_scale, to_float, to_grey
-from srforge.metrics.checks import Check, check_range
-from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
+from srforge.metrics.checks import Check, check_range, host_can_read
 from srforge.metrics.masks import across_channels, fit_mask
 from srforge.metrics.traits import MASK
+from srforge.metrics.units import LOWEST_UNIT_VALUE, Pair, check_unit_range, probe
 from srforge.ops import color
 from srforge.ops.masking import blank, per_sample
 from srforge.ops.precision import exact_dtype, working_dtype
 
-Prepared = tuple[dict[str, Any], tuple[Check, ...]]
+
+class Prepared(NamedTuple):
+    """The inputs to score, checks on their values, and the images that must share their units."""
+
+    inputs: dict[str, Any]
+    checks: tuple[Check, ...] = ()
+    pairs: tuple[Pair, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,15 +59,21 @@ class AsSaved:
         mask = None if mask is None else fit_mask(mask, y.shape, owner)
         window = self._window(x, y)
         x, y, mask = x[window], y[window], None if mask is None else mask[window]
-        checks = self._check_target(y, mask)
+        checks, pairs = self._check_target(y, mask), self._pairs(x, y, mask)
 
         x, y = self._prediction(x), self._in_levels(y)
+        if self.luma == "bt601":  # PyTorch papers read a grey file as RGB.
+            x, y = _as_rgb(x), _as_rgb(y)
         if x.shape[1] != y.shape[1]:
             x = self._grey(x)
         if self.luma:
             x, y = (color.luma(image, self.peak, self.luma == "matlab") for image in (x, y))
             mask = None if mask is None else across_channels(mask)
-        return {"x": x, "y": y, MASK: mask}, checks
+        return Prepared({"x": x, "y": y, MASK: mask}, checks, pairs)
+
+    def saved_as_grey(self, x: Tensor) -> Tensor:
+        """An RGB prediction as a grey file would hold it, with white as 1."""
+        return self._grey(self._prediction(x)) / self.peak
 
     def _window(self, x: Tensor, y: Tensor) -> tuple[Any, ...]:
         """The prediction's extent less the border, which also drops the target's excess."""
@@ -85,11 +96,26 @@ class AsSaved:
     def _check_target(self, y: Tensor, mask: Tensor | None) -> tuple[Check, ...]:
         if not y.is_floating_point():
             return ()
+        remedy = "Scale the images, or score with PSNR and SSIM and their data_range."
+        checks = check_unit_range(y, mask, f"The protocol {self.protocol}", remedy)
+        if self.luma != "bt601" or y.shape[1] != 1 or self.levels != 255:
+            return checks
         message = (
-            f"The protocol {self.protocol} takes float images in [0, 1], but the target has values "
-            "above 10. Scale the images, or score with PSNR and SSIM and their data_range."
+            f"The protocol {self.protocol} takes one channel for a grey file and makes it luma, "
+            "but this target is luma already: it lies between 8-bit levels, within 16..235. Score "
+            "it under sr-y, which uses one channel as it is, or give the protocol the RGB images."
         )
-        return check_range(blank(y.detach(), mask).amax(), -math.inf, LARGEST_UNIT_VALUE, message)
+        return checks + check_range(probe(y, mask), 0, 0, message, _is_luma)
+
+    def _pairs(self, x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Pair, ...]:
+        """Clamping and rounding would hide from the metrics what scale a prediction was on."""
+        if not x.is_floating_point() or x.requires_grad:
+            return ()
+        if x.is_cpu and host_can_read():
+            low, high = map(float, x.aminmax())
+            if low >= LOWEST_UNIT_VALUE and 1 / 16 < high < 2:
+                return ()
+        return (Pair(x, _unit(y, self.levels).expand_as(x), mask, self.levels),)
 
     def _prediction(self, x: Tensor) -> Tensor:
         if not self.levels or (not x.is_floating_point() and full_scale(x.dtype) == self.levels):
@@ -118,7 +144,7 @@ class UnitRange:
     levels: int
 
     def __call__(self, inputs: dict[str, Any]) -> Prepared:
-        return _map_images(lambda image: _unit(image, self.levels), inputs), ()
+        return Prepared(_map_images(lambda image: _unit(image, self.levels), inputs))
 
 
 @dataclass(frozen=True)
@@ -131,7 +157,7 @@ class YesOrNo:
     levels: int
 
     def __call__(self, inputs: dict[str, Any]) -> Prepared:
-        return _map_images(lambda image: self._decide(image, inputs[MASK]), inputs), ()
+        return Prepared(_map_images(lambda image: self._decide(image, inputs[MASK]), inputs))
 
     def _decide(self, image: Tensor, mask: Tensor | None) -> Tensor:
         if image.is_floating_point() or image.dtype == torch.bool:
@@ -145,6 +171,17 @@ class YesOrNo:
         mask = None if mask is None else fit_mask(mask, image.shape, "the protocol binary")
         largest = per_sample(blank(image, mask)).amax(1).view(-1, *[1] * (image.ndim - 1))
         return positive | ((image == 1) & (largest == 1))
+
+
+def _as_rgb(image: Tensor) -> Tensor:
+    return image.expand(-1, 3, -1, -1) if image.shape[1] == 1 else image
+
+
+def _is_luma(probes: Tensor) -> Tensor:
+    """1 for values that no 8-bit grey file holds, and that keep to the limited range."""
+    levels = probes * 255
+    between = ((levels - levels.round()).abs() > 0.3).any(1)  # Half precision moves them less.
+    return (between & ~((levels < 15.5) | (levels > 235.5)).any(1)).float()
 
 
 def _stored_peak(image: Tensor, levels: int) -> float:

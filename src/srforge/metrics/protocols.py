@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from srforge.errors import BadValueError, check_whole, one_of
 from srforge.metrics.classification import MCC, F1Score, IoU, Precision, Recall
 from srforge.metrics.containers import LossCombiner
@@ -18,7 +20,7 @@ _LUMA = {"rgb": None, "sr-y": "matlab", "sr-y-float": "bt601"}
 _CHANNELS = {
     None: "over all channels",
     "matlab": "on BT.601 limited-range luma rounded to 8 bits, as in MATLAB",
-    "bt601": "on unrounded BT.601 limited-range luma",
+    "bt601": "on unrounded BT.601 limited-range luma, also of grey files",
 }
 _PROBAV_BORDER = 3
 
@@ -41,7 +43,8 @@ class ScoringProtocol(LossCombiner):
         fields = fields_of_call("A protocol", args, keywords)
         if fields is None or self.name not in _LUMA:
             return super().forward(*args, **keywords)
-        reads = next(self.terms())[0].binding.fields()
+        lead = next(self.terms())[0]
+        reads = lead.binding.fields()
         if not fields.get(f"{reads['y']}_grey"):
             return super().forward(fields)
         # A dataset repeated the target's grey file to RGB. It is scored as that file would be.
@@ -51,6 +54,9 @@ class ScoringProtocol(LossCombiner):
             for name, value in zip(("y", "y_mask"), repeated, strict=True)
             if value is not None and value.ndim == 4
         }
+        x = fields.get(reads["x"])
+        if self.name == "sr-y-float" and isinstance(x, Tensor) and x.shape[1:-2] == (3,):
+            grey[reads["x"]] = lead.preparation.saved_as_grey(x)
         return super().forward({**fields, **grey})
 
     def describe(self) -> dict[str, Any]:
@@ -70,7 +76,7 @@ def protocol(name: str, scale: int | None = None, levels: int | None = None) -> 
     that the `sr-y` protocols crop, and the resolution ratio in ERGAS.
 
     >>> print(protocol("sr-y-float", scale=2).describe()["description"].replace("; ", "\\n"))
-    PSNR and SSIM on unrounded BT.601 limited-range luma
+    PSNR and SSIM on unrounded BT.601 limited-range luma, also of grey files
     2 pixels cropped from each side
     predictions clamped and rounded to 0..255.
     """

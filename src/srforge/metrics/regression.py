@@ -7,10 +7,12 @@ from torch import Tensor
 
 from srforge.errors import check_positive
 from srforge.metrics.fidelity import FidelityMetric
+from srforge.metrics.inputs import mixed_types
 from srforge.metrics.metric import Metric
 from srforge.metrics.metric_entry import mean_of_parts
 from srforge.metrics.stages import Measurement, in_wanted_form, scores_of
 from srforge.metrics.traits import MASK
+from srforge.metrics.units import Pair
 from srforge.ops.error_sums import (
     ABSOLUTE,
     CHARBONNIER,
@@ -38,7 +40,11 @@ class _ElementError(Metric):
         if self.reduction == "none":
             return self.score_by_stages({"x": x, "y": y, MASK: y_mask})
         mean, count, _ = run(self.error, x, y, y_mask)
-        return Measurement(in_wanted_form(self, mean, count, x), count)
+        pairs = () if x.dtype is y.dtype else self.pairs({"x": x, "y": y, MASK: y_mask})
+        return Measurement(in_wanted_form(self, mean, count, x), count, (), pairs)
+
+    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        return mixed_types(inputs)
 
     def ranking_error(self) -> MeanError | None:
         """An error whose mean orders images as this metric does, if there is one."""
@@ -92,21 +98,26 @@ class PSNR(FidelityMetric):
         return scores_of(self.measure(x, y, y_mask))
 
     def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None, run: Run = run) -> Measurement:
+        given = x, y, y_mask
         x, y, mask, data_range = self.frame(x, y, y_mask, 1)
         usual = self.aggregate == "macro" and self.reduction == "mean" and self.traits.measure
         error = MeanError(SQUARED, 0.0, data_range) if usual else self.error
         value, count, peaks = run(error, x, y, mask)
-        checks = self.check_peak(peaks, data_range)
+        checks, pairs = self.check_units(peaks, data_range, *given)
         if usual:
-            return Measurement(value, count, checks)
+            return Measurement(value, count, checks, pairs)
         if self.aggregate != "macro":
-            return Measurement(in_wanted_form(self, value / data_range**2, count, x), count, checks)
+            parts = in_wanted_form(self, value / data_range**2, count, x)
+            return Measurement(parts, count, checks, pairs)
         if self.reduction == "sum" and self.traits.measure:
             errors = in_wanted_form(self, value, count, x)
         else:  # A map is wanted, or a subclass may have its own `reduce`.
             errors = self.reduce(error.pointwise(*(blank(t, mask) for t in promote(x, y))), mask)
         scored = mask if self.reduction == "none" else count
-        return Measurement(blank(decibels(errors / data_range**2), scored), count, checks)
+        return Measurement(blank(decibels(errors / data_range**2), scored), count, checks, pairs)
+
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        return self.aggregate == "macro" or bool(self.luma)
 
     def finalize(self, raw: dict[str, Tensor]) -> Tensor:
         return decibels(mean_of_parts(raw))

@@ -11,6 +11,7 @@ from srforge.errors import BadValueError
 from srforge.metrics.checks import Check
 from srforge.metrics.masks import mask_for_map, sum_and_count
 from srforge.metrics.traits import MASK
+from srforge.metrics.units import Pair
 from srforge.ops.masking import blank, per_sample, valid_count
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class Measurement(NamedTuple):
     support: Tensor | None = None
     """`[B]`: 0 for each sample with nothing valid to score, whose `raw` is then 0 too."""
     checks: tuple[Check, ...] = ()
+    pairs: tuple[Pair, ...] = ()
+    """The images that must share their units, unless a kernel has already seen that they do."""
 
 
 # `calculate_score` returns scores alone, though its mask may shrink to nothing on the way.

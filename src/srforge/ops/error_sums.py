@@ -15,7 +15,8 @@ MOST_DECIBELS = 120.0
 class MeanError(NamedTuple):
     """Per sample, the masked mean of an error of `x − y`; as extremes, the peaks of a float `y`.
 
-    With a `peak`, a squared error is given in decibels below it.
+    With a `peak`, a squared error is given in decibels below it. For a squared error the CPU
+    kernel's extremes are the peak of `y`, 0, the trough of both and the negated peak of `x`.
     """
 
     kind: int

@@ -15,7 +15,8 @@ SIGMA = 1.5
 class Similarity(NamedTuple):
     """Mean SSIM per sample, or per channel as `[B · C]`. The extremes are the peaks of `y`.
 
-    The CPU kernel adds, negated, the furthest that a pixel lies from the mean taken out of it.
+    The CPU kernel adds, negated, the furthest that a pixel lies from the mean taken out of it;
+    then the trough of both, and the negated peak of `x`.
 
     With `d = x − y`, the usual formula is `L / (L + μd²) · S / (S + σd²)`, where
     `L = 2μxμy + C1` and `S = 2σxy + C2`. This form needs four filtered maps instead of five, and

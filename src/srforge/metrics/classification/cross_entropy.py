@@ -158,10 +158,20 @@ class CrossEntropy(_CrossEntropy):
             ).at(self, "io")
         return target
 
+    def _check_class_axis(self, y: Tensor) -> tuple[Check, ...]:
+        """One image's distributions, `[K, H, W]`, would pass for a batch with H classes."""
+        if y.ndim != 3:
+            return ()
+        message = (
+            f"{self.name} reads a distribution with three axes as [B, K, N], but y adds up to more "
+            "than 1 along K. For one image, pass x[None] and y[None]."
+        )
+        return check_range(y.detach().sum(1).amax(), 0, 1.05, message)
+
     def _check_target(self, x: Tensor, y: Tensor) -> tuple[Check, ...]:
         y = y if y.is_floating_point() or y.dtype == torch.uint8 else y.long()
         if y.shape == x.shape:
-            return super()._check_target(x, y)
+            return super()._check_target(x, y) + self._check_class_axis(y)
         message = (
             f"{self.name} takes whole class indices from 0 to {x.shape[1] - 1}, but y has other "
             "values. To ignore a label such as 255, bind a y_mask that is 0 there."

@@ -26,6 +26,9 @@ class TBE(Metric):
         check_whole("TBE", "h_size", h_size, minimum=1)
         self.h_size = h_size
 
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        return True
+
     def calculate_score(self, x: Tensor) -> Tensor:
         from skimage.measure import blur_effect
 

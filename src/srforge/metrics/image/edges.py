@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.errors import check_not_negative
-from srforge.metrics.inputs import check_size
+from srforge.metrics.inputs import check_size, mixed_types
 from srforge.metrics.masks import across_channels
 from srforge.metrics.metric import Metric
 from srforge.metrics.roots import root
 from srforge.metrics.stages import Measurement, scores_of
+from srforge.metrics.traits import MASK
+from srforge.metrics.units import Pair
 from srforge.ops.error_sums import ABSOLUTE, SQUARED, MeanError
 from srforge.ops.masking import blank, erode_mask, masked_mean, weights
 from srforge.ops.precision import divide_or_zero, promote
@@ -39,11 +41,18 @@ class MGE(Metric):
         check_not_negative("MGE", "eps", eps)
         self.per_channel, self.square_diff, self.eps = per_channel, square_diff, eps
 
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        return not self.per_channel or inputs.get(MASK) is not None
+
+    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        return mixed_types(inputs)
+
     def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Tensor:
         return scores_of(self.measure(x, y, y_mask))
 
     def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
         check_size(self.name, x, 2)
+        pairs = self.pairs({"x": x, "y": y, MASK: y_mask})
         x, y, mask = as_planes(x, y, y_mask)
         x, y = (blank(image, mask) for image in promote(x, y))
         if not self.per_channel:
@@ -52,7 +61,7 @@ class MGE(Metric):
         mask = None if mask is None else erode_mask(mask, 3)
         error = MeanError(SQUARED if self.square_diff else ABSOLUTE)
         value, count, _ = run(error, self._edges(x), self._edges(y), mask)
-        return Measurement(value * (2 if self.square_diff else math.sqrt(2)), count)
+        return Measurement(value * (2 if self.square_diff else math.sqrt(2)), count, (), pairs)
 
     def _edges(self, image: Tensor) -> Tensor:
         """`G / √2`. Sobel's two responses are `u + v` and `u − v`, of the 2×2 sums' diagonals."""
@@ -81,6 +90,9 @@ class TotalVariation(Metric):
         super().__init__(**kwargs)
         check_not_negative("TotalVariation", "eps", eps)
         self.anisotropic, self.eps = anisotropic, eps
+
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        return inputs.get(MASK) is not None
 
     def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return super().settle(inputs | {"y": None} if self.traits.measure else inputs)

@@ -1,6 +1,5 @@
 """Distances between the features that a pretrained network finds in two images."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,16 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.errors import BadValueError, check_positive, one_of, require
-from srforge.metrics.checks import Check, check_range
+from srforge.metrics.checks import Check
 from srforge.metrics.constant import Constant
-from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
 from srforge.metrics.image.backbone import Backbone
-from srforge.metrics.inputs import check_size, scale_integers
+from srforge.metrics.inputs import check_size
 from srforge.metrics.memo import Memo
 from srforge.metrics.metric import Metric
 from srforge.metrics.roots import root
 from srforge.metrics.stages import Measurement
 from srforge.metrics.traits import MASK
+from srforge.metrics.units import Pair, check_unit_range
 from srforge.ops.precision import full_precision, promote
 
 # torchvision's name for each network, the layers that are compared, and the smallest image.
@@ -37,6 +36,7 @@ class _FeatureDistance(Metric):
     best_min = True
     masked_value = 0.0
     scales_integers = True
+    downloads = ("weights",)  # An untrusted run may name only a file in these options.
     backbone: Backbone
     smallest: int
 
@@ -53,11 +53,16 @@ class _FeatureDistance(Metric):
                 f"{self.name} takes grey or RGB images, [B, 1 or 3, H, W], but x has shape "
                 f"{list(x.shape)}. Select three channels, or pass a dict of bands."
             ).at(self, "io")
-        return scale_integers(inputs)
+        return self.in_one_unit(inputs)
+
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        return True
+
+    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        return (Pair(inputs["x"], inputs["y"], inputs.get(MASK)),)
 
     def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
-        message = f"{self.name} takes images in [0, 1], but the target has values above 10."
-        return check_range(inputs["y"].detach().amax(), -math.inf, LARGEST_UNIT_VALUE, message)
+        return check_unit_range(inputs["y"], inputs.get(MASK), self.name, "Scale both to [0, 1].")
 
     def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
         maps = [_spread(_spread(d, 2, x.shape[2]), 3, x.shape[3]) for d in self._distances(x, y)]
@@ -74,7 +79,7 @@ class _FeatureDistance(Metric):
         x, y = promote(x, y)
         checks = self.check_values({"y": y})
         means = [distance.mean((1, 2, 3)) for distance in self._distances(x, y)]
-        return Measurement(sum(means[1:], means[0]), None, checks)
+        return Measurement(sum(means[1:], means[0]), None, checks, self.pairs({"x": x, "y": y}))
 
     def _distances(self, x: Tensor, y: Tensor) -> list[Tensor]:
         trains = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)

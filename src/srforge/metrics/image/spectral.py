@@ -11,6 +11,7 @@ from srforge.metrics.metric import Metric
 from srforge.metrics.roots import root
 from srforge.metrics.stages import Measurement, scores_of
 from srforge.metrics.traits import MASK
+from srforge.metrics.units import LOWEST_UNIT_VALUE, Pair, like_peaks
 from srforge.ops.error_sums import SQUARED, MeanError
 from srforge.ops.masking import sample_sums, weigh, weights
 from srforge.ops.precision import divide_or_zero, working_dtype
@@ -34,6 +35,9 @@ class SAM(Metric):
         super().__init__(**kwargs)
         one_of("SAM", "unit", unit, ("radians", "degrees"))
         self.unit = unit
+
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        return getattr(inputs["x"], "ndim", 3) == 3  # `[B, C]` is a batch of spectra.
 
     def pointwise(self, x: Tensor | dict[str, Tensor], y: Tensor | dict[str, Tensor]) -> Tensor:
         if isinstance(x, dict) or isinstance(y, dict):
@@ -95,6 +99,12 @@ class ERGAS(Metric):
         check_positive("ERGAS", "scale", scale)
         self.scale = scale
 
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        return True
+
+    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        return (Pair(inputs["x"], inputs["y"], inputs.get(MASK)),)
+
     def calculate_score(
         self,
         x: Tensor | dict[str, Tensor],
@@ -108,27 +118,30 @@ class ERGAS(Metric):
             _check_both_dicts(self, x, y)
             masks = y_mask if isinstance(y_mask, dict) else dict.fromkeys(x, y_mask)
             moments = [_band_moments(x[band], y[band], masks[band]) for band in x]
-            errors, means = (torch.cat(parts, 1) for parts in zip(*moments, strict=True))
+            errors, means = (torch.cat([each[k] for each in moments], 1) for k in (0, 1))
+            pairs = tuple(pair for each in moments for pair in each[2])
         else:
-            errors, means = _band_moments(x, y, y_mask)
+            errors, means, pairs = _band_moments(x, y, y_mask)
         count = (means != 0).sum(1)
         relative = divide_or_zero(divide_or_zero(errors, means.square()).sum(1), count)
-        return Measurement(root(relative) * (100 / self.scale), count)
+        return Measurement(root(relative) * (100 / self.scale), count, (), pairs)
 
 
-def _band_moments(x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`[B, C]` twice: the mean squared error and the mean of the target in each band."""
+def _band_moments(x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
+    """Each band's mean squared error and mean target, both `[B, C]`; and the pairs to check."""
+    given = x, y, mask
     x, y, mask = as_planes(x, y, mask)
     batch, bands, *grid = x.shape
     if mask is not None:
         mask = mask.expand(x.shape).reshape(-1, 1, *grid)
     x, y = x.reshape(-1, 1, *grid), y.reshape(-1, 1, *grid)
-    errors, count, _ = run(MeanError(SQUARED), x, y, mask)
+    errors, count, peaks = run(MeanError(SQUARED), x, y, mask)
     if count is None:
         means = y.mean((1, 2, 3), dtype=errors.dtype)
     else:
         means = divide_or_zero(sample_sums(weigh(y.to(errors.dtype), mask)), count)
-    return errors.view(batch, bands), means.view(batch, bands)
+    pairs = () if like_peaks(peaks) and peaks[2] >= LOWEST_UNIT_VALUE else (Pair(*given),)
+    return errors.view(batch, bands), means.view(batch, bands), pairs
 
 
 def _check_both_dicts(metric: Metric, x: Any, y: Any) -> None:

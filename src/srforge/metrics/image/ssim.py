@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.errors import BadValueError, check_whole
+from srforge.metrics.checks import Check
 from srforge.metrics.fidelity import FidelityMetric
 from srforge.metrics.stages import Measurement, scores_of
+from srforge.metrics.units import check_steps
 from srforge.ops.masking import blank, weights
 from srforge.ops.precision import divide_or_zero, promote
 from srforge.ops.primitive import Reduced, as_planes, run
@@ -16,7 +18,7 @@ from srforge.ops.ssim import Similarity
 
 _SCALE_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
 _WINDOW = 11
-_FAR = 16
+_FAR, _TOO_FAR = 16, 100
 
 
 def _at_any_level(similarity: Similarity, x: Tensor, y: Tensor, mask: Tensor | None) -> Reduced:
@@ -27,6 +29,20 @@ def _at_any_level(similarity: Similarity, x: Tensor, y: Tensor, mask: Tensor | N
         value, count, _ = run(similarity, x.double(), y.double(), mask)
         return Reduced(value.float(), count, peaks)
     return result
+
+
+def _check_digits(
+    owner: str, result: Reduced, y: Tensor, mask: Tensor | None, data_range: float
+) -> tuple[Check, ...]:
+    """Where the host cannot see such a step in time to turn to float64, it is refused."""
+    exact = type(result.extremes) is tuple or result.value.dtype == torch.float64
+    if exact or y.dtype == torch.uint8:
+        return ()
+    message = (
+        f"{owner} would lose its digits here, since the target has steps of over {_TOO_FAR} times "
+        "its data_range. Mask any no-data, correct data_range, or pass float64."
+    )
+    return check_steps(y, mask, _TOO_FAR * data_range, message)
 
 
 class SSIM(FidelityMetric):
@@ -61,9 +77,12 @@ class SSIM(FidelityMetric):
         return scores_of(self.measure(x, y, y_mask))
 
     def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
+        given = x, y, y_mask
         x, y, mask, data_range = self.frame(x, y, y_mask, self.window_size)
-        value, count, peaks = _at_any_level(Similarity(self.window_size, data_range), x, y, mask)
-        return Measurement(value, count, self.check_peak(peaks, data_range))
+        result = _at_any_level(Similarity(self.window_size, data_range), x, y, mask)
+        checks, pairs = self.check_units(result.extremes, data_range, *given)
+        checks += _check_digits(self._name, result, y, mask, data_range)
+        return Measurement(result.value, result.count, checks, pairs)
 
 
 class MSSSIM(FidelityMetric):
@@ -78,7 +97,7 @@ class MSSSIM(FidelityMetric):
         return scores_of(self.measure(x, y, y_mask))
 
     def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
-        coarsest = len(_SCALE_WEIGHTS) - 1
+        coarsest, given = len(_SCALE_WEIGHTS) - 1, (x, y, y_mask)
         x, y, mask, data_range = self.frame(x, y, y_mask, (_WINDOW - 1) * 2**coarsest + 1)
         x, y, mask = as_planes(x, y, mask)
         results = []
@@ -95,9 +114,11 @@ class MSSSIM(FidelityMetric):
         logs = terms.masked_fill(vanishes, 1).log()
         weighted = [weight * log for weight, log in zip(_SCALE_WEIGHTS, logs, strict=True)]
         channels = (sum(weighted[1:], weighted[0]).exp() * ~vanishes.any(0)).view(len(x), -1)
-        checks = self.check_peak(results[0].extremes, data_range)
+        checks, pairs = self.check_units(results[0].extremes, data_range, *given)
+        checks += _check_digits(self._name, results[0], *given[1:], data_range)
         if results[-1].count is None:
-            return Measurement(channels.mean(1), None, checks)
+            return Measurement(channels.mean(1), None, checks, pairs)
         scored = results[-1].count.view(len(x), -1) > 0
         count = scored.sum(1)
-        return Measurement(divide_or_zero(blank(channels, scored).sum(1), count), count, checks)
+        value = divide_or_zero(blank(channels, scored).sum(1), count)
+        return Measurement(value, count, checks, pairs)

@@ -9,11 +9,12 @@ from torch import Tensor
 from srforge.data import Parameters, map_tensors, named_tensors
 from srforge.errors import BadTypeError, BadValueError, check_whole
 from srforge.metrics.adapters import adapt
-from srforge.metrics.inputs import check_size, scale_integers
+from srforge.metrics.inputs import band_dicts, check_size, mixed_types
 from srforge.metrics.metric import Metric
 from srforge.metrics.regression import L1, MSE, PSNR, Charbonnier
 from srforge.metrics.stages import Measurement, scores_of
 from srforge.metrics.traits import MASK, Inputs
+from srforge.metrics.units import Pair
 from srforge.ops import shift_search
 from srforge.ops.error_sums import SIGNED, MeanError
 from srforge.ops.masking import per_sample, valid_count
@@ -61,11 +62,14 @@ class CorrectedLoss(Metric):
         return self.base_metric.differentiable
 
     def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        inputs = super().settle(inputs)
-        if not self.base_metric.scales_integers:
-            return inputs
         # The correction makes x a float, which the base would then take for a scaled one.
-        return scale_integers(inputs)
+        return self.base_metric.in_one_unit(super().settle(inputs))
+
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        return True
+
+    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        return self.base_metric.pairs(inputs) or (mixed_types(inputs) if self.do_correction else ())
 
     def calculate_score(self, x: Any, y: Any, y_mask: Any = None) -> Tensor:
         return scores_of(self.measure(x, y, y_mask))
@@ -97,11 +101,15 @@ class CorrectedLoss(Metric):
 
         if error is None:
             cut = shift_search.windows_at(shift, self.border)
-            raw, support, checks = self._score_window(x, y, y_mask, cut)
+            raw, support, checks, _ = self._score_window(x, y, y_mask, cut)
+            # The base saw x with the target's brightness, which hides its units.
+            inputs = {"x": x, "y": y, MASK: y_mask}
+            bands = self._split(inputs, band_dicts(inputs)) if isinstance(x, dict) else {"": inputs}
+            pairs = sum(map(self.pairs, bands.values()), ())
         else:
-            raw, support, checks = self.base_metric.measure(x, y, y_mask, in_windows)
+            raw, support, checks, pairs = self.base_metric.measure(x, y, y_mask, in_windows)
         poison = poison.to(raw.dtype).view(-1, *[1] * (raw.ndim - 1))
-        return Measurement(raw + poison, support, checks)
+        return Measurement(raw + poison, support, checks, pairs)
 
     def _ranking_error(self) -> MeanError | None:
         """The error that kernels can search and score in place of the base, if there is one."""
@@ -117,7 +125,7 @@ class CorrectedLoss(Metric):
             def cut(image: Tensor, top: int = top, left: int = left) -> Tensor:
                 return shift_search.window(image, self.border, top, left)
 
-            raw, support, _ = self._score_window(x, y, mask, cut)
+            raw, support, *_ = self._score_window(x, y, mask, cut)
             costs.append(per_sample(raw).mean(1) * (1 if self.best_min else -1))
             counts += [] if support is None else [support]
         return torch.stack(costs, 1), torch.stack(counts, 1) if counts else None

@@ -12,6 +12,7 @@ from srforge.metrics.adapters import adapt
 from srforge.metrics.checks import Check
 from srforge.metrics.metric import Metric
 from srforge.metrics.traits import MASK, Inputs
+from srforge.metrics.units import Pair
 
 LOG_VAR = "log_var"
 _FACTORS = {"laplace": 1.0, "gauss": 0.5}
@@ -59,6 +60,12 @@ class UncertaintyLoss(Metric):
             return inputs | self.base_metric.settle(_without_log_var(inputs))
         except UserError as error:  # The fields are bound on the wrapper, so that is at fault.
             raise type(error)(f"{self.name}: {error}").at(self, "io") from None
+
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        return self.base_metric.needs_batch_axis(inputs)
+
+    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        return self.base_metric.pairs(inputs)
 
     def gather_bands(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return inputs | self.base_metric.gather_bands(_without_log_var(inputs))

@@ -19,7 +19,7 @@ def forward(
     cells: Cells, x: Tensor, y: Tensor, mask: Tensor | None, keep: bool
 ) -> tuple[Reduced, None]:
     (rows, numbers), sums = _prepared(cells), np.empty((x.shape[0], 4))
-    count, (high, low) = elementwise.walk(rows, numbers, x, y, mask, NO_MEANS, sums)
+    count, (high, low, _, _) = elementwise.walk(rows, numbers, x, y, mask, NO_MEANS, sums)
     return Reduced(torch.from_numpy(sums), count, (-low, high)), None
 
 

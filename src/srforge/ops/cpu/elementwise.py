@@ -14,7 +14,7 @@ from numba import types
 from torch import Tensor
 
 from srforge.ops.cpu.compiling import callback, kernel, subroutine
-from srforge.ops.cpu.means import NO_CELLS, NO_COUNTS, NO_MEANS, RESULTS, finish
+from srforge.ops.cpu.means import NO_CELLS, NO_COUNTS, NO_MEANS, RESULTS, Peaks, finish
 from srforge.ops.cpu.rows import (
     ADDRESS,
     BYTES,
@@ -80,8 +80,8 @@ def walk(
     decibels_below: float = 0.0,
     moves: np.ndarray = NO_MOVES,
     out: Tensor | None = None,
-) -> tuple[Tensor | None, tuple[float, float]]:
-    """Fill `means`, `cells` or the float32 gradient `out`. Return the counts and the two peaks.
+) -> tuple[Tensor | None, Peaks]:
+    """Fill `means`, `cells` or the float32 gradient `out`. Return the counts and the peaks.
 
     `numbers` has a row for each sample, or one for all. `moves`, `[B, 2]`, is by how many elements
     each sample's `y` and mask lie further on.
@@ -201,7 +201,7 @@ def _start(
     means: np.ndarray,
     cells: np.ndarray,
     counts: np.ndarray,
-) -> tuple[float, float]:
+) -> Peaks:
     partials = np.zeros((len(means) + len(cells), plan[1], RESULTS))
     arguments = plan, addresses, layouts, numbers, moves, partials
     _walk_on_team(team, new_workspace(threads, 4 * _SEGMENT), arguments)

@@ -99,18 +99,27 @@ def _float_sums(kind: int) -> int:
         x: Pointer, y: Pointer, mask: Pointer, length: int, numbers: Pointer, out: Pointer
     ) -> None:
         epsilon, offset = numbers[_EPSILON], numbers[_OFFSET]
-        errors = count = peak = full(0)
+        errors = count = peak = trough = peak_x = full(0)
         for j in range(0, length, LANES):
             simd.prefetch(advance(x, j + AHEAD))
             simd.prefetch(advance(y, j + AHEAD))
             weight, target = load_within(mask, j, length), load_within(y, j, length)
-            difference = load_within(x, j, length) - offset - target
+            prediction = load_within(x, j, length)
+            difference = prediction - offset - target
             errors += weight * error_of(kind, epsilon, where(weight > 0, difference, 0))
             count += weight
-            peak = simd.maximum(peak, where(weight > 0, target, 0))
+            target = where(weight > 0, target, 0)
+            peak = simd.maximum(peak, target)
+            if kind == SQUARED:
+                prediction = where(weight > 0, prediction, 0)
+                trough = simd.minimum(trough, simd.minimum(target, prediction))
+                peak_x = simd.maximum(peak_x, prediction)
         out[SUM] += total(errors)
         out[COUNT] += total(count)
         out[PEAK] = max(out[PEAK], simd.largest(peak))
+        if kind == SQUARED:
+            out[PEAK + 2] = max(out[PEAK + 2], simd.largest(0 - trough))
+            out[PEAK + 3] = max(out[PEAK + 3], simd.largest(peak_x))
 
     return row_function(add, "float64")
 

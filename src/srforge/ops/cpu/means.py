@@ -6,8 +6,9 @@ from torch import Tensor
 from srforge.ops.cpu.compiling import subroutine
 from srforge.ops.error_sums import MOST_DECIBELS
 
-# A task's results: a sum and its weight, or four cells; and then two peaks.
-SUM, COUNT, PEAK, RESULTS = 0, 1, 4, 6
+# A task's results: a sum and its weight, or four cells; and then up to four peaks.
+SUM, COUNT, PEAK, RESULTS = 0, 1, 4, 8
+Peaks = tuple[float, float, float, float]
 
 NO_MEANS, NO_CELLS, NO_COUNTS = np.empty(0, np.float32), np.empty((0, 4)), np.empty(0)
 
@@ -25,9 +26,12 @@ def finish(
     means: np.ndarray,
     cells: np.ndarray,
     counts: np.ndarray,
-) -> tuple[float, float]:
-    """Write those results of `[groups, tasks, RESULTS]` that have room. Return the two peaks."""
-    first = second = 0.0
+) -> Peaks:
+    """Write those results of `[groups, tasks, RESULTS]` that have room.
+
+    Return the peaks, the last two negated.
+    """
+    first = second = third = fourth = 0.0
     for group in range(len(partials)):
         totals = partials[group, 0]
         for task in range(partials.shape[1]):
@@ -35,6 +39,8 @@ def finish(
                 totals[k] += partials[group, task, k]
             first = max(first, partials[group, task, PEAK])
             second = max(second, partials[group, task, PEAK + 1])
+            third = max(third, partials[group, task, PEAK + 2])
+            fourth = max(fourth, partials[group, task, PEAK + 3])
         if len(means):
             count = totals[COUNT]
             mean = totals[SUM] / count
@@ -48,4 +54,4 @@ def finish(
                 count += 1 if np.isnan(totals[k]) else totals[k]  # NaN is not empty.
         if len(counts):
             counts[group] = count
-    return first, second
+    return first, second, -third, -fourth

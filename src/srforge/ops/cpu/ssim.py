@@ -22,6 +22,7 @@ from srforge.ops.cpu.means import (
     PEAK,
     RESULTS,
     SUM,
+    Peaks,
     finish,
     gradient_of_sums,
 )
@@ -44,6 +45,7 @@ from srforge.ops.cpu.rows import (
 from srforge.ops.cpu.simd import (
     LANES,
     Pointer,
+    Vector,
     advance,
     full,
     load,
@@ -145,13 +147,15 @@ def _filter(
 
 
 @inline
-def _take_row(tile: _Tile, x: Pointer, y: Pointer, mask: Pointer, size: int) -> tuple[float, float]:
-    """Fill the row buffers of the moments. Return the peak of `y`, and the largest moment."""
+def _take_row(
+    tile: _Tile, x: Pointer, y: Pointer, mask: Pointer, size: int, extremes: tuple[Vector, ...]
+) -> tuple[Vector, ...]:
+    """Fill the row buffers of the moments. Return the tile's extremes with those of this row."""
     rows, pitch, length = tile.rows, tile.pitch, tile.windows + size - 1
-    peak = spread = full(0)
+    peak, spread, trough, peak_x = extremes
     for j in range(0, whole_vectors(tile.windows) + size - 1, LANES):
-        target = load_within(y, j, length)
-        a, b = load_within(x, j, length) - tile.centre_x, target - tile.centre_y
+        prediction, target = load_within(x, j, length), load_within(y, j, length)
+        a, b = prediction - tile.centre_x, target - tile.centre_y
         store(buffer(rows, _X, pitch), j, a)
         store(buffer(rows, _Y, pitch), j, b)
         store(buffer(rows, _XY, pitch), j, a * b)
@@ -159,9 +163,11 @@ def _take_row(tile: _Tile, x: Pointer, y: Pointer, mask: Pointer, size: int) -> 
         weight = load_within(mask, j, length)
         if tile.masked:
             store(buffer(rows, _MASK, pitch), j, weight)
-        peak = simd.maximum(peak, where(weight > 0, target, 0))
+        prediction, target = where(weight > 0, prediction, 0), where(weight > 0, target, 0)
+        peak, peak_x = simd.maximum(peak, target), simd.maximum(peak_x, prediction)
+        trough = simd.minimum(trough, simd.minimum(target, prediction))
         spread = simd.maximum(spread, where(weight > 0, a * a + b * b, 0))
-    return simd.largest(peak), simd.largest(spread)
+    return peak, spread, trough, peak_x
 
 
 @inline
@@ -309,15 +315,15 @@ def _walk(
         if is_backward:
             fill(buffer(rows, _ROWS + (_MAP_A - _X) * size, pitch), 3 * size * pitch, 0)
 
-        scores = count = peak = spread = 0.0
+        scores = count = 0.0
+        extremes: tuple[Vector, ...] = (full(0), full(0), full(0), full(0))
         for row in range(first_row, bottom + margin):
             complete = row >= first_row + margin
             if is_backward:
                 fill(buffer(rows, _MAP_A, pitch), 3 * pitch, 0)
             if row < end_row:
                 raw = _read(images, (sample, channel, row, first_column), length, rows, pitch)
-                found = _take_row(tile, raw[0], raw[1], raw[2], size)
-                peak, spread = max(peak, found[0]), max(spread, found[1])
+                extremes = _take_row(tile, raw[0], raw[1], raw[2], size, extremes)
                 _filter(tile, _X, _DD, tile.windows, row, complete, taps)
                 if tile.masked:
                     erode(weights, tile.windows, mask_ring, pitch, row % size, size, binary > 0)
@@ -335,7 +341,10 @@ def _walk(
             group, index = divmod(task, partials.shape[1])
             partials[group, index, SUM] = scores
             partials[group, index, COUNT] = count
-            partials[group, index, PEAK], partials[group, index, PEAK + 1] = peak, spread
+            partials[group, index, PEAK] = simd.largest(extremes[0])
+            partials[group, index, PEAK + 1] = simd.largest(extremes[1])
+            partials[group, index, PEAK + 2] = simd.largest(0 - extremes[2])
+            partials[group, index, PEAK + 3] = simd.largest(extremes[3])
 
 
 _walk_on_team = on_team(_walk)
@@ -352,10 +361,10 @@ def _start(
     slopes: np.ndarray,
     means: np.ndarray,
     counts: np.ndarray,
-) -> tuple[float, float]:
+) -> Peaks:
     options, taps = numbers[:3], numbers[3:]
     partials = np.zeros((len(means), plan[0], RESULTS))
     workspace = new_workspace(threads, plan[1] * (_ROWS + (_OUT - _X) * len(taps)))
     _walk_on_team(team, workspace, (plan, addresses, layouts, taps, options, slopes, partials))
-    peak, spread = finish(partials, 0.0, means, np.empty((0, 4)), counts)
-    return peak, -np.sqrt(spread)
+    peak, spread, trough, minus_peak_x = finish(partials, 0.0, means, np.empty((0, 4)), counts)
+    return peak, -np.sqrt(spread), trough, minus_peak_x
