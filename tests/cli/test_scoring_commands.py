@@ -175,6 +175,18 @@ def test_scores_replace_no_other_file(srforge, folders, options):  # noqa: F811
         assert srforge("score", "near", "--target", "hr", "--csv", "again.csv")[0] == 0
 
 
+@pytest.mark.parametrize("option", ["--csv", "--report"])
+def test_another_program_s_file_needs_overwrite(srforge, folders, option):  # noqa: F811
+    folders("a")
+    Path("norm.csv").write_text("theirs")
+    for command in ("test", "no_run"), ("score", "near", "--target", "hr"):
+        status, out, errors = srforge(*command, option, "norm.csv")
+        assert (status, out, Path("norm.csv").read_text()) == (2, "", "theirs")
+        assert "--overwrite" in errors
+    assert srforge(*command, option, "norm.csv", "--overwrite")[0] == 0
+    assert "near" in Path("norm.csv").read_text(encoding="utf-8")
+
+
 def test_test_builds_no_foreign_code_without_trust(srforge, project):
     config = project("optimizer: {_target: torch.optim.Adam}\n")
     srforge("train", config, "dataset.test=${ref:dataset.validation}", "--out", "run")

@@ -110,7 +110,7 @@ def test_mistakes_name_their_files(folders, two_threads):
         (("near", "hr"), {"mask": "lr"}, "lr/a.png"),
         ((["near", "near"], "hr"), {}, "only once"),
         (("near", "hr"), {"protocol": "sr-y"}, "needs the scale"),
-        (("near", "hr"), {"protocol": "rgb", "metrics": [L1()]}, "not both"),
+        (("near", "hr"), {"protocol": "rgb", "metrics": [PSNR()]}, "another name"),
         (("near", "."), {}, "holds folders"),
         (("near", "nowhere"), {}, "nowhere"),
     ]:
@@ -188,7 +188,6 @@ def test_no_band_drops_out_unnoticed(tmp_path, monkeypatch, caplog):
         ([0, 0, 2], torch.uint8, {"protocol": "binary"}, 2),
         ([0, 0, 255], torch.uint16, {"protocol": "binary"}, 255),
         ([0, 1, 255], torch.uint8, {"protocol": "binary"}, 255),
-        ([0, 0, 1], torch.uint8, {"metrics": [F1Score(), L1()]}, 1),
     ],
 )
 def test_a_map_that_would_be_misread_is_refused(tmp_path, values, dtype, options, max_value):

@@ -48,6 +48,7 @@ def score(
     json: bool = False,
     csv: Path | None = None,
     report: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Score predictions against the targets of the same names. Several folders are compared.
 
@@ -56,7 +57,8 @@ def score(
         target: The true images: a folder, a file, or a pattern such as 'scenes/*/HR.png'.
         protocol: rgb (the default), sr-y, sr-y-float, probav, multispectral or binary.
         scale: The factor of enlargement, which sr-y crops from each border.
-        metrics: Instead of a protocol: names such as PSNR L1, nodes in YAML, or a YAML file.
+        metrics: Names such as PSNR L1, nodes in YAML, or a YAML file. They follow the metrics of
+            --protocol, or stand alone.
         mask: Masks that are zero where nothing is to be scored.
         lr: The low-resolution inputs, to add a row for bicubic.
         max_value: The stored integer that stands for 1, such as 10000 for Sentinel-2.
@@ -65,10 +67,11 @@ def score(
         json: Print every score as JSON instead.
         csv: Write each image's scores to this file.
         report: Write an HTML report to this file.
+        overwrite: Let the CSV and the report replace files that SR-Forge did not write.
     """
     from srforge import evaluation
 
-    _check_outputs(csv, report)
+    _check_outputs(csv, report, overwrite)
     criterion = None
     if metrics is not None:
         from srforge.experiment import build_metrics
@@ -87,7 +90,7 @@ def score(
             allow_missing=allow_missing,
             progress=progress,
         )
-    _deliver([scored], f"Scores on {target}", format, json, csv, report)
+    _deliver([scored], f"Scores on {target}", format, json, csv, report, overwrite)
 
 
 def test(
@@ -98,6 +101,7 @@ def test(
     json: bool = False,
     csv: Path | None = None,
     report: Path | None = None,
+    overwrite: bool = False,
     trust: bool = False,
 ) -> None:
     """Score a run's best model on its test sets, beside bicubic.
@@ -109,25 +113,26 @@ def test(
         json: Print every score as JSON instead.
         csv: Write each image's scores to this file.
         report: Write an HTML report to this file.
-        trust: Let the run's config import and run code that is not SR-Forge's own.
+        overwrite: Let the CSV and the report replace files that SR-Forge did not write.
+        trust: Let the run's config read the environment, use the network, and import and run any
+            code.
     """
     from srforge import experiment
 
-    _check_outputs(csv, report)
+    _check_outputs(csv, report, overwrite)
     with progress_bar("Testing") as progress:
         scored = experiment.evaluate_run(run, overrides, progress, trust)
-    _deliver(scored, f"Test of {run}", format, json, csv, report, per_image=True)
+    _deliver(scored, f"Test of {run}", format, json, csv, report, overwrite, per_image=True)
 
 
-def _check_outputs(csv: Path | None, report: Path | None) -> None:
+def _check_outputs(csv: Path | None, report: Path | None, overwrite: bool) -> None:
     """Before the work, which may be long."""
-    from srforge.evaluation.tables import CSV, HTML, checked_destination
+    from srforge.evaluation.tables import checked_destination
 
-    if csv is not None and csv == report:
+    if csv and report and csv.expanduser().resolve() == report.expanduser().resolve():
         raise BadValueError(f"The CSV and the report cannot both be {csv}. Name two files.")
-    for path, suffixes in (csv, CSV), (report, HTML):
-        if path is not None:
-            checked_destination(path, suffixes)
+    for path in filter(None, (csv, report)):
+        checked_destination(path, overwrite)
 
 
 def _deliver(
@@ -137,6 +142,7 @@ def _deliver(
     json: bool,
     csv: Path | None,
     report: Path | None,
+    overwrite: bool,
     per_image: bool = False,
 ) -> None:
     from srforge import evaluation
@@ -144,7 +150,7 @@ def _deliver(
     # First, so that a file that cannot be written does not cost the scores.
     show(evaluation.as_json(scored) if json else evaluation.as_table(scored, style, per_image))
     if csv is not None:
-        evaluation.write_csv(scored, csv)
+        evaluation.write_csv(scored, csv, overwrite=overwrite)
     if report is not None:
-        evaluation.write_report(scored, report, title=title)
+        evaluation.write_report(scored, report, title=title, overwrite=overwrite)
         print(f"Report: {report}", file=sys.stderr)

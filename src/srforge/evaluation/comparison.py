@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from srforge.evaluation.results import Evaluation, Result
+from srforge.evaluation.results import Evaluation
 from srforge.metrics.metric_entry import MetricEntry
 from srforge.metrics.tally import rule_of
 
@@ -21,6 +21,9 @@ class Difference:
 
     `interval` is the 95% percentile interval over resampled images. It is None for a single image,
     for scores that are not finite, and for a pooled metric whose parts do not add up.
+
+    Images at the metric's cap count among the wins and losses, but not in `value` and `interval`.
+    If no others are left, `value` is NaN.
     """
 
     method: str
@@ -43,32 +46,43 @@ def differences(evaluation: Evaluation) -> list[Difference]:
         pairs = [(method, evaluation.baseline) for method in methods] + pairs
     results = evaluation.results
     return [
-        _difference(results, method, reference, metric)
+        _difference(evaluation, method, reference, metric)
         for method, reference in pairs
         for metric in evaluation.metrics
         if metric in results[reference].scores
     ]
 
 
-def _difference(results: dict[str, Result], method: str, reference: str, metric: str) -> Difference:
-    ours, theirs = results[method], results[reference]
+def _difference(evaluation: Evaluation, method: str, reference: str, metric: str) -> Difference:
+    ours, theirs = evaluation.results[method], evaluation.results[reference]
     entry = ours.scores[metric]
     pairs = [(values[metric], theirs.images[name][metric]) for name, values in ours.images.items()]
     # Equal scores are a tie even if both are infinite.
     gaps = np.array([0 if a == b else a - b for a, b in pairs if a is not None and b is not None])
-    totals = ours.summary[metric], theirs.summary[metric]
+    wins, losses = int((entry.sign * gaps < 0).sum()), int((entry.sign * gaps > 0).sum())
+    totals = evaluation.compared(metric, method, reference)
     value = math.nan if totals[0] is None or totals[1] is None else totals[0] - totals[1]
+    gaps, kept = gaps[:, None], np.ones((len(gaps), 1), bool)
+    if capped := evaluation.capped.get(metric):
+        kept = capped.kept(method, reference)
+        first, second = (np.where(kept, capped.scores[name], 0) for name in (method, reference))
+        gaps, kept = (first - second)[kept.any(1)], kept[kept.any(1)]
+        value = value if len(gaps) else math.nan
     interval = None
     if len(gaps) > 1 and math.isfinite(value):
         if entry.aggregate == "macro":
-            drawn = np.concatenate([counts @ gaps for counts in _resamples(len(gaps))]) / len(gaps)
+            drawn = np.concatenate([_means(c @ gaps, c @ kept) for c in _resamples(len(gaps))])
         else:
             drawn = _pooled(entry) - _pooled(theirs.scores[metric])
         if np.isfinite(drawn).all():
             low, high = np.quantile(drawn, [0.025, 0.975]).tolist()
             interval = low, high
-    wins, losses = int((entry.sign * gaps < 0).sum()), int((entry.sign * gaps > 0).sum())
     return Difference(method, reference, metric, value, interval, wins, losses)
+
+
+def _means(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each resample, the mean over the bands that it has, of the mean over its images."""
+    return (sums / counts.clip(1)).sum(1) / (counts > 0).sum(1)
 
 
 def _resamples(images: int) -> Iterator[np.ndarray]:

@@ -35,8 +35,7 @@ def find_samples(
     try:
         pairs = pair_by_name(listed, allow_missing)
     except BadFileError as error:
-        if allow_missing or "no partner" not in str(error):
-            raise
+        pair_by_name(listed, True)  # This raises too, unless leaving some out would help.
         raise BadFileError(
             f"{error}\nTo score only those that pair, add --allow-missing."
         ) from None
@@ -49,6 +48,11 @@ def find_samples(
     for omission in omissions:
         log.warning("%s", omission)
     return samples, omissions
+
+
+def file_sets(sample: Sample) -> list[Sample]:
+    """The files that are scored against each other: one set, or one for each band."""
+    return list(band_files(sample).values()) if sample[TARGET].is_dir() else [sample]
 
 
 def band_files(sample: Sample) -> dict[str, Sample]:

@@ -12,6 +12,7 @@ from srforge.evaluation.pictures import draw
 from srforge.evaluation.results import Evaluation, View
 from srforge.evaluation.styles import printable
 from srforge.evaluation.tables import Evaluations, figure
+from srforge.files.overwrite import writing_result
 
 _SHOWN = 3  # Of the worst images, and of the best.
 
@@ -24,14 +25,18 @@ def write_report(
     history: Sequence[Mapping[str, Any]] = (),
     kept_epoch: int | None = None,
     facts: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> None:
     """Write the tables and the worst and best images, with the curves of `history` if given.
 
     `facts` are short statements to stand under the title. The baseline of the first evaluation is
     drawn on the validation curves, so with a history that must be of the validation set.
+
+    Without `overwrite`, only an unchanged file that SR-Forge wrote is replaced.
     """
     import jinja2
 
+    path = tables.checked_destination(path, overwrite)
     listed = tables.several(evaluations)
     first = listed[0] if listed else None
     baseline = first.results[first.baseline].summary if first and first.baseline else {}
@@ -50,7 +55,7 @@ def write_report(
         baseline=first and first.baseline,
         sections=[_section(_shortened(evaluation)) for evaluation in listed],
     )
-    with tables.writing(path, tables.HTML) as temporary:
+    with writing_result(path, overwrite) as temporary:
         temporary.write_text(page, encoding="utf-8")
 
 

@@ -1,14 +1,19 @@
 """What scoring gives: a result for each method, on the same images."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from srforge.metrics import Criterion, Metric, MetricScores
+from srforge.evaluation.capped import Capped
+from srforge.evaluation.description import method_of, parts_of
+from srforge.metrics import Criterion, MetricScores
 from srforge.metrics.metric_entry import MetricEntry
 from srforge.metrics.protocols import ScoringProtocol
 
@@ -16,8 +21,6 @@ Values = dict[str, float | None]
 """Scores under `metric` and `metric.band`. None stands where nothing was valid to score."""
 
 MODEL, BASELINE, MEAN_FRAME = "model", "bicubic", "bicubic of mean frame"
-
-_TELLING_OPTIONS = ("luma", "crop_border", "data_range", "scale")
 
 
 class Result:
@@ -69,17 +72,60 @@ class Evaluation:
     @property
     def metrics(self) -> dict[str, MetricEntry]:
         """Each metric, starting with the one that ranks methods and images."""
-        entries = next(iter(self.results.values())).scores
-        return dict(sorted(entries, key=lambda item: not item[1].weight))
+        entries = dict(next(iter(self.results.values())).scores)
+        lead = min(entries, key=lambda name: not entries[name].weight)
+        return {lead: entries[lead]} | entries
 
     @property
     def names(self) -> list[str]:
         """The images, in order."""
         return list(next(iter(self.results.values())).images)
 
+    @cached_property
+    def summaries(self) -> dict[str, Values]:
+        return {method: result.summary for method, result in self.results.items()}
+
+    @cached_property
+    def capped(self) -> dict[str, Capped]:
+        """The metrics and bands in which some image is at the cap, or infinitely good."""
+        found = {}
+        for metric, entry in self.metrics.items():
+            if entry.aggregate != "macro":  # Pooled errors take an exact match as it is.
+                continue
+            cap = self.protocol.get("caps", {}).get(metric, -entry.sign * math.inf)
+            bands = [f"{metric}.{band}" for band in entry.raw] if entry.bands else []
+            for key, columns in ({band: [band] for band in bands} | {metric: bands}).items():
+                scores = {
+                    method: _by_image(result, columns or [key])
+                    for method, result in self.results.items()
+                    if metric in result.scores
+                }
+                capped = Capped(scores, entry.sign, cap)
+                if any(map(capped.count, scores)):
+                    found[key] = capped
+        return found
+
+    def compared(self, metric: str, method: str, rival: str) -> tuple[float | None, float | None]:
+        """The figures that decide between two methods: without exact matches, if any are left."""
+        capped = self.capped.get(metric)
+        if capped and {method, rival} <= capped.scores.keys() and capped.kept(method, rival).any():
+            return capped.mean(method, rival), capped.mean(rival, method)
+        return self.summaries[method].get(metric), self.summaries[rival].get(metric)
+
+    def defeats(self, metric: str) -> dict[str, int]:
+        """For each method, how many others are better."""
+        sign = self.metrics[metric].sign
+
+        def loses(method: str, rival: str) -> bool:
+            ours, theirs = self.compared(metric, method, rival)
+            return _loss(ours, sign) > _loss(theirs, sign)
+
+        return {one: sum(loses(one, other) for other in self.results) for one in self.results}
+
     def ranking(self) -> list[str]:
         """The methods from best to worst."""
-        return self._best_first({name: result.summary for name, result in self.results.items()})
+        defeats = self.defeats(next(iter(self.metrics)))
+        return sorted(defeats, key=defeats.__getitem__)
 
     def contenders(self) -> tuple[str, str | None]:
         """The best method that is not the baseline, and the baseline or else the runner-up."""
@@ -90,40 +136,58 @@ class Evaluation:
         """A method's images from best to worst.
 
         Those with nothing to score are left out, as are maps that are rightly empty: their F1 is
-        0 / 0, and says nothing.
+        0 / 0, and says nothing. So are exact matches, unless there is nothing else.
         """
-        lead, result = next(iter(self.metrics)), self.results[method]
+        (lead, entry), result = next(iter(self.metrics.items())), self.results[method]
         parts, telling = result.scores[lead].raw, [True] * len(result.images)
         if isinstance(parts, dict) and parts.keys() >= {"tp", "fp", "fn"}:
             positives = parts["tp"] + parts["fp"] + parts["fn"]
             telling = positives.reshape(len(telling), -1).any(1).tolist()
-        images = compress(result.images.items(), telling)
-        return self._best_first({name: v for name, v in images if v.get(lead) is not None})
-
-    def _best_first(self, scored: Mapping[str, Values]) -> list[str]:
-        lead, entry = next(iter(self.metrics.items()))
-
-        def loss(name: str) -> float:
-            value = scored[name].get(lead)
-            return math.inf if value is None or math.isnan(value) else entry.sign * value
-
-        return sorted(scored, key=loss)
+        scores = {name: values.get(lead) for name, values in result.images.items()}
+        if (capped := self.capped.get(lead)) and (kept := capped.kept(method)).any():
+            means = np.ma.array(capped.scores[method], mask=~kept).mean(1).tolist()
+            scores = dict(zip(scores, means, strict=True))
+        names = [name for name in compress(scores, telling) if scores[name] is not None]
+        return sorted(names, key=lambda name: _loss(scores[name], entry.sign))
 
 
 def described(criterion: Criterion, remark: str = "") -> dict[str, Any]:
-    """A protocol's own account of itself, or the like for a list of metrics."""
-    if isinstance(criterion, ScoringProtocol):
-        return criterion.describe()
-    names = list(dict.fromkeys(metric.name for metric in criterion.metrics()))
-    stated = dict.fromkeys(map(_with_settings, criterion.metrics()))
-    return {"name": None, "metrics": names, "description": f"{', '.join(stated)}{remark}."}
+    """How a criterion scores: see `described_parts`."""
+    return described_parts([(part, remark) for part, _ in parts_of(criterion)])
 
 
-def _with_settings(metric: Metric) -> str:
-    """Its name, and the options by which two people's figures for it most often differ."""
-    options = {key: getattr(metric, key, None) for key in _TELLING_OPTIONS}
-    given = [f"{key} {v}" for key, v in options.items() if v and isinstance(v, str | int | float)]
-    return f"{metric.name} ({', '.join(given)})" if given else metric.name
+def described_parts(parts: Sequence[tuple[Criterion, str]]) -> dict[str, Any]:
+    """Each protocol's account of itself, and the method of each other metric, ready for JSON.
+
+    A part's remark says what was done to its inputs. The name and settings are those of the
+    protocol, if there is just one.
+    """
+    protocols, others = [], defaultdict(list)
+    for part, remark in parts:
+        if isinstance(part, ScoringProtocol):
+            protocols.append(part.describe())
+        else:
+            others[remark] += map(method_of, part.metrics())
+    sentences = [
+        f"Protocol {each['name']}: " * (len(protocols) > 1) + each["description"]
+        for each in protocols
+    ]
+    outside = "Outside the protocol: " * bool(protocols)
+    sentences += [f"{outside}{', '.join(listed)}{remark}." for remark, listed in others.items()]
+    metrics = [metric for part, _ in parts for metric in part.metrics()]
+    about = protocols[0] if len(protocols) == 1 else {"name": None}
+    about |= {"metrics": [metric.name for metric in metrics], "description": " ".join(sentences)}
+    caps = {metric.name: metric.cap for metric in metrics if metric.cap is not None}
+    return about | ({"caps": caps} if caps else {})
+
+
+def _loss(value: float | None, sign: int) -> float:
+    return math.inf if value is None or math.isnan(value) else sign * value
+
+
+def _by_image(result: Result, keys: list[str]) -> np.ma.MaskedArray:
+    rows = np.array([[values.get(key) for key in keys] for values in result.images.values()])
+    return np.ma.array(rows.astype(float), mask=np.equal(rows, np.array(None)))
 
 
 def _values(scores: MetricScores) -> Values:

@@ -1,19 +1,21 @@
 """The files of one sample as tensors, in their stored types and without a copy where possible."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from srforge import files
 from srforge.errors import BadFileError
+from srforge.evaluation.label_maps import YesOrNoMaps, read_classes, read_yes_or_no
 from srforge.evaluation.listing import LR, MASK, TARGET, Sample, band_files
 from srforge.evaluation.results import BASELINE
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
 from srforge.ops.fill import continued
 from srforge.ops.resize import resize
+
+Reading = Literal["image", "classes", "yes or no"]
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,14 @@ class Stored:
     predictions: dict[str, Any]
 
 
-def read_sample(sample: Sample, kind: files.Kind, scale: int | None) -> Stored:
+def read_sample(
+    sample: Sample, reading: Reading, scale: int | None, max_value: int | None, maps: YesOrNoMaps
+) -> Stored:
     """Decode each file once. An input becomes the prediction of the bicubic baseline."""
+    how = reading, scale, max_value, maps
     if not sample[TARGET].is_dir():
-        return _read(sample, kind, scale)
-    bands = {band: _read(each, kind, scale) for band, each in band_files(sample).items()}
+        return _read(sample, *how)
+    bands = {band: _read(each, *how) for band, each in band_files(sample).items()}
     valid = None
     if any(each.valid is not None for each in bands.values()):
         valid = {
@@ -46,8 +51,13 @@ def read_sample(sample: Sample, kind: files.Kind, scale: int | None) -> Stored:
     )
 
 
-def _read(sample: Mapping[str, Any], kind: files.Kind, scale: int | None) -> Stored:
-    raster = files.read_image(sample[TARGET], kind)
+def _read(
+    sample: Sample, reading: Reading, scale: int | None, max_value: int | None, maps: YesOrNoMaps
+) -> Stored:
+    read: Any = {"classes": read_classes, "yes or no": read_yes_or_no}.get(
+        reading, files.read_image
+    )
+    raster = read(sample[TARGET])
     target, valid = _colour(raster), raster.valid()
     if valid is not None:
         valid = valid[: len(target)]
@@ -59,19 +69,24 @@ def _read(sample: Mapping[str, Any], kind: files.Kind, scale: int | None) -> Sto
                 f"{list(target.shape)}. Give it the target's size."
             )
         valid = mask if valid is None else valid & mask
+    if reading == "yes or no":
+        target = maps.target(target, valid, sample[TARGET])
     predictions = {}
     for key, path in sample.items():
         if key in (TARGET, MASK):
             continue
-        source = files.read_image(path, kind)
+        source = read(path)
         pixels = _colour(source)
         if key == LR:
-            key, pixels = BASELINE, _enlarged(source, scale or target.shape[1] // pixels.shape[1])
-        if kind == "image":
-            _check_units(source, raster)
+            pixels = _enlarged(source, scale or target.shape[1] // pixels.shape[1])
+        if reading == "yes or no":
+            pixels = maps.prediction(pixels, valid, path, key)
+        elif reading == "image":
+            _check_units(source, raster, max_value)
+            _check_units(raster, source, max_value)
         if source.info.photograph and raster.info.photograph and len(pixels) != len(target):
             pixels = files.to_grey(pixels) if len(target) == 1 else pixels.expand(3, -1, -1)
-        predictions[key] = pixels[None]
+        predictions[BASELINE if key == LR else key] = pixels[None]
     return Stored(target[None], None if valid is None else valid[None], predictions)
 
 
@@ -79,19 +94,19 @@ def _colour(raster: files.Raster) -> Tensor:
     return files.split_alpha(raster.pixels, raster.info)[0]
 
 
-def _check_units(prediction: files.Raster, target: files.Raster) -> None:
+def _check_units(floats: files.Raster, other: files.Raster, max_value: int | None) -> None:
     """Floats from 0 to 255, or to 10000, would be scored as if nearly all of them were white."""
-    pixels = prediction.pixels
-    if not pixels.is_floating_point() or files.full_scale(target.info.dtype) == 1:
+    pixels = floats.pixels
+    if not pixels.is_floating_point() or files.full_scale(other.info.dtype, max_value) == 1:
         return
     large = pixels > LARGEST_UNIT_VALUE
-    for valid in prediction.valid(), target.valid():
+    for valid in floats.valid(), other.valid():
         if valid is not None and valid.shape == large.shape:
             large &= valid
     if large.sum() > large.numel() / 100:
         raise BadFileError(
-            f"{prediction.info.path} holds floats far above 1, but floats are scored with white "
-            f"as 1 against the integers of {target.info.path}. Save it in the target's type, or "
+            f"{floats.info.path} holds floats far above 1, but floats are scored with white "
+            f"as 1 against the integers of {other.info.path}. Save both in one type, or "
             "divide it by the value of white."
         )
 

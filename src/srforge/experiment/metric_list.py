@@ -25,7 +25,7 @@ def build_metrics(items: Iterable[str]) -> LossCombiner:
 
 
 def _built(item: str) -> list[Any]:
-    if Path(item).suffix in (".yaml", ".yml"):
+    if Path(item).suffix.lower() in (".yaml", ".yml"):
         resolver = ConfigResolver(load(item))
         if "metrics" not in resolver.tree:
             raise BadValueError(f"{item} needs a key metrics, with a list of nodes.")

@@ -1,5 +1,6 @@
 """The adapter of pyiqa's metrics."""
 
+import math
 from typing import Any
 
 import torch
@@ -26,6 +27,9 @@ class PyIQAAdapter(Adapter):
         self.check(inner)
         super().__init__(inner, inner.metric_name, options)
         self.best_min, self.differentiable = bool(inner.lower_better), bool(inner.as_loss)
+        if inner.metric_name in ("psnr", "psnry"):  # It adds `eps` to the squared error.
+            options = getattr(inner.net, "kwargs", {})
+            self.cap = 10 * math.log10(options.get("data_range", 1) ** 2 / options.get("eps", 1e-8))
         self.take(has_reference=inner.metric_mode != "NR")
 
     def convert(self, *tensors: Tensor) -> tuple[Tensor, ...]:

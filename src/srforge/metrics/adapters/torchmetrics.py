@@ -17,16 +17,25 @@ from srforge.metrics.classification.probabilities import extremes
 _RULES = {f"dim_zero_{rule}": rule for rule in ("sum", "mean", "min", "max")}
 _STATE_IN_USE = threading.RLock()  # One for all, since a lock in the adapter would not pickle.
 _OF_IMAGES = ("torchmetrics.image", "torchmetrics.regression")
+_OF_CLASSES = tuple(
+    f"torchmetrics.{domain}"
+    for domain in ("classification", "segmentation", "clustering", "nominal")
+)
 # Its other multiclass metrics only rank the classes, which logits do as well.
 _OF_SOFTMAX = (
     "MulticlassPrecisionRecallCurve",
     "MulticlassCalibrationError",
     "MulticlassHingeLoss",
 )
-# The library declares no direction for the first two, and the wrong one for the third.
+# The library declares no direction for these, or the wrong one.
 _BEST_MIN = {
     "torchmetrics.classification.specificity": False,
     "torchmetrics.classification.negative_predictive_value": False,
+    "torchmetrics.clustering.adjusted_mutual_info_score": False,
+    "torchmetrics.clustering.adjusted_rand_score": False,
+    "torchmetrics.clustering.normalized_mutual_info_score": False,
+    "torchmetrics.clustering.rand_score": False,
+    "torchmetrics.clustering.davies_bouldin_score": True,
     "torchmetrics.image.d_lambda": True,
 }
 
@@ -47,15 +56,23 @@ class TorchMetricAdapter(Adapter):
         self.best_min = _BEST_MIN.get(type(inner).__module__, not inner.higher_is_better)
         self.differentiable = self.aggregate == "macro" and inner.is_differentiable is not False
         self.take(has_reference=_tensors_taken(inner) > 1)
-        self._of_images = any(base.__module__.startswith(_OF_IMAGES) for base in type(inner).mro())
-        self.labels = () if self._of_images else ("y",)
+        self._of_images = _is_from(inner, _OF_IMAGES)
         self._squash = next(filter(None, map(_guessed_squash, inner.modules())), None)
+        self.labels = ("y",) if any(map(_takes_classes, inner.modules())) else ()
+        ignores = any(getattr(part, "ignore_index", None) is not None for part in inner.modules())
+        self.yes_or_no = self._squash == "Sigmoid" and not ignores
         for part in inner.modules():
             if self.recognises(part):  # Processes merge their scores once, outside the metric.
                 part.sync_on_compute = part.dist_sync_on_step = False
                 part.distributed_available_fn = _never
         if self.aggregate == "micro":
             self.reductions = self._state_rules()
+
+    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if self._of_images or not isinstance(inputs.get("y"), Tensor):
+            return super().settle(inputs)
+        super().settle(inputs | {"y": inputs["x"]})  # The library knows which shapes go together.
+        return inputs
 
     def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
         if not self._squash or not inputs["x"].is_floating_point():
@@ -70,7 +87,29 @@ class TorchMetricAdapter(Adapter):
     def convert(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if self._of_images:
             return super().convert(*tensors)
-        return tuple(t.float() if t.is_floating_point() and t.itemsize < 4 else t for t in tensors)
+        tensors = tuple(
+            t.float() if t.is_floating_point() and t.itemsize < 4 else t for t in tensors
+        )
+        if self._squash == "Sigmoid" or not _is_from(self.inner, _OF_CLASSES):
+            return tensors
+        return tuple(map(self._as_classes, tensors))
+
+    def _as_classes(self, tensor: Tensor) -> Tensor:
+        """A class map, `[B, 1, H, W]`, in the form that the library takes."""
+        if tensor.is_floating_point() or tensor.ndim != 4 or tensor.shape[1] != 1:
+            return tensor
+        if getattr(self.inner, "input_format", None) != "one-hot":
+            return tensor[:, 0].long()
+        # The library would take the indices for the bits of one class.
+        classes = self.inner.num_classes or 1
+        if (largest := int(tensor.long().max())) >= max(classes, 2):
+            raise BadValueError(
+                f"{self.name} was given the class {largest}. Set num_classes to the number of "
+                "classes, which count from 0."
+            ).at(self, "params")
+        if classes == 1:
+            return tensor
+        return torch.nn.functional.one_hot(tensor[:, 0].long(), classes).movedim(-1, 1)
 
     def calculate_score(self, **inputs: Tensor) -> Any:
         if self.inner.device != inputs["x"].device:
@@ -95,14 +134,19 @@ class TorchMetricAdapter(Adapter):
         return value.to(next(iter(raw.values())).device)
 
     # The methods are taken from the class, since the instance's are wrapped to drop gradients.
+    def _update(self, *image: Tensor) -> None:
+        if image[0].ndim > 2 and _is_from(self.inner, _OF_CLASSES[2:]):  # They take lists.
+            image = tuple(tensor.flatten() for tensor in image)
+        type(self.inner).update(self.inner, *image)
+
     def _value(self, *image: Tensor) -> Any:
         with self._blank() as inner:
-            type(inner).update(inner, *image)
+            self._update(*image)
             return type(inner).compute(inner)
 
     def _states(self, *image: Tensor) -> dict[str, Tensor]:
         with self._blank() as inner:
-            type(inner).update(inner, *image)
+            self._update(*image)
             states = {}
             for name, state in inner.metric_state.items():
                 if isinstance(state, Tensor):
@@ -134,6 +178,16 @@ class TorchMetricAdapter(Adapter):
                 f"merges states by sum, mean, min, max or concatenation, and {reason}."
             ).at(None, "params.aggregate")
         return rules
+
+
+def _is_from(metric: Any, domains: tuple[str, ...]) -> bool:
+    return any(base.__module__.startswith(domains) for base in type(metric).mro())
+
+
+def _takes_classes(metric: Any) -> bool:
+    """One that is not the library's own tells by `num_classes`, or by `labels` as ours do."""
+    declares = hasattr(metric, "num_classes") or isinstance(getattr(metric, "labels", 0), tuple)
+    return _is_from(metric, _OF_CLASSES) or (declares and TorchMetricAdapter.recognises(metric))
 
 
 def _guessed_squash(part: Any) -> str | None:

@@ -1,0 +1,48 @@
+"""Keep exact matches, whose PSNR is a stand-in for infinity, from deciding a comparison."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+_ROUNDING = 1e-3
+
+
+class Capped:
+    """One metric's scores by method, `[images, bands]`, and which of them are at its cap.
+
+    All methods are compared on the images that none of them matches exactly. Where those are less
+    than half, each pair is compared on its own, so that one method cannot take the others' images.
+    """
+
+    def __init__(self, scores: Mapping[str, np.ma.MaskedArray], sign: int, cap: float) -> None:
+        self.cap = cap
+        self.scores = {method: each.filled(0) for method, each in scores.items()}
+        self.valid = {method: ~np.ma.getmaskarray(each) for method, each in scores.items()}
+        self.hits = {
+            method: self.valid[method] & (sign * each <= sign * cap + _ROUNDING)
+            for method, each in self.scores.items()
+        }
+        scored = np.all(list(self.valid.values()), 0)
+        self._common = 2 * self._below(*scores).sum() >= scored.sum()
+
+    def count(self, method: str) -> int:
+        """How many of its images are at the cap, in any band."""
+        return int(self.hits[method].any(1).sum()) if method in self.hits else 0
+
+    def kept(self, *methods: str) -> np.ndarray:
+        """Where these methods are compared."""
+        return self._below(*(self.scores if self._common else methods))
+
+    def mean(self, method: str, *rivals: str) -> float | None:
+        """Its mean where it is compared with the rivals, taken by band first as a summary is."""
+        kept = self.kept(method, *rivals)
+        bands = [s[k].mean() for s, k in zip(self.scores[method].T, kept.T, strict=True) if k.any()]
+        return float(np.mean(bands)) if bands else None
+
+    def rest(self, method: str) -> float | None:
+        """Its mean on the images that decide the whole ranking; None if no one set does."""
+        one_set = self._common or len(self.scores) <= 2
+        return self.mean(method, *self.scores) if one_set and method in self.scores else None
+
+    def _below(self, *methods: str) -> np.ndarray:
+        return np.all([self.valid[method] & ~self.hits[method] for method in methods], 0)
