@@ -13,7 +13,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 _LONGEST_WAIT = timedelta(days=7)
-_host_group: "dist.ProcessGroup | None" = None
+_host_group: Any = None
 
 
 @contextmanager
