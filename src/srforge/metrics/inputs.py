@@ -17,17 +17,18 @@ from srforge.ops.precision import working_dtype
 
 # Squares of larger values overflow float32. No-data is often stored as -3.4e38.
 _LARGEST_HARMLESS = 1e15
+_PLAIN = {Tensor, type(None)}
 
 
 def band_dicts(inputs: dict[str, Any]) -> list[str]:
     """The inputs that are dicts of bands."""
-    names = []
-    for name, value in inputs.items():
-        if type(value) is Tensor or value is None or not isinstance(value, Mapping):
-            continue
-        if all(isinstance(band, Tensor) for band in value.values()):
-            names.append(name)
-    return names
+    if set(map(type, inputs.values())) <= _PLAIN:
+        return []
+    return [
+        name
+        for name, value in inputs.items()
+        if isinstance(value, Mapping) and all(isinstance(band, Tensor) for band in value.values())
+    ]
 
 
 def split_bands(

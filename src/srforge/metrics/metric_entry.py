@@ -79,9 +79,15 @@ class MetricEntry:
         self.best_min, self.weight, self.finalize = best_min, weight, finalize
         self.aggregate, self._checks = aggregate, checks
         self._columns = columns
+        self._tallies: dict[Any, Tally]
+        if aggregate == "macro" and type(raw) is Tensor and size is None and raw.ndim:
+            # Nearly every call of a metric ends here.
+            self.bands = False
+            self._tallies = {None: Tally(Chunk(raw, support, raw.shape[0]), "mean")}
+            return
         self.bands = bands or (aggregate == "macro" and isinstance(raw, dict))
         rules = "mean" if aggregate == "macro" else _checked_rules(reductions, aggregate)
-        self._tallies: dict[Any, Tally] = {}
+        self._tallies = {}
         if self.bands:
             for band, part in raw.items():
                 self._tallies[band] = Tally(_chunk(part, (support or {}).get(band), size), rules)

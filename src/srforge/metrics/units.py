@@ -54,7 +54,8 @@ def probe(images: Tensor, mask: Tensor | None = None) -> Tensor:
     if not images.dtype.is_signed and images.itemsize > 1:  # A GPU cannot index these.
         images = images.float()
     places = _cached_places if host_can_read() and type(images) is Tensor else _places
-    return images[(slice(None), *places(images.shape[1:], images.device))].float()
+    index: tuple[slice | Tensor, ...] = (slice(None), *places(images.shape[1:], images.device))
+    return images[index].float()
 
 
 def _places(shape: torch.Size, device: torch.device) -> tuple[Tensor, ...]:

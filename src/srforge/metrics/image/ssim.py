@@ -35,8 +35,7 @@ def _check_digits(
     owner: str, result: Reduced, y: Tensor, mask: Tensor | None, data_range: float
 ) -> tuple[Check, ...]:
     """Where the host cannot see such a step in time to turn to float64, it is refused."""
-    exact = type(result.extremes) is tuple or result.value.dtype == torch.float64
-    if exact or y.dtype == torch.uint8:
+    if result.value.dtype == torch.float64 or y.dtype == torch.uint8:
         return ()
     message = (
         f"{owner} would lose its digits here, since the target has steps of over {_TOO_FAR} times "
@@ -81,7 +80,8 @@ class SSIM(FidelityMetric):
         x, y, mask, data_range = self.frame(x, y, y_mask, self.window_size)
         result = _at_any_level(Similarity(self.window_size, data_range), x, y, mask)
         checks, pairs = self.check_units(result.extremes, data_range, *given)
-        checks += _check_digits(self._name, result, y, mask, data_range)
+        if type(result.extremes) is not tuple:
+            checks += _check_digits(self._name, result, y, mask, data_range)
         return Measurement(result.value, result.count, checks, pairs)
 
 
@@ -115,7 +115,8 @@ class MSSSIM(FidelityMetric):
         weighted = [weight * log for weight, log in zip(_SCALE_WEIGHTS, logs, strict=True)]
         channels = (sum(weighted[1:], weighted[0]).exp() * ~vanishes.any(0)).view(len(x), -1)
         checks, pairs = self.check_units(results[0].extremes, data_range, *given)
-        checks += _check_digits(self._name, results[0], *given[1:], data_range)
+        if type(results[0].extremes) is not tuple:
+            checks += _check_digits(self._name, results[0], *given[1:], data_range)
         if results[-1].count is None:
             return Measurement(channels.mean(1), None, checks, pairs)
         scored = results[-1].count.view(len(x), -1) > 0
