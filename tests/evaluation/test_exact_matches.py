@@ -75,7 +75,11 @@ def test_a_method_that_is_nearly_always_exact_takes_no_images_from_the_others(fr
 
 
 def test_targets_against_themselves(frames):
-    frames(copy=[0, 0])
+    frames(lucky=[0, 4], better=[1, 3])
+    table = as_table(score(["lucky", "better", "hr"], "hr"))
+    assert re.search(
+        rf"hr +120.000 .*\nbetter +{decibels(3):.3f} .*\nlucky +{decibels(4):.3f}", table
+    )
     scored = score("hr", "hr")
     assert re.search(r"hr +120.000 +2 +1.0000", as_table(scored))
     assert scored.ranked_images("hr") == ["f0", "f1"]

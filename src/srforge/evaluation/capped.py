@@ -12,6 +12,7 @@ class Capped:
 
     All methods are compared on the images that none of them matches exactly. Where those are less
     than half, each pair is compared on its own, so that one method cannot take the others' images.
+    A method that is exact throughout takes none.
     """
 
     def __init__(self, scores: Mapping[str, np.ma.MaskedArray], sign: int, cap: float) -> None:
@@ -22,8 +23,9 @@ class Capped:
             method: self.valid[method] & (sign * each <= sign * cap + _ROUNDING)
             for method, each in self.scores.items()
         }
+        self._rivals = [each for each in scores if self._below(each).any()] or list(scores)
         scored = np.all(list(self.valid.values()), 0)
-        self._common = 2 * self._below(*scores).sum() >= scored.sum()
+        self._common = bool(2 * self._below(*self._rivals).sum() >= scored.sum())
 
     def count(self, method: str) -> int:
         """How many of its images are at the cap, in any band."""
@@ -31,18 +33,18 @@ class Capped:
 
     def kept(self, *methods: str) -> np.ndarray:
         """Where these methods are compared."""
-        return self._below(*(self.scores if self._common else methods))
+        return self._below(*methods, *self._rivals * self._common)
 
-    def mean(self, method: str, *rivals: str) -> float | None:
-        """Its mean where it is compared with the rivals, taken by band first as a summary is."""
-        kept = self.kept(method, *rivals)
+    def mean(self, method: str, kept: np.ndarray) -> float | None:
+        """Its mean where `kept` is true, taken by band first as a summary is."""
         bands = [s[k].mean() for s, k in zip(self.scores[method].T, kept.T, strict=True) if k.any()]
         return float(np.mean(bands)) if bands else None
 
     def rest(self, method: str) -> float | None:
         """Its mean on the images that decide the whole ranking; None if no one set does."""
-        one_set = self._common or len(self.scores) <= 2
-        return self.mean(method, *self.scores) if one_set and method in self.scores else None
+        if method not in self.scores or not (self._common or len(self._rivals) <= 2):
+            return None
+        return self.mean(method, self._below(*self._rivals))
 
     def _below(self, *methods: str) -> np.ndarray:
         return np.all([self.valid[method] & ~self.hits[method] for method in methods], 0)

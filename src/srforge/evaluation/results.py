@@ -108,8 +108,9 @@ class Evaluation:
     def compared(self, metric: str, method: str, rival: str) -> tuple[float | None, float | None]:
         """The figures that decide between two methods: without exact matches, if any are left."""
         capped = self.capped.get(metric)
-        if capped and {method, rival} <= capped.scores.keys() and capped.kept(method, rival).any():
-            return capped.mean(method, rival), capped.mean(rival, method)
+        both = capped and {method, rival} <= capped.scores.keys()
+        if capped and both and (kept := capped.kept(method, rival)).any():
+            return capped.mean(method, kept), capped.mean(rival, kept)
         return self.summaries[method].get(metric), self.summaries[rival].get(metric)
 
     def defeats(self, metric: str) -> dict[str, int]:
@@ -162,7 +163,8 @@ def described_parts(parts: Sequence[tuple[Criterion, str]]) -> dict[str, Any]:
     A part's remark says what was done to its inputs. The name and settings are those of the
     protocol, if there is just one.
     """
-    protocols, others = [], defaultdict(list)
+    protocols = []
+    others: dict[str, list[str]] = defaultdict(list)
     for part, remark in parts:
         if isinstance(part, ScoringProtocol):
             protocols.append(part.describe())
@@ -193,6 +195,10 @@ def _by_image(result: Result, keys: list[str]) -> np.ma.MaskedArray:
 def _values(scores: MetricScores) -> Values:
     values: Values = {}
     for name, entry in scores:
+        if entry.size == 1 and entry.aggregate == "macro" and not entry.bands:
+            entry.enforce_checks()  # Taking a mean of one would cost as much as a small image.
+            values[name] = float(entry.raw_batch().detach()) if entry.scored_samples() else None
+            continue
         values[name] = float(entry.final_value()) if entry.left_out < entry.size else None
         values |= {f"{name}.{band}": float(value) for band, value in entry.band_values().items()}
     return values

@@ -230,7 +230,9 @@ def _on_caps(evaluation: Evaluation) -> str:
                 f"{' with such a band' * entry.bands or ' that have it'}."
             )
             if capped.rest(next(iter(capped.scores))) is not None:
-                text += f" Methods are ranked on the rest: the {unit} where none is at the cap."
+                text += f" Methods are ranked on the rest: the {unit} where no method is at the cap"
+                always = any(not capped.kept(method).any() for method in capped.scores)
+                text += ", except one that always is." if always else "."
             elif len(capped.scores) > 1:
                 text += (
                     f" Two methods are ranked on the {unit} where neither is at the cap or, if"
