@@ -104,12 +104,18 @@ def check_not_negative(owner: str, option: str, value: object) -> None:
         ).at(None, f"params.{option}")
 
 
-def check_whole(owner: str, option: str, value: object, minimum: int) -> None:
-    """Refuse anything but a whole number of at least `minimum`."""
+def check_whole(
+    owner: str, option: str, value: object, minimum: int, maximum: float = math.inf
+) -> None:
+    """Refuse anything but a whole number from `minimum` to `maximum`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise BadValueError(
             f"{owner} needs a whole number of at least {minimum} for {option}, not {value!r}."
         ).at(None, f"params.{option}")
+    if int(value) > maximum:
+        raise BadValueError(f"The {option} of {owner} is at most {maximum}, not {value}.").at(
+            None, f"params.{option}"
+        )
 
 
 def require(module: str, feature: str, package: str | None = None) -> ModuleType:

@@ -215,15 +215,21 @@ def test_test_builds_no_foreign_code_without_trust(srforge, project):
 
 
 @pytest.mark.parametrize("listed", ["null", "${dataset.validation.params.transforms}"])
-def test_a_test_set_that_is_prepared_otherwise_is_pointed_out(srforge, project, listed):
+def test_a_test_set_that_is_prepared_otherwise_is_refused(srforge, project, listed):
     step = "{_target: Multiply, params: {value: 0.9}, io: {inputs: {image: lr}}}"
     prepared = f"lr: data/lr}}, max_value: 250, transforms: [{step}]}}"
-    config = project(f"prediction_transforms: {listed}\n", {"lr: data/lr}}": prepared})
+    changes = {
+        "lr: data/lr}}": prepared,
+        "train}, scale: 2}": prepared.replace("lr: data/lr}", "train}, scale: 2"),
+    }
+    config = project(f"prediction_transforms: {listed}\n", changes)
     status, _, errors = srforge("train", config, "--out", "run")
     assert status == 0, errors
     assert srforge("test", "run", "dataset.test=${ref:dataset.validation}")[::2] == (0, "")
     plain = "dataset.test={_target: ImageFolders, params: {folders: {hr: data/hr}, scale: 2}}"
-    assert "lacks the transform Multiply and max_value: 250" in srforge("test", "run", plain)[2]
+    assert (
+        "lacks max_value: 250 and lacks the transform Multiply" in srforge("test", "run", plain)[2]
+    )
     other = f"dataset.test.params.transforms={step.replace('0.9', '0.8')}"
     assert "Multiply with {'value': 0.9}" in srforge("test", "run", plain, other)[2]
 

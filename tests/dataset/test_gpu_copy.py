@@ -8,6 +8,9 @@ from torch.testing import assert_close
 
 from srforge.dataset import TrainingBatches
 from srforge.dataset.store import Store
+from srforge.metrics import L1
+from srforge.training import Hook, LossLogger, PyTorchModelSaver
+from tests.training.toys import assert_same_run, batch, scale_trainer
 
 IMAGES = torch.rand(4, 1, 16, 16, generator=torch.Generator().manual_seed(0))
 
@@ -56,6 +59,33 @@ def test_a_copy_that_runs_out_of_memory_is_dropped(gpu):
     loader = batches()
     assert_close(list(loader), list(loader), atol=0, rtol=0)
     assert gpu.copy.call_count == 2 and not loader.keep_on_host()
+
+
+class OutOfMemory(Hook):
+    def __init__(self, full):
+        self.full = full
+
+    def on_post_step(self, ctx):
+        if ctx.epoch == 2 and self.full():
+            raise torch.OutOfMemoryError
+
+
+def test_a_network_that_grows_later_gets_the_memory_of_the_images(gpu, tmp_path):
+    def train(name, full):
+        torch.manual_seed(0)
+        loader = TrainingBatches([{"input": i, "y": i / 2} for i in IMAGES], 2, patch_size=8)
+        hooks = [
+            PyTorchModelSaver(tmp_path / name),
+            LossLogger(),
+            OutOfMemory(lambda: full(loader)),
+        ]
+        return scale_trainer(L1(), hooks=hooks).train(4, loader, [batch(1)])
+
+    assert train("tight", lambda loader: loader._source.store.on_gpu) == 4
+    assert train("roomy", lambda _: False) == 4
+    assert_same_run(tmp_path / "tight", tmp_path / "roomy")
+    with pytest.raises(torch.OutOfMemoryError):
+        train("hopeless", lambda _: True)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -7,6 +7,8 @@ from srforge.data import Entry
 from srforge.dataset import Dataset, ImageFolders, PatchedDataset, TrainingBatches
 from srforge.errors import UserError
 from srforge.files import write_image
+from srforge.inference import Predictor
+from srforge.models import as_model
 from srforge.transform import DataTransform, RandomCrop, RandomFlipRotate, RenameFields, Resize
 
 
@@ -151,6 +153,16 @@ def test_images_in_a_list_are_never_left_behind(way):
         pytest.skip("A batch lists whatever is no tensor.")
     with pytest.raises(UserError, match="list of images"):
         way(pair() | {"frames": [matrix(1, 16, 16)]})
+
+
+def test_every_tile_of_a_prediction_gets_the_whole_kernel():
+    class Weighted(torch.nn.Module):
+        def forward(self, image, kernel):
+            return image * kernel.sum()
+
+    entry = Entry(name=["a"], image=matrix(1, 1, 128, 128), kernel=matrix(1, 1, 16, 16))
+    found = Predictor(as_model(Weighted()), device="cpu", tile=16)(entry)
+    torch.testing.assert_close(found, entry.image * entry.kernel.sum())
 
 
 def test_a_mask_and_a_listed_kernel_are_flipped_with_the_listed_fields():

@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 from srforge.distributed import join, pick_device
+from srforge.files import write_image
 from srforge.training.signals import sigterm_as_exit
-from tests.training.toys import exit_code, start
+from tests.training.toys import batch, exit_code, scale_trainer, start
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 
@@ -72,6 +73,44 @@ def test_no_thread_of_gloo_is_left_to_abort_a_process_as_it_exits():
     finally:
         for process in processes:
             process.kill()
+
+
+def outlive_the_group():
+    with join("cpu"):
+        trainer = scale_trainer()
+        trainer.train(2, [batch(1)], [batch(1)])
+    assert trainer.epoch == 2 and not gloo_threads()
+
+
+def test_a_trainer_that_outlives_the_group_does_not_keep_its_threads():
+    assert exit_codes(outlive_the_group) == [0, 0]
+
+
+CONFIG = """
+model:
+  _target: Compact
+  params: {scale: 2, channels: 1, features: 4, depth: 1}
+  io: {inputs: {image: lr}, outputs: sr}
+dataset:
+  training: {_target: ImageFolders, params: {folders: {hr: hr}, scale: 2}}
+  validation: ${ref:dataset.training}
+loss: {_target: L1, io: {inputs: {x: sr, y: hr}}}
+validation_metrics: ${ref:loss}
+training: {epochs: 1, batch_size: 1}
+"""
+
+
+def run_the_command(folder):
+    from srforge.cli import main
+
+    os.chdir(folder)
+    assert main(["train", "tiny.yaml"]) == 0 and not gloo_threads()
+
+
+def test_the_command_leaves_no_thread_of_gloo(tmp_path):
+    write_image(tmp_path / "hr" / "a.npy", torch.linspace(0, 1, 256).view(1, 16, 16))
+    (tmp_path / "tiny.yaml").write_text(CONFIG)
+    assert exit_codes(run_the_command, tmp_path) == [0, 0]
 
 
 def wait_for_slow_ranks():

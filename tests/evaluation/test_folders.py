@@ -241,3 +241,15 @@ def test_a_metric_of_the_user_s_own_runs_on_one_thread(folders, two_threads):
         (result,) = score("near", "hr", metrics=[kind(name="L1")]).results.values()
         assert result.summary["L1"] == pytest.approx(2.5 / 255, rel=1e-4)
     assert threads == {threading.get_ident()}
+
+
+def test_sr_y_float_takes_the_luma_of_a_coloured_prediction_of_a_grey_file(tmp_path):
+    grey = torch.randint(60, 200, (1, 24, 24), dtype=torch.uint8)
+    coloured = (grey + torch.randint(-2, 3, (3, 24, 24))).to(torch.uint8)
+    write_image(tmp_path / "hr.png", grey)
+    write_image(tmp_path / "sr.png", coloured)
+    weights = torch.tensor([65.481, 128.553, 24.966], dtype=torch.float64).view(3, 1, 1) / 255
+    error = (weights * (coloured.double() - grey.double())).sum(0)[2:-2, 2:-2].square().mean()
+    scored = score(tmp_path / "sr.png", tmp_path / "hr.png", protocol="sr-y-float", scale=2)
+    (result,) = scored.results.values()
+    assert result.summary["PSNR"] == pytest.approx(10 * (255**2 / error).log10().item(), abs=1e-3)

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -72,14 +73,13 @@ STANDARDIZE = "_target: Standardize, params: {mean: [0.4, 0.5, 0.6], std: 0.25}"
 
 
 @pytest.mark.parametrize(
-    ("steps", "factor"),
-    [([STANDARDIZE], 4), (["_target: Multiply, params: {value: 255}", STANDARDIZE], 1020)],
+    "steps", [[STANDARDIZE], ["_target: Multiply, params: {value: 255}", STANDARDIZE]]
 )
-def test_a_prediction_gets_back_the_units_of_the_target_s_files(project, steps, factor):
+def test_a_prediction_gets_back_the_units_of_the_target_s_files(project, steps):
     listed = ", ".join(f"{{{s}, io: {{inputs: [{{image: lr}}, {{image: hr}}]}}}}" for s in steps)
     both = [f"dataset.{s}.params.transforms=[{listed}]" for s in ("training", "validation")]
     run = train(project(), both)
-    expected = run.summary["best_losses"]["raw"]["L1"] / factor
+    expected = run.summary["best_losses"]["raw"]["L1"]
     assert validation_l1(load_model(run.folder)) == pytest.approx(expected, rel=1e-4)
 
 
@@ -175,6 +175,8 @@ class Darken(DataTransform):
         return image / 2
 
 class DarkenEntry(EntryTransform):
+    keeps_units = True  # Of the target.
+
     def transform(self, entry):
         entry.lr = entry.lr / 2
         return entry
@@ -186,6 +188,18 @@ class Brighten(DataTransform):
 class Mirror(DataTransform):
     def transform(self, image):
         return image.flip(-1)[..., [2, 1, 0], :, :]
+
+class Halve(Darken):
+    role = "prepare"
+
+    def inverse(self):
+        return Brighten()
+
+class Flip(Mirror):
+    role = "augment"
+
+class Dim(Darken):
+    role = "degrade"
 
 class DarkenBoth(EntryTransform):
     def transform(self, entry):
@@ -220,9 +234,9 @@ def test_an_own_transform_of_the_input_is_not_guessed_at(project, step, caplog):
     assert load_model(run.folder / "model_last.safetensors").transforms == []
 
 
-@pytest.mark.parametrize("listed", ["null", "${_steps}"])
-def test_a_transform_of_input_and_target_alike_runs_on_the_input_alone(project, listed):
-    config, overrides = with_steps(project, f"[{{_target: steps.Darken, {BOTH}}}]")
+@pytest.mark.parametrize(("name", "listed"), [("Halve", "null"), ("Darken", "${_steps}")])
+def test_a_transform_of_input_and_target_alike_runs_on_the_input_alone(project, name, listed):
+    config, overrides = with_steps(project, f"[{{_target: steps.{name}, {BOTH}}}]")
     run = train(config, [*overrides, f"prediction_transforms={listed}", f"{AFTER}={BRIGHTEN}"])
     [step] = load_model(run.folder, trust=True).transforms
     assert step(Entry(lr=torch.ones(1))).lr.item() == 0.5
@@ -238,8 +252,8 @@ def test_a_target_that_an_own_transform_rescales_needs_its_reverse(project, step
     with pytest.raises(UserError, match=f"Darken.*{AFTER}"):
         load_model(run.folder, trust=True)
     test = "dataset.test={_target: ImageFolders, params: {folders: {hr: data/hr}, scale: 2}}"
-    evaluate_run(run.folder, [test], trust=True)
-    assert "lacks the transform Darken" in caplog.text
+    with pytest.raises(UserError, match="lacks the transform Darken"):
+        evaluate_run(run.folder, [test], trust=True)
 
     train(config, [*overrides, f"{AFTER}._target=steps.Brighten"])
     with pytest.raises(UserError, match=r"Brighten.*does not write sr"):
@@ -250,22 +264,33 @@ def test_a_target_that_an_own_transform_rescales_needs_its_reverse(project, step
 
 
 @pytest.mark.parametrize(
-    ("steps", "after", "refused", "misread"),
+    ("steps", "after", "refusal"),
     [
-        (["_target: steps.Mirror"], None, False, False),
-        (["_target: steps.Darken"], "steps.Brighten", False, False),
-        (["_target: steps.Darken", "_target: steps.Mirror"], None, True, True),
-        (["_target: steps.Mirror"], "steps.Darken", True, True),
-        ([STANDARDIZE, "_target: steps.Mirror"], None, False, True),
-        ([STANDARDIZE, "_target: SelectChannels, params: {channels: [2, 1, 0]}"], None, True, True),
+        (["_target: steps.Flip"], None, None),
+        (["_target: steps.Halve"], None, None),
+        (["_target: steps.Halve"], "steps.Brighten", None),
+        ([STANDARDIZE, "_target: steps.Flip"], None, None),
+        (["_target: steps.Mirror"], None, "Mirror may rescale it.*`keeps_units = True`"),
+        (["_target: steps.Flip"], "steps.Darken", "Darken may rescale it.*`inverse`"),
+        ([STANDARDIZE, "_target: SelectChannels, params: {channels: [2, 1, 0]}"], None, "regroups"),
     ],
 )
-def test_only_a_change_of_scale_is_pointed_out(project, caplog, steps, after, refused, misread):
+def test_psnr_needs_a_target_whose_units_are_declared(project, caplog, steps, after, refusal):
     config, overrides = with_steps(project, f"[{', '.join(f'{{{s}, {BOTH}}}' for s in steps)}]")
     if after:
         overrides += [f"postprocessing={{_target: {after}, {BOTH.replace('lr', 'sr')}}}"]
-    check(config, [*overrides, SCORED])
-    assert (AFTER in caplog.text, "PSNR scores" in caplog.text) == (refused, misread)
+    with pytest.raises(UserError, match=refusal) if refusal else nullcontext():
+        check(config, [*overrides, SCORED])
+    assert not caplog.messages
+
+
+def test_own_transforms_that_declare_themselves_need_no_lists(project):
+    dim = "{_target: steps.Dim, io: {inputs: {image: lr}}}"
+    config, overrides = with_steps(project, f"[{dim}, {{_target: steps.Halve, {BOTH}}}]")
+    loaded = load_model(train(config, overrides).folder, trust=True)
+    (before,), (after,) = loaded.transforms, loaded.postprocessing
+    assert before(Entry(lr=torch.ones(1))).lr.item() == 0.5
+    assert after(Entry(sr=torch.ones(1))).sr.item() == 2
 
 
 def test_a_finished_run_takes_new_steps_but_no_statistics_of_changed_data(project):
@@ -287,7 +312,9 @@ def test_an_input_made_by_a_transform_is_read_as_its_source_was(project):
     reduce = "{_target: Resize, params: {scale: 0.5}, io: {inputs: {image: hr}, outputs: lr}}"
     config, overrides = with_steps(project, reduce)
     config = project(f"_steps: {reduce}\n", {", lr: data/lr}": "}, max_value: 200"})
-    run = train(config, [*overrides, "prediction_transforms=[]"])
+    run = train(
+        config, [*overrides, "prediction_transforms=[]", "dataset.training.params.max_value=200"]
+    )
     assert load_model(run.folder).scaling["lr"]["max_value"] == 200
 
 

@@ -39,8 +39,8 @@ def test_weights_that_do_not_fit_change_nothing(tmp_path):
         (lambda path: torch.save({}, path), "not a readable"),
         (lambda path: save_file({"w": torch.ones(1)}, path), "no description"),
         (
-            lambda path: save_file({"w": torch.ones(1)}, path, {"format_version": "2"}),
-            "version '2'",
+            lambda path: save_file({"w": torch.ones(1)}, path, {"format_version": "9"}),
+            "version '9'",
         ),
     ],
 )

@@ -13,6 +13,7 @@ import pytest
 
 from srforge import experiment, metrics, models, training
 from srforge.errors import UserError
+from srforge.evaluation import score
 from srforge.experiment import assembly, defaults, settings
 from srforge.files import read_image
 from srforge.tracking import read_history
@@ -20,6 +21,7 @@ from srforge.tracking import read_history
 RELEASE = Path(__file__).parent / "release_0_1_0"
 EXPECTED = json.loads((RELEASE / "expected" / "scores.json").read_text())
 RUNS = ["finished", "interrupted", "standardised"]
+SMALL = "dataset.test.params.folders.lr=data/small"
 ON_CPU = "system.device=cpu"
 
 
@@ -84,6 +86,15 @@ def test_a_released_config_reruns_its_experiment(release):
 def test_a_released_run_is_tested(release, name):
     (scored,) = experiment.evaluate_run(f"runs/{name}", [ON_CPU])
     assert scored.results["model"].summary == pytest.approx(EXPECTED[name]["test"], rel=1e-3)
+
+
+def test_a_released_run_with_a_standardised_target_is_now_scored_as_its_files_are(release):
+    (tested,) = experiment.evaluate_run("runs/standardised", [ON_CPU, SMALL])
+    experiment.predict("runs/standardised", "data/small", "large", device="cpu")
+    saved = score("large", "data/test", protocol="sr-y", scale=2).results["large"].summary
+    assert tested.results["model"].summary == pytest.approx(saved, rel=1e-4)
+    # Its earlier epochs were scored in other units, so the best is chosen among the later ones.
+    assert experiment.train("standardised.yaml", [ON_CPU]).summary["best_epoch"] >= 2
 
 
 @pytest.mark.parametrize("name", RUNS)

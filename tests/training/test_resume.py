@@ -280,7 +280,7 @@ class Payload:
         (lambda path: path.write_bytes(path.read_bytes()[:500]), "damaged"),
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: torch.save(Payload(path.with_name("executed")), path), "damaged"),
-        (lambda path: torch.save(torch.load(path) | {"format_version": 2}, path), "version 2"),
+        (lambda path: torch.save(torch.load(path) | {"format_version": 9}, path), "version 9"),
         (lambda path: torch.save(torch.load(path) | {"model": {}}, path), "does not fit"),
     ],
 )

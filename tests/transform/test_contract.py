@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from srforge import transform as t
-from srforge.data import Entry, map_tensors, named_tensors
+from srforge.data import Entry, FieldSpec, map_tensors, named_tensors
 
 OF_FIELDS = [
     t.Multiply(2),
@@ -29,6 +29,7 @@ OF_FIELDS = [
     t.GaussianBlur(1.0),
     t.GaussianNoise(0),
     t.JpegCompression(50),
+    t.Inverse(t.Standardize(mean=[1, 2, 3], std=2)),
 ]
 OF_ENTRIES = [
     t.IgnoreValue(2).set_io({"inputs": {"labels": "label"}}),
@@ -102,6 +103,31 @@ def test_nothing_beyond_the_stated_reach_matters(transform):
         for each in (entry, other)
     )
     same(left, right)
+
+
+@over(EVERY)
+def test_it_declares_its_role_and_what_it_writes(transform):
+    assert transform.role in ("prepare", "degrade", "augment")
+    entry = sample()
+    result = transform(entry)
+    if (links := transform.links()) is not None:
+        before = dict(named_tensors(entry))
+        changed = {n.split(".")[0] for n, t in named_tensors(result) if t is not before.get(n)}
+        assert changed - {"qms"} <= {link.result for link in links}
+
+
+@over([each for each in OF_FIELDS if each.inverse()])
+def test_its_inverse_undoes_it(transform):
+    image = torch.rand(2, 3, 4, 5)
+    assert_close(transform.inverse()(transform(image)), image)
+    assert transform.inverse().inverse().same_as(transform)
+
+
+@over(
+    [each for each in OF_FIELDS if each.keeps_units and each.written(FieldSpec()).kind == "image"]
+)
+def test_a_step_that_keeps_units_keeps_mid_grey(transform):
+    assert transform(torch.full((1, 3, 9, 9), 0.5)).mean().item() == pytest.approx(0.5, abs=0.01)
 
 
 @over(OF_FIELDS)

@@ -29,7 +29,7 @@ def predict(
         scale: The factor of enlargement, for bicubic.
         tile: The side of a tile in input pixels; 0 runs whole images. Chosen unless given.
         self_ensemble: Average the results of all eight flips and turns.
-        device: cpu, cuda, cuda:1, ...
+        device: cpu, cuda, cuda:1, ... By default a CUDA GPU if there is one, else the CPU.
         trust: Let the model file import and run code that is not SR-Forge's own.
         overwrite: Replace even files that SR-Forge did not write, or that have changed since.
     """

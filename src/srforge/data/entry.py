@@ -81,6 +81,11 @@ class Entry(dict[str, Any]):
         return [Entry(_sample(self, index)) for index in range(self.batch_size)]
 
 
+def as_batch(fields: Mapping[str, Any]) -> Entry:
+    """A batch with a list of names, blank if it had none, by which it is told from a sample."""
+    return Entry({"name": [""] * batch_size_of(fields)} | dict(fields))
+
+
 def batch_size_of(fields: Mapping[str, Any]) -> int:
     """The number of samples in the fields of a batch."""
     for _, tensor in named_tensors(fields):

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeGuard
 
-from srforge.data import Entry
+from srforge.data import Entry, FieldSpec
 from srforge.dataset.cache import DiskCache
 from srforge.dataset.fingerprint import fingerprint
 from srforge.dataset.staged import Staged, Transform, apply, as_entry, narrowed
@@ -179,6 +179,27 @@ class Dataset:
 
     def __radd__(self, other: Samples) -> "ConcatDataset":
         return ConcatDataset([other, self])
+
+
+def specs_of(dataset: Samples) -> dict[str, FieldSpec]:
+    """What a dataset says of the fields that it reads from files."""
+    scaling = dataset.scaling() if isinstance(dataset, Dataset) else {}
+    return {field: FieldSpec.from_json(how) for field, how in scaling.items()}
+
+
+def pipelines(dataset: Samples) -> Iterator[tuple[Samples, list[Transform]]]:
+    """Each dataset that samples start in, with the transforms that they pass from there."""
+    own = dataset.transforms if isinstance(dataset, Dataset) else ()
+    if isinstance(dataset, View):
+        for start, steps in itertools.chain(*map(pipelines, dataset.datasets)):
+            yield start, [*steps, *own]
+    else:
+        yield dataset, list(own)
+
+
+def transforms_of(dataset: Samples) -> list[Transform]:
+    """The transforms that a sample passes; for joined datasets, a sample of the first."""
+    return next(pipelines(dataset))[1]
 
 
 def is_repeatable(dataset: Samples) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from srforge.data import Entry, named_tensors
+from srforge.data import Entry, as_batch, named_tensors
 from srforge.dataset import Dataset, EvaluationBatches
 from srforge.distributed import pick_device
 from srforge.evaluation.results import (
@@ -118,9 +118,11 @@ class _Trial:
 
     def predictions(self, batch: Entry) -> dict[str, Entry]:
         """The entry as the model leaves it, and as the baseline would in its place."""
+        from srforge.tiling import run_in_tiles
+
         field = self.model.input_fields()[0]
         source = _without_gaps(batch.get(field), batch.get(f"{field}_mask"))
-        entries = {MODEL: self.model(batch)}
+        entries = {MODEL: run_in_tiles(self.model, as_batch(batch))}
         output = self.model.output_fields()[0]
         enlarged = None if self.classes else _bicubic(source, entries[MODEL][output], batch)
         if enlarged is not None:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from srforge import files
 from srforge.data import map_tensors
@@ -18,13 +18,11 @@ from srforge.evaluation.stored import Reading, Stored, read_sample
 from srforge.evaluation.views import view_of
 from srforge.metrics import (
     PHOTOGRAPHIC_PROTOCOLS,
-    BinaryCrossEntropy,
     Criterion,
     LossCombiner,
     MetricScores,
 )
 from srforge.metrics import protocol as named_protocol
-from srforge.metrics.classification.confusion import ConfusionMetric
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
 from srforge.metrics.protocols import ScoringProtocol
 
@@ -80,7 +78,8 @@ class Scorer:
                         f"{self.unmasked[0]} takes no mask, so it would score the masked or "
                         f"no-data pixels of {sample[TARGET]}. Leave it out."
                     )
-            for method, prediction in stored.predictions.items():
+            in_colour = stored.in_colour if part.is_photographic() else {}
+            for method, prediction in (stored.predictions | in_colour).items():
                 try:
                     scores = criterion({"x": prediction, **fields})
                 except UserError as error:
@@ -121,17 +120,17 @@ class _Part:
         self.criterion, self.weight, self.max_value = criterion, weight, max_value
         members = criterion.metrics()
         self.protocol = criterion.describe() if isinstance(criterion, ScoringProtocol) else {}
-        self.slack = max(self.protocol.get("crop_border", 0) - 1, 0) * self._is_photographic()
+        self.slack = max(self.protocol.get("crop_border", 0) - 1, 0) * self.is_photographic()
         self.reading = _reading(members)
         self.form = self.reading, any(metric.labels for metric in members)
-        self.ranges = {m.name: _data_range(m) for m in members if m.preparation is None}
+        self.ranges = {metric.name: metric.white or 1 for metric in members}
         self.at_depth: dict[int | None, Criterion] = {}
 
     def suited_to(self, target: Any) -> Criterion:
         """A protocol whose levels are the default takes them from the target."""
         if self.reading == "image":
             map_tensors(self._check_white if self.protocol else self._check_ranges, target)
-        usual = 255 if self._is_photographic() else None
+        usual = 255 if self.is_photographic() else None
         if not self.protocol or self.protocol["levels"] != usual:
             return self.criterion
         levels = self.max_value
@@ -167,7 +166,7 @@ class _Part:
             "yes or no": ", on maps of yes and no",
         }[self.reading]
 
-    def _is_photographic(self) -> bool:
+    def is_photographic(self) -> bool:
         return self.protocol.get("name") in PHOTOGRAPHIC_PROTOCOLS
 
     def _check_ranges(self, target: Tensor) -> Tensor:
@@ -212,8 +211,7 @@ def _combined(protocol: str | None, scale: int | None, metrics: Any) -> Criterio
 def _reading(metrics: Sequence[Any]) -> Reading:
     """What the files are to these metrics, or to the ones that they wrap."""
     parts = [part for metric in metrics for part in metric.modules()]
-    of_two = ConfusionMetric, BinaryCrossEntropy
-    if any(isinstance(p, of_two) or getattr(p, "yes_or_no", False) is True for p in parts):
+    if any(isinstance(part, Metric) and part.yes_or_no for part in parts):
         # A threshold above 1 speaks of the stored values.
         return "classes" if any(getattr(m, "threshold", 0) > 1 for m in metrics) else "yes or no"
     return "classes" if any(metric.labels for metric in metrics) else "image"
@@ -226,9 +224,3 @@ def _cut(stored: Stored, slack: int | None) -> Stored:
     height, width = (min(p.shape[axis] for p in stored.predictions.values()) for axis in (2, 3))
     images = stored.target, stored.valid, stored.predictions
     return Stored(*map_tensors(lambda image: image[..., :height, :width], images))
-
-
-def _data_range(metric: nn.Module) -> float:
-    """The largest range that a metric, or one that it wraps, was given."""
-    stated = [getattr(part, "data_range", None) for part in metric.modules()]
-    return max((float(torch.as_tensor(r).max()) for r in stated if r is not None), default=1)

@@ -1,6 +1,6 @@
 """The files of one sample as tensors, in their stored types and without a copy where possible."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -25,6 +25,8 @@ class Stored:
     target: Any
     valid: Any
     predictions: dict[str, Any]
+    in_colour: dict[str, Tensor] = field(default_factory=dict)
+    """The RGB predictions that were made grey, for protocols with a rule of their own."""
 
 
 def read_sample(
@@ -71,7 +73,7 @@ def _read(
         valid = mask if valid is None else valid & mask
     if reading == "yes or no":
         target = maps.target(target, valid, sample[TARGET])
-    predictions = {}
+    predictions, in_colour = {}, {}
     for key, path in sample.items():
         if key in (TARGET, MASK):
             continue
@@ -85,9 +87,11 @@ def _read(
             _check_units(source, raster, max_value)
             _check_units(raster, source, max_value)
         if source.info.photograph and raster.info.photograph and len(pixels) != len(target):
+            if len(target) == 1 and key != LR:
+                in_colour[key] = pixels[None]
             pixels = files.to_grey(pixels) if len(target) == 1 else pixels.expand(3, -1, -1)
         predictions[BASELINE if key == LR else key] = pixels[None]
-    return Stored(target[None], None if valid is None else valid[None], predictions)
+    return Stored(target[None], None if valid is None else valid[None], predictions, in_colour)
 
 
 def _colour(raster: files.Raster) -> Tensor:

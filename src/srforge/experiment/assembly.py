@@ -1,5 +1,6 @@
 """`Experiment`: a config whose parts are completed from one another."""
 
+import logging
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -15,17 +16,21 @@ from srforge.config.loading import read
 from srforge.config.source import KeyPath, Problems, dotted
 from srforge.config.tree import at, is_object, walk
 from srforge.dataset import Dataset, EvaluationBatches, TrainingBatches
+from srforge.dataset.base import transforms_of
 from srforge.distributed import World, pick_device
 from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean
 from srforge.experiment.defaults import DEFAULT_NODES, refuse_unknown_keys, with_defaults
 from srforge.experiment.editions import Edition
 from srforge.experiment.run_files import FINGERPRINT, plain, started_config
 from srforge.experiment.settings import System, Training, read_settings
-from srforge.experiment.units import colour_sources
+from srforge.files.weights import LAST_MODEL, read_description
 from srforge.metrics import Criterion
 from srforge.models import GANModel, Model, as_model
 from srforge.tracking import LocalTracker
 from srforge.training.hooks.hook import checked_hooks
+from srforge.transform.lineage import Lineage
+
+log = logging.getLogger(__name__)
 
 SPLITS = ("training", "validation", "test")
 TRAINING, VALIDATION = ("dataset", "training"), ("dataset", "validation")
@@ -70,6 +75,24 @@ class Experiment(ConfigResolver):
                 raise self.source.error(path[: depth + 1], message)
             holder = holder[key] if depth == len(path) - 1 else self._node(path[: depth + 1])
         return self.get(*self.origin(*path[:-1]), path[-1])
+
+    def refuse_if_new(self, message: str, component: object = None, key: str = "") -> None:
+        """Refuse a config, unless its run has begun and so can no longer be given another."""
+        if not self.resumes:
+            raise BadValueError(message).at(component, key)
+        log.warning("%s", message)
+
+    @cached_property
+    def probed_description(self) -> dict[str, Any] | None:
+        """What a run of edition 1 found out by trying its own transforms, which declare nothing."""
+        if self.edition.number > 1 or not (self.resumes and (self.out / LAST_MODEL).exists()):
+            return None
+        description = read_description(self.out / LAST_MODEL)
+        return None if "incomplete" in description else description
+
+    @property
+    def own_steps_keep_units(self) -> bool:
+        return bool(self.probed_description) and not self.gives("prediction_postprocessing")
 
     def optional(self, key: str) -> Any:
         return self.get(key) if key in self.tree else None
@@ -160,7 +183,8 @@ class Experiment(ConfigResolver):
         if not len(dataset):
             raise self.source.error(path, "This dataset has no samples.")
         if isinstance(dataset, Dataset):
-            dataset.read_as_rgb(colour_sources(dataset, self._rgb_fields()))
+            traced = [Lineage.of(field, transforms_of(dataset)) for field in self._rgb_fields()]
+            dataset.read_as_rgb({each.source for each in traced if each.keeps_channels()})
         return dataset
 
     def _rgb_fields(self) -> list[str]:
@@ -184,6 +208,7 @@ class Experiment(ConfigResolver):
                 augment=settings.augment,
                 seed=self.system.seed,
                 num_workers=settings.num_workers,
+                image_fields=self.network.input_fields()[:1] if self.has_trainer else (),
                 **self._loading(),
             )
 

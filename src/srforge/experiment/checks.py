@@ -16,7 +16,8 @@ from srforge.experiment.assembly import TRAINING, VALIDATION, Experiment, listed
 from srforge.experiment.data_checks import FieldFacts, check_files, read_all, stores_integers
 from srforge.experiment.defaults import PARTS, PREDICTION_KEYS
 from srforge.experiment.description import describe
-from srforge.experiment.doubts import warn_of_doubts
+from srforge.experiment.doubts import refuse_misleading, warn_of_doubts
+from srforge.experiment.scored_units import fit_validation
 from srforge.experiment.trial import diagnose, metrics_of
 from srforge.files.weights import load_weights
 from srforge.models import GANModel
@@ -88,6 +89,9 @@ def build(experiment: Experiment) -> None:
     for path in experiment.dataset_paths():
         with problems.collecting():
             experiment.dataset(path)
+    if not problems:
+        with problems.collecting(), experiment.locating(*VALIDATION):
+            fit_validation(experiment)
 
 
 def warm_start(experiment: Experiment) -> None:
@@ -116,6 +120,8 @@ def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dic
     _try_batches(experiment, built)
     if spared and experiment.problems:
         read_all(experiment, TRAINING)
+    if not experiment.problems:
+        refuse_misleading(experiment)
     return facts
 
 
@@ -130,9 +136,7 @@ def check_plan(experiment: Experiment, config: str | Path, overrides: Sequence[s
     trainer, settings = experiment.trainer, experiment.training
     with experiment.problems.collecting(), experiment.locating("system", "precision"):
         trainer.check_precision()
-    if (
-        experiment.problems or not trainer.check_schedules
-    ):  # The length of the run may not be known.
+    if experiment.problems or not trainer.check_schedules:  # Its length may not be known.
         return
     epochs, batches = settings.epochs, len(experiment.training_batches)
     with suppress(UserError, KeyError, TypeError):  # The file may be incomplete without them.

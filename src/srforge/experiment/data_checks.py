@@ -18,9 +18,10 @@ from srforge.distributed import World
 from srforge.errors import BadValueError, UserError
 from srforge.experiment.assembly import Experiment
 from srforge.experiment.no_data import refuse_unmasked
-from srforge.experiment.trial import inputs_of, metrics_of
+from srforge.experiment.trial import inputs_of, metrics_of, steps_after_model
 from srforge.metrics import Metric
 from srforge.metrics.fidelity import FidelityMetric
+from srforge.transform.lineage import Lineage
 
 _SAMPLES_SHOWN = 20
 
@@ -80,6 +81,9 @@ def read_all(
     """Decode this process's share of the samples, and note damaged files and impossible values."""
     world = World.current()
     dataset, metrics = experiment.dataset(path), metrics_of(experiment, path)
+    after = steps_after_model(experiment, path) if experiment.has_trainer else []
+    # A target that is changed after the model is checked as it is scored.
+    metrics = [m for m in metrics if not Lineage.of(m.binding.fields().get("y", ""), after).steps]
     inputs, facts, failures = inputs_of(experiment), dict[str, FieldFacts](), 0
 
     def read(index: int) -> Entry | UserError:

@@ -8,23 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from srforge.config.source import KeyPath
 from srforge.config.tree import at, is_object, walk
 from srforge.dataset import Dataset
-from srforge.dataset.base import View
+from srforge.dataset.base import View, transforms_of
 from srforge.distributed import World
 from srforge.errors import UserError
 from srforge.experiment.assembly import TRAINING, VALIDATION, Experiment, listed
 from srforge.experiment.defaults import PREDICTION_KEYS
-from srforge.experiment.input_steps import InputSteps, Node, UndecidedStepError, bound_inputs
+from srforge.experiment.input_steps import AGAIN, InputSteps, Node, UndecidedStepError
 from srforge.experiment.nodes import node_of
-from srforge.experiment.own_steps import rescaling_step
 from srforge.experiment.private_text import PrivateText
 from srforge.experiment.saved_config import modules_folder
-from srforge.experiment.units import lineage, transforms_of, undoing
+from srforge.experiment.scored_units import Target
 from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_description, read_weights, save_model
 from srforge.models.model import PlainModel
 from srforge.transform import DataTransform
+from srforge.transform.lineage import Lineage, UnknownUnitsError, declared
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +36,8 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     try:
         description = _describe(experiment)
     except UserError as error:
+        if experiment.probed_description and not experiment.gives("prediction_transforms"):
+            return private.concealed(experiment.probed_description)
         reason = str(error)
         if not isinstance(error, UndecidedStepError):
             reason += (
@@ -72,10 +73,14 @@ def stale_model_files(experiment: Experiment) -> list[Path]:
     def steps(description: dict[str, Any]) -> str:
         return json.dumps([description.get(key) for key in _STEPS])
 
-    if not any(map(experiment.gives, PREDICTION_KEYS)):
-        return []
     paths = [path for name in (BEST_MODEL, LAST_MODEL) if (path := experiment.out / name).exists()]
-    return [p for p in paths if steps(read_description(p)) != steps(experiment.description)]
+    stored = {path: read_description(path) for path in paths}
+    listed_steps = any(map(experiment.gives, PREDICTION_KEYS))
+    return [
+        path
+        for path, then in stored.items()
+        if (listed_steps or "incomplete" in then) and steps(then) != steps(experiment.description)
+    ]
 
 
 def renew_description(experiment: Experiment, path: Path) -> None:
@@ -110,11 +115,13 @@ def _describe(experiment: Experiment) -> dict[str, Any]:
     steps = InputSteps(candidates, inputs, targets, partial(node_of, experiment), chosen)
     reading, output = _reading(experiment, dataset), (results or model.output_fields())[0]
     # An input that a transform made is read as the files that it was made from.
-    files = {n: f if f in reading else lineage(f, applied)[0] for f, n in steps.sources.items()}
+    files = {
+        n: f if f in reading else Lineage.of(f, applied).source for f, n in steps.sources.items()
+    }
     if experiment.gives("prediction_postprocessing"):
         after += _listed_after(experiment, made, output)
     elif target := next((f["y"] for f in scored if "y" in f and f.get("x") == output), None):
-        after += restoring(experiment, VALIDATION, target, output)
+        after += _restoring(Target(experiment, VALIDATION, target), output)
     return {
         "edition": experiment.edition.number,
         "model": _model_node(experiment),
@@ -127,15 +134,19 @@ def _describe(experiment: Experiment) -> dict[str, Any]:
     }
 
 
-def restoring(experiment: Experiment, path: KeyPath, target: str, output: str) -> list[Node]:
-    """The steps that take `output` from the units in which it is scored to those of the files."""
-    dataset, after = experiment.dataset(path), experiment.postprocessors()[1]
-    stored, passed = lineage(target, [*transforms_of(dataset), *after])
-    reading = dataset.scaling() if isinstance(dataset, Dataset) else {}
-    if reading.get(stored, {}).get("kind", "image") != "image":
-        return []
-    rescaling = rescaling_step(dataset, after, target, experiment.network.output_fields())
-    return undoing(passed, output, partial(node_of, experiment), rescaling)
+def _restoring(target: Target, output: str) -> list[Node]:
+    """The steps that take `output` from the units of its target to those of the target's files."""
+    try:
+        rescalings = target.rescalings()
+    except UnknownUnitsError as error:
+        raise UndecidedStepError(
+            f"predictions would be saved in unknown units: the target is {target.field!r}, and "
+            f"{error}. Or list the transforms that take a prediction back to the units of the "
+            f"target's files under prediction_postprocessing in the config ([] for none), {AGAIN}"
+        ) from None
+    io = {"inputs": {"image": output}}
+    nodes = [node_of(target.experiment, step) for step in reversed(rescalings)]
+    return [{"_target": "Inverse", "params": {"transform": node}, "io": io} for node in nodes]
 
 
 def _listed_after(experiment: Experiment, fields: set[str], output: str) -> list[Node]:
@@ -167,10 +178,10 @@ def _runnable(
     for step in steps:
         if not isinstance(step, DataTransform):
             nodes.append(node_of(experiment, step))
-            held |= {getattr(step, "output", ""), *getattr(step, "mapping", {}).values()}
+            held |= {link.result for link in declared(step).links() or ()}
             continue
         for call in step.binding.calls:
-            reads = bound_inputs(step, call)
+            reads = step.required_inputs(call)
             if held.issuperset(reads.values()):
                 io = {"inputs": reads, "outputs": list(call.outputs)}
                 nodes.append(node_of(experiment, step) | {"io": io})

@@ -12,7 +12,7 @@ from srforge.config.builder import Supplies
 from srforge.config.options import Options
 from srforge.errors import BadFileError
 
-LATEST_EDITION = 1
+LATEST_EDITION = 2
 DEFAULTS = "_defaults"
 
 

@@ -87,7 +87,8 @@
     LossLogger: {tracker: null}
     ProgressBar: {interval: 30.0}
     PyTorchModelSaver: {description: null}
-    PyTorchTrainer: {lr_scheduler: null, stop_condition: null, hooks: null, ema: null, lr_scheduler_interval: null}
+    PyTorchTrainer: {lr_scheduler: null, stop_condition: null, hooks: null, ema: null, lr_scheduler_interval: null,
+      check_schedules: true}
     R1GradientPenalty: {gamma: 10.0}
     TrainingEpochRunner: {gradient_accumulation_steps: 1, compile: false, cuda_graph: null}
     ValidationLossDidNotImprove: {min_delta: 0}
@@ -97,3 +98,4 @@
     TensorBoardTracker: {directory: null}
     WandbTracker: {project: null, name: null, entity: null, group: null, tags: null, config: null, mode: null,
       directory: null}
+2: {}  # Transforms declare their role and their units, where edition 1 tried them.

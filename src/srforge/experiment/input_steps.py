@@ -1,50 +1,29 @@
 """Which of a dataset's transforms a new image needs on its way to the model.
 
-Some transforms prepare an input (standardise it, choose its bands). Others make a training input
-out of a good image (reduce it, add noise) or concern only the target; those are left out.
-A user's own transform may be either, and is not guessed at.
+Those that prepare an input (standardise it, choose its bands) are kept. Those that make a training
+input out of a good image (reduce it, add noise, flip it), or concern only the target, are left out.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from srforge import transform
-from srforge.data import Call, is_built_in
+from srforge.data import Call
 from srforge.errors import BadValueError
+from srforge.transform.base import DataTransform, Link, Transform, Use
+from srforge.transform.lineage import declared
 
 Node = dict[str, Any]
 
-_SPOILING = (transform.GaussianBlur, transform.GaussianNoise, transform.JpegCompression)
-_CROPPING = (transform.CropBorder, transform.MakeShapeDivisibleBy)
-_IRRELEVANT = (transform.RandomCrop, transform.RandomFlipRotate, transform.RemoveFields)
-_AGAIN = "and run `srforge train` again. The run is kept."
+AGAIN = "and run `srforge train` again. The run is kept."
 
 
 class UndecidedStepError(BadValueError):
     """Only the user knows what a new image needs before the model, or a prediction after it."""
 
     @classmethod
-    def about(cls, step: object) -> "UndecidedStepError":
-        return cls(
-            f"{name_of(step)} may prepare the model's input, as a normalisation does, or degrade "
-            "it for training. List the transforms that a new image needs under "
-            f"prediction_transforms in the config ([] for none), {_AGAIN}"
-        )
-
-    @classmethod
-    def about_target(cls, step: object, output: str, reverse: str = "") -> "UndecidedStepError":
-        cause = "regroups standardised channels" if reverse else "may rescale the target"
-        node = f"{{_target: {reverse or 'my_steps.Reverse'}, io: {{inputs: {{image: {output}}}}}}}"
-        return cls(
-            f"{name_of(step)} {cause}, so predictions would be saved in the wrong units. List the "
-            "transforms that take them back to the units of the target's files under "
-            f"prediction_postprocessing in the config, such as [{node}] ([] for none), {_AGAIN}"
-        )
-
-    @classmethod
-    def about_idle(cls, step: object, key: str, fields: Iterable[str]) -> "UndecidedStepError":
+    def about_idle(cls, step: Transform, key: str, fields: Iterable[str]) -> "UndecidedStepError":
         names = " or ".join(fields)
-        return cls(f"{name_of(step)} in {key} does not write {names}. Bind it with io, {_AGAIN}")
+        return cls(f"{step.label} in {key} does not write {names}. Bind it with io, {AGAIN}")
 
 
 class InputSteps:
@@ -52,7 +31,7 @@ class InputSteps:
 
     `nodes` are the steps to run. `sources` maps each field of the dataset that they start from to
     the name under which a new image takes its place. With `chosen`, the user has listed the
-    transforms, so none is left out for what it does.
+    transforms, so none is left out for its role.
     """
 
     def __init__(
@@ -65,82 +44,74 @@ class InputSteps:
     ) -> None:
         self.sources = {field: field for field in inputs}
         self.nodes: list[Node] = []
-        self._targets, self._node_of, self._spoilt = targets, node_of, False
-        self._chosen = chosen
+        self._targets, self._node_of, self._chosen = targets, node_of, chosen
+        self._degraded = False
         for step in reversed(transforms):
-            if isinstance(step, transform.DataTransform):
-                needed = False
-                for call in reversed(step.binding.calls):
-                    if self.sources.keys() & call.outputs:
-                        self._data(step, call)
-                        needed = True
-                if chosen and not needed:
-                    raise UndecidedStepError.about_idle(step, "prediction_transforms", self.sources)
-            elif not (chosen or is_built_in(step)):
-                raise UndecidedStepError.about(step)
-            elif not isinstance(step, _IRRELEVANT):
-                self._entry(step)
+            if isinstance(step, DataTransform):
+                self._data(step)
+            else:
+                self._entry(step, declared(step).links())
         self.nodes.reverse()
 
-    def _data(self, step: transform.DataTransform, call: Call) -> None:
-        reads = bound_inputs(step, call)
-        first = next(iter(reads.values()), None)
-        single = first is not None and len(call.outputs) == 1
-        if single and not self._chosen and self._spoils(step, first, call.outputs[0]):
-            self._spoilt = True
-            self._move({str(first): call.outputs[0]})
-            return
-        # What is done to the target as well cannot be what makes an input worse than it.
-        if not (self._chosen or is_built_in(step) or self._targets_written(step)):
-            raise UndecidedStepError.about(step)
-        if single and len(reads) == 1:
-            name = self.sources[call.outputs[0]]
+    def _prepares(self, step: Transform, source: str = "", result: str = "") -> bool:
+        if self._chosen:
+            return True
+        written = {link.result for link in step.links() or ()} - {result}
+        from_target = source in self._targets and source != result
+        role = step.role_in(Use(from_target, not written.isdisjoint(self._targets), self._degraded))
+        if role is None:
+            raise UndecidedStepError(
+                f"{step.label} may prepare the model's input, as a normalisation does, or degrade "
+                'it for training. Add `role = "prepare"`, `"degrade"` or `"augment"` to its class, '
+                "or list the transforms that a new image needs under prediction_transforms in the "
+                f"config ([] for none), {AGAIN}"
+            )
+        self._degraded |= role == "degrade"
+        return role == "prepare"
+
+    def _data(self, step: DataTransform) -> None:
+        needed = False
+        for call in reversed(step.binding.calls):
+            if self.sources.keys() & call.outputs:
+                self._call(step, call)
+                needed = True
+        if self._chosen and not needed:
+            raise UndecidedStepError.about_idle(step, "prediction_transforms", self.sources)
+
+    def _call(self, step: DataTransform, call: Call) -> None:
+        reads = step.required_inputs(call)
+        source = next(iter(reads.values()), "")
+        result = next(field for field in call.outputs if field in self.sources)
+        if not self._prepares(step, source, result):
+            self._move({source or result: result})
+        elif len(reads) == len(call.outputs) == 1:
+            name = self.sources[result]
             io = {"inputs": dict.fromkeys(reads, name), "outputs": name}
             self.nodes.append(self._node_of(step) | {"io": io})
-            self._move({str(first): call.outputs[0]})
-            return
-        self._use_own_names()
-        io = {"inputs": reads, "outputs": list(call.outputs)}
-        self.nodes.append(self._node_of(step) | {"io": io})
-        kept = [field for field in self.sources if field not in call.outputs]
-        self.sources = {field: field for field in [*kept, *reads.values()]}
-
-    def _spoils(self, step: transform.DataTransform, source: str | None, result: str) -> bool:
-        from_target = source in self._targets and source != result
-        if isinstance(step, transform.Resize):
-            reduces = from_target if step.scale is None else step.scale < 1
-            return reduces and not self._targets_written(step) - {result}
-        if isinstance(step, _CROPPING):
-            return self._spoilt
-        return isinstance(step, _SPOILING) or (
-            from_target and not is_built_in(step) and not self._targets_written(step)
-        )
-
-    def _targets_written(self, step: transform.DataTransform) -> set[str]:
-        """The targets that a step changes in a call of their own."""
-        return {
-            call.outputs[0]
-            for call in step.binding.calls
-            if len(call.outputs) == 1 and call.outputs[0] in self._targets
-        }
-
-    def _entry(self, step: Any) -> None:
-        if isinstance(step, transform.RenameFields | transform.CopyFields):
-            self._move({old: new for old, new in step.mapping.items() if new in self.sources})
-        elif isinstance(step, transform.SelectBands):
-            if step.output in self.sources:
-                params = {"field": self.sources[step.output], "bands": step.bands}
-                self.nodes.append(self._node_of(step) | {"params": params})
-                self._move({step.field: step.output})
-        elif isinstance(step, transform.ChooseClearestImages):
-            self._use_own_names()
-            node = self._node_of(step)
-            frames = [field for field in step.frames if field in self.sources]
-            self.nodes.append(node | {"params": node["params"] | {"frames": frames}})
-            self.sources[step.masks] = step.masks
+            self._move({source: result})
         else:
             self._use_own_names()
-            self.nodes.append(self._node_of(step))
+            io = {"inputs": reads, "outputs": list(call.outputs)}
+            self.nodes.append(self._node_of(step) | {"io": io})
+            kept = [field for field in self.sources if field not in call.outputs]
+            self.sources = {field: field for field in [*kept, *reads.values()]}
+
+    def _entry(self, step: Any, links: Sequence[Link] | None) -> None:
+        if links is None:
+            if self._prepares(declared(step)):
+                self._use_own_names()
+                self.nodes.append(self._node_of(step))
+            return
+        needed = [link for link in links if link.result in self.sources]
+        others = [field for link in needed for field in link.sources[1:]]
+        if any(link.changes for link in needed):
+            if others or needed[1:]:
+                self._use_own_names()
+            node = self._node_of(step)
+            options = step.options_for({link.result: self.sources[link.result] for link in needed})
+            self.nodes.append(node | {"params": node.get("params", {}) | options})
+        self._move({link.sources[0]: link.result for link in needed})
+        self.sources |= {field: field for field in others}
 
     def _move(self, results: dict[str, str]) -> None:
         """Note that each `{source: result}` is one image under two names."""
@@ -156,15 +127,3 @@ class InputSteps:
 
     def _copy(self, mapping: dict[str, str]) -> None:
         self.nodes.append({"_target": "CopyFields", "params": {"mapping": mapping}})
-
-
-def name_of(step: object) -> str:
-    return getattr(step, "__name__", type(step).__name__)
-
-
-def bound_inputs(step: transform.DataTransform, call: Call) -> dict[str, str]:
-    """The field of each parameter that one call of a transform cannot do without."""
-    optional = step.binding.parameters.defaults.keys() - call.inputs.keys()
-    return {
-        name: field for name, field in step.binding.fields(call).items() if name not in optional
-    }

@@ -25,7 +25,7 @@ from srforge.experiment.judging import report_run
 from srforge.experiment.provenance import data_digests
 from srforge.experiment.saved_config import other_data, refuse_another_run, save_config
 from srforge.experiment.settings import System, read_settings
-from srforge.training.hooks.saver import SUMMARY
+from srforge.training.run_folder import SUMMARY
 
 log = logging.getLogger(__name__)
 

@@ -8,16 +8,18 @@ import torch
 
 from srforge.config.source import KeyPath, dotted
 from srforge.config.tree import at, children, is_object
-from srforge.data import Entry
+from srforge.data import Entry, as_batch
 from srforge.dataset.base import stage
 from srforge.distributed import pick_device
 from srforge.errors import BadValueError, UserError, is_out_of_memory
 from srforge.experiment.assembly import TRAINING, Experiment, listed
+from srforge.experiment.scored_units import scoring_steps
 from srforge.metrics import Criterion, LossCombiner, Metric
 from srforge.models import Model
 from srforge.tiling import run_in_tiles
 from srforge.training.runners.adversarial import SCORE_FIELDS
 from srforge.transform import DataTransform
+from srforge.transform.lineage import UnknownUnitsError
 
 _SAMPLES_TRIED = 20
 
@@ -59,6 +61,16 @@ def inputs_of(experiment: Experiment) -> list[str]:
     return []
 
 
+def steps_after_model(experiment: Experiment, path: KeyPath) -> list[Any]:
+    """What a batch of a dataset passes between the model and the metrics."""
+    if path == TRAINING:
+        return experiment.postprocessors()[0]
+    steps = experiment.postprocessors()[1]
+    with suppress(UnknownUnitsError):  # Only a test of that dataset is refused for it.
+        steps = [*steps, *scoring_steps(experiment, path)]
+    return steps
+
+
 def diagnose(experiment: Experiment, path: KeyPath, metrics: list[Metric]) -> None:
     """Note everything that fails on one sample of a dataset."""
     problems = experiment.problems
@@ -85,14 +97,14 @@ def _sample(experiment: Experiment, path: KeyPath) -> Entry | None:
             return next(iter(experiment.training_batches))
     for index in range(min(len(dataset), _SAMPLES_TRIED)):
         with experiment.problems.collecting(), experiment.locating(*path):
-            return Entry.collate([stage(dataset, index).finished()]).to(device)
+            return as_batch(Entry.collate([stage(dataset, index).finished()])).to(device)
     return None
 
 
 def _predict(experiment: Experiment, entry: Entry, path: KeyPath) -> Entry:
     model = experiment.model.to(pick_device(experiment.system.device)).eval()
     if experiment.has_trainer:
-        steps = experiment.postprocessors()[path != TRAINING]
+        steps = steps_after_model(experiment, path)
     else:
         steps = listed(experiment.optional("postprocessing"))
     for step in [model, *steps]:

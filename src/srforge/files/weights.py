@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import RemovableHandle
 
-from srforge.errors import BadFileError, BadTypeError
+from srforge.errors import BadFileError, BadTypeError, is_out_of_memory
 from srforge.files.atomic import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BEST_MODEL = "model_best.safetensors"
 LAST_MODEL = "model_last.safetensors"
 _COST_OF_A_TENSOR = 100  # In weights, so that thousands of tiny layers are not free either.
@@ -61,6 +61,8 @@ def read_pickled(path: Path) -> dict[Any, Any]:
             "torch.load(..., weights_only=False) and save its state_dict again."
         ) from error
     except Exception as error:  # A damaged archive raises whatever its parser meets first.
+        if is_out_of_memory(error):
+            raise
         raise BadFileError(
             f"{path} is damaged, or is not a state_dict (TorchScript archives are not run)."
         ) from error
@@ -148,10 +150,10 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="pt") as file:
             version = (file.metadata() or {}).get("format_version", str(FORMAT_VERSION))
-            if version != str(FORMAT_VERSION):
+            if version not in map(str, range(1, FORMAT_VERSION + 1)):
                 raise BadFileError(
-                    f"{path} has format version {version!r}, but this SR-Forge reads version "
-                    f"{FORMAT_VERSION}. Use the release that wrote it, or a later one."
+                    f"{path} has format version {version!r}, but this SR-Forge reads versions "
+                    f"1 to {FORMAT_VERSION}. Use the release that wrote it, or a later one."
                 )
             yield file
     except (SafetensorError, OSError) as error:

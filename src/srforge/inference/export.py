@@ -12,8 +12,8 @@ from srforge.dataset.staged import leaves, nested
 from srforge.errors import BadFileError, BadValueError, UserError, require
 from srforge.files.overwrite import refuse_overwriting, writing_result
 from srforge.inference.predictor import Predictor, Step, evaluating, through
-from srforge.inference.tiling import Pictures
 from srforge.models import DSen2
+from srforge.tiling import Pictures
 
 _LIBRARIES = ("onnx", "onnxscript", "onnxruntime")
 

@@ -18,8 +18,8 @@ from srforge.inference.predictor import Predictor
 from srforge.inference.result_file import ResultFile
 from srforge.inference.samples import Files, Source, find_samples
 from srforge.inference.scene import Scene
-from srforge.inference.tiling import Pictures, Window
 from srforge.models import Bicubic, ChangeUNet
+from srforge.tiling import Pictures, Window
 
 
 def predict(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from srforge.data import Entry, map_tensors, named_tensors
+from srforge.data import Entry, as_batch, map_tensors, named_tensors
 from srforge.dataset.staged import leaves, nested
 from srforge.distributed import pick_device
 from srforge.errors import BadValueError
@@ -34,6 +34,7 @@ from srforge.tiling import (
     stitched,
 )
 from srforge.transform.geometry import Grid, crop, flip_rotate, map_pictures, spatial_sizes
+from srforge.transform.pictures import is_kernel
 
 log = logging.getLogger(__name__)
 
@@ -140,9 +141,10 @@ class Predictor:
         return choose_tiling(self.model, grid, frames, self.device, tile, exact)
 
     def _in_memory(self, batch: Entry, fields: Sequence[str]) -> tuple[Grid, Reader]:
-        batch = Entry({"name": [""] * batch.batch_size} | batch)
+        batch = as_batch(batch)
         optional = [field for field in self.model.binding.fields().values() if field in batch]
-        grid = Grid.of(spatial_sizes(batch, [*fields, *optional]), "the input")
+        images = [field for field in (*fields, *optional) if not is_kernel(field)]
+        grid = Grid.of(spatial_sizes(batch, images), "the input")
         return grid, lambda window: crop(batch, grid, *window)
 
     def _tiles(self, grid: Grid, read: Reader, frames: int) -> Iterator[tuple[Window, Pictures]]:

@@ -16,8 +16,8 @@ from srforge.errors import BadValueError
 from srforge.files.overwrite import refuse_overwriting, writing_result
 from srforge.inference import geotiff
 from srforge.inference.scene import Layer
-from srforge.inference.tiling import Window
 from srforge.ops.resize import resize
+from srforge.tiling import Window
 from srforge.transform.geometry import Grid
 
 JPEG_QUALITY = 95

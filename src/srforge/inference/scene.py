@@ -16,9 +16,9 @@ from srforge.errors import BadFileError
 from srforge.files.reader import verify_image
 from srforge.inference.geotiff import open_georeferenced, read_mask, read_window, reads_alike
 from srforge.inference.samples import Files
-from srforge.inference.tiling import Window
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
 from srforge.ops.fill import FILL_PIXELS, continued
+from srforge.tiling import Window
 from srforge.transform.geometry import Grid
 
 

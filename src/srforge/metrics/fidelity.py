@@ -53,6 +53,10 @@ class FidelityMetric(Metric):
         check_whole(kind, "crop_border", crop_border, minimum=0)
         self.data_range, self.luma, self.crop_border = data_range, luma, crop_border
 
+    @property
+    def white(self) -> float:
+        return 1 if self.preparation else self.data_range or 1
+
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
         return bool(self.luma) or inputs.get(MASK) is not None
 

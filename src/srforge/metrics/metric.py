@@ -55,6 +55,10 @@ class Metric(Bindable, Criterion):
     uses_reduction: bool = False
     cap: Any = None
     """The score that stands in for infinity at a perfect match, if the metric has one."""
+    white: Any = None
+    """The span from black to white in float images, if the score takes one for granted."""
+    yes_or_no: bool = False
+    """Whether it scores maps of two classes."""
     labels: tuple[str, ...] = ()
     """Inputs that hold class indices: they keep their type, and need not have the shape of `x`."""
 

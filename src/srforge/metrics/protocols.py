@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from srforge.data.spec import LUMA, FieldSpec
 from srforge.errors import BadValueError, check_whole, one_of
 from srforge.metrics.classification import MCC, F1Score, IoU, Precision, Recall
 from srforge.metrics.containers import LossCombiner
@@ -30,6 +32,8 @@ PROTOCOLS = (*PHOTOGRAPHIC_PROTOCOLS, "probav", "multispectral", "binary")
 
 class ScoringProtocol(LossCombiner):
     """What `protocol` builds: a combiner that can say what it does."""
+
+    given_levels: int | None = None
 
     def __init__(
         self, name: str, metrics: Sequence[Metric], preparation: Any, method: str, **facts: Any
@@ -59,6 +63,20 @@ class ScoringProtocol(LossCombiner):
             grey[reads["x"]] = lead.preparation.saved_as_grey(x)
         return super().forward({**fields, **grey})
 
+    def fit_to(self, target: FieldSpec) -> None:
+        """Round to the levels of the target's files, unless they were given, as `score` does."""
+        if self.name not in _LUMA:
+            return
+        levels = self.given_levels
+        if levels is None and target.dtype not in (None, torch.uint8):
+            levels = round(target.max_value or 0) if target.is_scaled else 0
+        fitted = _photographic(
+            self.name, self._facts["scale"], levels, target.channel_names == LUMA
+        )
+        self._method, self._facts = fitted._method, fitted._facts
+        for own, new in zip(self.metrics(), fitted.metrics(), strict=True):
+            own.preparation, own.data_range = new.preparation, new.data_range
+
     def describe(self) -> dict[str, Any]:
         """The name, the metrics, the settings and a sentence that states them, ready for JSON."""
         names = [metric.name for metric in self.metrics()]
@@ -86,21 +104,23 @@ def protocol(name: str, scale: int | None = None, levels: int | None = None) -> 
     if levels is not None:
         check_whole(f"The protocol {name}", "levels", levels, minimum=0)
     if name in _LUMA:
-        return _photographic(name, scale, 255 if levels is None else levels)
+        return _photographic(name, scale, levels)
     if name == "binary":
         return _binary(levels)
     return _probav(levels) if name == "probav" else _multispectral(scale or 1, levels)
 
 
-def _photographic(name: str, scale: int | None, levels: int) -> ScoringProtocol:
-    luma = _LUMA[name]
+def _photographic(
+    name: str, scale: int | None, given_levels: int | None, is_luma: bool = False
+) -> ScoringProtocol:
+    luma, levels = _LUMA[name], 255 if given_levels is None else given_levels
     if luma and scale is None:
         raise BadValueError(
             f"The protocol {name} crops as many pixels as the enlargement factor, so it needs the "
             "scale, such as 2 or 4."
         ).at(None, "params.scale")
     border = scale if luma and scale else 0
-    saved = AsSaved(name, levels, luma, border)
+    saved = AsSaved(name, levels, None if is_luma else luma, border)
     steps = [
         _CHANNELS[luma],
         f"{border} pixel{'s' * (border > 1)} cropped from each side"
@@ -110,7 +130,9 @@ def _photographic(name: str, scale: int | None, levels: int) -> ScoringProtocol:
     ]
     metrics = [PSNR(data_range=saved.peak), SSIM(data_range=saved.peak)]
     facts = {"scale": scale, "luma": luma, "crop_border": border, "levels": levels or None}
-    return ScoringProtocol(name, metrics, saved, "; ".join(steps), **facts)
+    built = ScoringProtocol(name, metrics, saved, "; ".join(steps), **facts)
+    built.given_levels = given_levels
+    return built
 
 
 def _probav(levels: int | None) -> ScoringProtocol:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from srforge.errors import BadFileError, BadValueError, is_out_of_memory, require
-from srforge.files.weights import read_pickled, read_weights
+from srforge.files.weights import WeightLimit, read_pickled, read_weights
 from srforge.models.checks import check_images
 from srforge.models.model import Model
 
@@ -90,7 +90,8 @@ def _recognise(path: Path, prefix: str) -> Any:
         weights = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
         if all(name.startswith("network.") for name in weights):
             weights = {name.removeprefix("network."): value for name, value in weights.items()}
-        descriptor = spandrel.ModelLoader().load_from_state_dict(weights)
+        with WeightLimit(path).enforced():
+            descriptor = spandrel.ModelLoader().load_from_state_dict(weights)
     except spandrel.UnsupportedModelError as error:
         raise _bad(
             path, "holds no network that spandrel recognises. A newer spandrel may know it."

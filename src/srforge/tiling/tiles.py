@@ -13,7 +13,8 @@ from srforge.dataset.staged import leaves, nested
 from srforge.errors import BadValueError
 from srforge.models import Model
 from srforge.tiling.stitching import Pictures, Tiling, Window, assembled, stitched
-from srforge.transform.geometry import Grid, crop, map_pictures, spatial_sizes
+from srforge.transform.geometry import Grid, crop, map_pictures
+from srforge.transform.pictures import picture_sizes
 
 BLENDED_MARGIN = 32
 MAX_WHOLE_PIXELS = 512 * 512
@@ -66,7 +67,7 @@ def frame_count(batch: Mapping[str, Any]) -> int:
 
 def _in_exact_tiles(model: Model, entry: Entry, call: Callable[[Entry], Entry]) -> Pictures | None:
     inputs = {field: entry[field] for field in model.binding.fields().values() if field in entry}
-    grid, frames = Grid.of(spatial_sizes({"name": []} | inputs)), frame_count(inputs)
+    grid, frames = Grid.of(picture_sizes({"name": []} | inputs)), frame_count(inputs)
     small = grid.height * grid.width * grid.finest**2 * frames <= MAX_WHOLE_PIXELS
     if small or grid.finest > _COARSEST_INPUT:
         return None

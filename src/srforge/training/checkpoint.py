@@ -14,7 +14,7 @@ from torch import Tensor
 from srforge.errors import BadFileError, BadTypeError, is_out_of_memory
 from srforge.files.atomic import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LAST_CHECKPOINT = "checkpoint_last.pth"
 BEST_CHECKPOINT = "checkpoint_best.pth"
 UNVALIDATED_CHECKPOINT = "checkpoint_unvalidated.pth"
@@ -64,9 +64,9 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
             f"from {BEST_CHECKPOINT}, copied over it), or train in another folder."
         ) from error
     version = state.get("format_version") if isinstance(state, dict) else None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise BadFileError(
-            f"{path} has format version {version}, but this SR-Forge reads version "
-            f"{FORMAT_VERSION}. Use the release that wrote it, or train in another folder."
+            f"{path} has format version {version}, but this SR-Forge reads versions "
+            f"1 to {FORMAT_VERSION}. Use the release that wrote it, or train in another folder."
         )
     return state

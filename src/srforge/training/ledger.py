@@ -25,7 +25,7 @@ class Scored(NamedTuple):
     """A batch's place in the epoch, the names of its samples and its scores."""
 
     batch_index: int
-    names: object
+    names: Any
     scores: MetricScores
 
 
@@ -93,5 +93,6 @@ class Ledger:
         return f"The gradient is not finite in {self._place(batches[-1])}"
 
     def _place(self, batch: Scored) -> str:
-        names = f" ({', '.join(map(str, batch.names))})" if isinstance(batch.names, list) else ""
+        named = isinstance(batch.names, list) and any(batch.names)
+        names = f" ({', '.join(map(str, batch.names))})" if named else ""
         return f"batch {batch.batch_index} of epoch {self.epoch}{names}"

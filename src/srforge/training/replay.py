@@ -95,7 +95,7 @@ class Replay:
 
     def __call__(self, batches: list[Entry]) -> Outcome:
         tensors: list[Tensor] = []
-        unnamed = [Entry({k: v for k, v in batch.items() if k != "name"}) for batch in batches]
+        unnamed = [Entry(batch | {"name": []}) for batch in batches]
         key = _layout(unnamed, tensors), self._settings()
         if key != self._key:
             self._miss(key)
@@ -114,7 +114,9 @@ class Replay:
         self.replays += 1
         entry, scores, skipped = self._outcome
         copies = [each.detached(cpu=False) for each in scores]
-        return Outcome(Entry(batches[-1] | entry), copies, skipped.clone())
+        return Outcome(
+            Entry(batches[-1] | entry | {"name": batches[-1].name}), copies, skipped.clone()
+        )
 
     def release(self) -> None:
         """Free the graph now: the garbage collector might do it while the next is recorded."""

@@ -11,6 +11,8 @@ from srforge.errors import BadFileError
 from srforge.files.weights import BEST_MODEL, LAST_MODEL
 from srforge.training.checkpoint import BEST_CHECKPOINT, LAST_CHECKPOINT, read_checkpoint
 
+SUMMARY = "summary.json"
+
 
 class RunFolder:
     """Inside `with`, the folder exists, can be written, and is locked against other runs.
@@ -40,7 +42,7 @@ class RunFolder:
         if path.exists():
             return read_checkpoint(path)
         # These are written after the last checkpoint, so someone has removed it.
-        for kept in (BEST_CHECKPOINT, BEST_MODEL, LAST_MODEL):
+        for kept in (BEST_CHECKPOINT, BEST_MODEL, LAST_MODEL, SUMMARY):
             if (self.path / kept).exists():
                 remedy = f"copy {kept} to that name" if kept == BEST_CHECKPOINT else "restore it"
                 raise BadFileError(
@@ -66,5 +68,5 @@ class RunFolder:
                 f"The run folder {self.path} cannot be written: {error.strerror}. Choose another "
                 "output folder."
             ) from error
-        for leftover in self.path.glob(".partial-*"):
+        for leftover in self.path.glob(".partial-" + "[0-9a-f]" * 12 + "*"):
             leftover.unlink()

@@ -84,7 +84,7 @@ class PyTorchTrainer:
         self._network = model.generator if isinstance(model, GANModel) else self.model
         self._average = None if ema is None else MovingAverage(self._network, ema)
         self._schedules = Schedules(lr_scheduler, lr_scheduler_interval)
-        self._bests = Bests()
+        self._bests, self._epochs_trained = Bests(), 0
         self._tried: Tried | None = None
         self._start: Fit | None = None
         self._divergence: str | None = None
@@ -98,8 +98,27 @@ class PyTorchTrainer:
         A run that has diverged raises `DivergedError`, once everything is saved.
         """
         check_whole("Training", "epochs", epochs, 1)
+        saver, known = self._connect(training_loader, validation_loader), self._epochs_trained
+        try:
+            self._train(epochs, training_loader, validation_loader, saver)
+            return self._epochs_trained - known
+        except Exception as error:
+            # Other processes could not be told to go back to the checkpoint.
+            retry = saver and World.current().size == 1 and is_out_of_memory(error)
+            if not (retry and getattr(training_loader, "keep_on_host", bool)()):
+                raise
+        log.info("The network needs the GPU's memory, so the images go back to the host.")
+        self._train(epochs, training_loader, validation_loader, saver)
+        return self._epochs_trained - known
+
+    def _train(
+        self,
+        epochs: int,
+        training_loader: Loader,
+        validation_loader: Loader,
+        saver: PyTorchModelSaver | None,
+    ) -> None:
         world, runner = World.current(), self.training_epoch_runner
-        saver = self._connect(training_loader, validation_loader)
         with sigterm_as_exit(), saver.folder if saver else nullcontext(), ExitStack() as cleanup:
             runner.prepare(self.model, self.training_criterion)
             if not (saver and saver.restore(self)) and not self.epoch:
@@ -107,7 +126,7 @@ class PyTorchTrainer:
             first = self.epoch
             if first >= epochs or self.stopped:
                 self._refuse_diverged()
-                return 0
+                return
             start = self.check(training_loader, validation_loader)
             batches = len(training_loader) if isinstance(training_loader, Sized) else None
             unvalidated = saver.unvalidated(first) if saver else None
@@ -137,13 +156,13 @@ class PyTorchTrainer:
                     else:
                         record = self._train_epoch(ctx, training_loader, saver)
                     self._finish_epoch(ctx, validation_loader, record)
+                    self._epochs_trained += 1
                 self._hooks("on_training_ended", ctx)
             except (KeyboardInterrupt, SystemExit):
                 if saver and world.is_main:
                     log.warning("Interrupted. The same command resumes the run in %s.", folder)
                 raise
         self._refuse_diverged()
-        return self.epoch - first
 
     def check(self, training_loader: Loader, validation_loader: Loader) -> Fit | None:
         """Try batches of each loader at every stage of its criterion. Nothing is changed.
@@ -241,6 +260,8 @@ class PyTorchTrainer:
         record["validation"] = on_host(ctx.validation_scores.as_raw_flat_dict())
         self.history.append(record)
         yardstick = criteria.yardstick(self.validation_criterion)
+        if yardstick and self.validation_epoch_runner.to_file_units:
+            yardstick.append(("file units", 1.0))
         verdict = self._bests.update(epoch, ctx.validation_scores, yardstick)
         self._schedules.end_epoch(verdict)
         if self.stop_condition is not None:

@@ -115,14 +115,15 @@ class Update:
         if world.size > 1 and self._ddp is None:
             objective = _Objective(self.parameters)
             self._ddp = DistributedDataParallel(objective, find_unused_parameters=True)
-            # Attributes are freed in order. If DDP's reducer were the last to hold the group, it
-            # would wait for gloo's threads while they wait for the interpreter's lock.
-            vars(self._ddp)["group_freed_last"] = self._ddp.process_group
         with nullcontext() if self._ddp is None or last else self._ddp.no_sync():
             loss = compute() if self._ddp is None else self._ddp(compute)
             # A loss that is not finite makes this NaN, and so every process's gradients.
             seed = torch.add(self.scale, loss.detach(), alpha=0)
             loss.backward(seed.to(loss.dtype))
+
+    def release_ddp(self) -> None:
+        """DDP would keep the process group, and so gloo's threads, alive after `join`."""
+        self._ddp = None
 
     def unscale(self) -> Tensor:
         """Undo the loss scale. Returns a flag on the device: 1 if anything is not finite."""

@@ -1,6 +1,6 @@
 """Steps that change an entry: in a dataset, after a model or between models."""
 
-from srforge.transform.base import DataTransform, EntryTransform
+from srforge.transform.base import DataTransform, EntryTransform, Inverse
 from srforge.transform.data import (
     Clamp,
     CropBorder,
@@ -45,6 +45,7 @@ __all__ = [
     "GaussianBlur",
     "GaussianNoise",
     "IgnoreValue",
+    "Inverse",
     "JpegCompression",
     "MakeShapeDivisibleBy",
     "Multiply",

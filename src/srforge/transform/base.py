@@ -1,19 +1,37 @@
 """The two kinds of transform that users extend."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from srforge.data import Bindable, Binding, Entry, Parameters, map_tensors
+from srforge.data import Bindable, Binding, Call, Entry, FieldSpec, Parameters, map_tensors
 from srforge.data.binding import is_built_in
 from srforge.errors import BadTypeError, BadValueError
 from srforge.transform.geometry import is_batch
 
+Role = Literal["prepare", "degrade", "augment"]
+
+
+class Link(NamedTuple):
+    """A field that a step writes, from the fields that it reads. It is a version of the first."""
+
+    result: str
+    sources: tuple[str, ...]
+    changes: bool = True
+
+
+class Use(NamedTuple):
+    """How a step stands in its pipeline, for one whose role depends on that."""
+
+    from_target: bool
+    also_on_target: bool
+    before_degrading: bool
+
 
 class Transform:
-    """What a dataset needs to know of a transform. The defaults are safe for any."""
+    """What a transform declares of itself. The defaults are safe for any."""
 
     random: bool = True
     """False promises the same result every time, so that a dataset may cache it."""
@@ -21,9 +39,47 @@ class Transform:
     reach: int | None = None
     """How far from a pixel its result looks, so that it can run on a patch; None if unbounded."""
 
+    role: Role | None = None
+    """A new image needs the steps that `prepare` an input, but none that `degrade` or `augment`."""
+
+    keeps_units: bool = False
+    """Whether black and white stay where they were. A step that degrades or augments keeps them."""
+
+    uniform: bool = False
+    """Whether it only multiplies, and every channel alike."""
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__
+
     def __repr__(self) -> str:
-        options = (f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_" and k != "binding")
-        return f"{type(self).__name__}({', '.join(options)})"
+        return f"{self.label}({', '.join(f'{k}={v!r}' for k, v in self._options().items())})"
+
+    def role_in(self, use: Use) -> Role | None:
+        return self.role
+
+    def inverse(self) -> "DataTransform | None":
+        """The transform that takes its result back to the units of its input, if there is one."""
+        return None
+
+    def written(self, spec: FieldSpec) -> FieldSpec:
+        """What it makes of a field."""
+        return spec
+
+    def links(self) -> Sequence[Link] | None:
+        """The fields that it writes. None says that it may change any."""
+        return None
+
+    def options_for(self, names: Mapping[str, str]) -> dict[str, Any]:
+        """The options with which it makes only these results, each in place under its new name."""
+        return {}
+
+    def same_as(self, other: object) -> bool:
+        """Whether the other does the same, to whatever fields."""
+        return type(other) is type(self) and Transform.__repr__(self) == Transform.__repr__(other)
+
+    def _options(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k[0] != "_" and k != "binding"}
 
     def image_fields_after(self, images: frozenset[str]) -> frozenset[str]:
         """The fields known to be images after this step, given those known before it."""
@@ -83,6 +139,18 @@ class DataTransform(Transform, Bindable):
         calls = [call for call in self.binding.calls if len(call.outputs) == 1]
         return images.union(*({*call.outputs} - {*call.inputs.values()} for call in calls))
 
+    def required_inputs(self, call: Call) -> dict[str, str]:
+        """The field of each parameter that one call cannot do without."""
+        optional = self.binding.parameters.defaults.keys() - call.inputs.keys()
+        return {k: field for k, field in self.binding.fields(call).items() if k not in optional}
+
+    def links(self) -> list[Link]:
+        return [
+            Link(result, tuple(self.required_inputs(call).values()))
+            for call in self.binding.calls
+            for result in call.outputs
+        ]
+
     def for_band(self, band: str) -> "DataTransform":
         """The transform to run on one band. Override it where bands are treated differently."""
         return self
@@ -119,6 +187,25 @@ class DataTransform(Transform, Bindable):
             return tensor.transpose(-4, -3) if tensor.ndim == stack_axes else tensor
 
         return map_tensors(swap, self.transform(**map_tensors(swap, inputs)))
+
+
+class Inverse(DataTransform):
+    """Undoes a transform that has an `inverse`, as a model file does to a normalised target."""
+
+    role = "prepare"
+
+    def __init__(self, transform: Transform) -> None:
+        inverse = transform.inverse() if isinstance(transform, Transform) else None
+        if inverse is None:
+            raise BadValueError(f"{transform!r} has no inverse.").at(None, "params.transform")
+        self.of, self._inverse = transform, inverse
+        self.random, self.reach, self.per_frame = inverse.random, inverse.reach, inverse.per_frame
+
+    def for_band(self, band: str) -> DataTransform:
+        return self._inverse.for_band(band)
+
+    def transform(self, image: Tensor) -> Tensor:
+        return self._inverse.transform(image)
 
 
 class EntryTransform(Transform):

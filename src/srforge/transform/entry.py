@@ -1,14 +1,15 @@
 """Transforms of whole entries: their fields, bands, frames and geometry."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from srforge.data import Entry, map_tensors
+from srforge.data import Entry, FieldSpec, map_tensors
 from srforge.errors import BadValueError, MissingFieldError, did_you_mean
-from srforge.transform.base import EntryTransform
+from srforge.transform.base import EntryTransform, Link
 from srforge.transform.geometry import (
     Grid,
     crop,
@@ -23,6 +24,8 @@ from srforge.transform.pictures import picture_sizes, refuse_unclear_fields
 class _Rearrangement(EntryTransform):
     random = False
     reach: int | None = 0
+    role = "prepare"
+    keeps_units = True
 
     def _read(self, entry: Entry, field: str, option: str) -> Any:
         try:
@@ -41,6 +44,9 @@ class _FieldMapping(_Rearrangement):
     def __init__(self, mapping: Mapping[str, str]) -> None:
         self.mapping = dict(mapping)
         self._require(len({*mapping.values()}) == len(mapping), "mapping", "one to one")
+
+    def links(self) -> list[Link]:
+        return [Link(new, (old,), changes=False) for old, new in self.mapping.items()]
 
     def image_fields_after(self, images: frozenset[str]) -> frozenset[str]:
         return images | {new for old, new in self.mapping.items() if old in images}
@@ -75,6 +81,9 @@ class RemoveFields(_Rearrangement):
     def __init__(self, fields: str | Sequence[str]) -> None:
         self.fields = _names(fields)
 
+    def links(self) -> list[Link]:
+        return []
+
     def transform(self, entry: Entry) -> Entry:
         for field in self.fields:
             self._read(entry, field, "fields")
@@ -91,6 +100,12 @@ class SelectBands(_Rearrangement):
         self.field, self.output = field, output or field
         self.bands: list[str] | None = None if bands is None else _names(bands)
         self._require(self.bands != [], "bands", "one or more names")
+
+    def links(self) -> list[Link]:
+        return [Link(f"{self.output}{end}", (f"{self.field}{end}",)) for end in ("", "_mask")]
+
+    def options_for(self, names: Mapping[str, str]) -> dict[str, Any]:
+        return {"field": names.get(self.output, self.output), "output": None}
 
     def image_fields_after(self, images: frozenset[str]) -> frozenset[str]:
         return images | {self.output}
@@ -130,6 +145,10 @@ class StackBands(SelectBands):
     ) -> None:
         super().__init__(field, bands, output)  # type: ignore[arg-type]
 
+    def written(self, spec: FieldSpec) -> FieldSpec:
+        names = tuple(self.bands or spec.bands or ["every band"])
+        return replace(spec, bands=(), channels=None, channel_names=names)
+
     def _join(self, bands: dict[str, Tensor], batch: bool) -> Tensor:
         if len({band.shape[-2:] for band in bands.values()}) > 1:
             sizes = ", ".join(f"{n} is {b.shape[-1]}×{b.shape[-2]}" for n, b in bands.items())
@@ -160,6 +179,12 @@ class ChooseClearestImages(_Rearrangement):
         self.count, self.frames, self.masks, self.alphas = count, _names(frames), masks, alphas
         self._require(count >= 1, "count", "at least 1")
 
+    def links(self) -> list[Link]:
+        return [Link(field, (field, self.masks)) for field in self.frames]
+
+    def options_for(self, names: Mapping[str, str]) -> dict[str, Any]:
+        return {"frames": list(names.values())}
+
     def transform(self, entry: Entry) -> Entry:
         masks = self._read(entry, self.masks, "masks")
         self._require(getattr(masks, "ndim", 0) in (4, 5), "masks", "a [C, T, H, W] field")
@@ -185,6 +210,8 @@ class ChooseClearestImages(_Rearrangement):
 
 class RandomGeometry(EntryTransform):
     """Moves every picture of a sample together; each sample of a batch has its own draw."""
+
+    role = "augment"
 
     def __init__(self, fields: Sequence[str] | None) -> None:
         self.fields = None if fields is None else _names(fields)

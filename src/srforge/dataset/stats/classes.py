@@ -27,7 +27,7 @@ def class_counts(
     >>> class_counts([{"target": torch.tensor([0, 1, 1, 255])}], ignore_index=255)
     tensor([1., 2.], dtype=torch.float64)
     """
-    check_whole("Counting classes", "num_classes", num_classes, 1)
+    check_whole("Counting classes", "num_classes", num_classes, 1, 65536)
     counts = np.zeros(num_classes, np.int64)
     for sample in walk(dataset):
         labels = sample.array(field)

@@ -3,11 +3,17 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor
 
 from srforge.data import Parameters
-from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean, require
+from srforge.errors import (
+    BadTypeError,
+    BadValueError,
+    UserError,
+    did_you_mean,
+    is_out_of_memory,
+    require,
+)
 from srforge.metrics.memo import Memo
 from srforge.metrics.metric import Metric
 from srforge.metrics.stages import Measurement
@@ -81,7 +87,7 @@ class Adapter(Metric):
         tensors = (tensor.contiguous() for tensor in self.convert(*inputs.values()))
         checks = self.check_values(inputs)
         raw = self.calculate_score(**dict(zip(inputs, tensors, strict=True)))
-        return Measurement(raw, checks=checks)
+        return Measurement(raw, checks=checks, pairs=self.pairs(inputs))
 
     def convert(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The inputs in the types that the library should get."""
@@ -91,9 +97,9 @@ class Adapter(Metric):
         """Call the library, and say which metric and inputs it failed on."""
         try:
             return call(*tensors)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             shapes = " and ".join(str(list(tensor.shape)) for tensor in tensors)
             subject = f"inputs of shape {shapes}" if shapes else "its pooled states"
             raise LibraryError(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from srforge.files import to_float
 from srforge.metrics.adapters.adapter import Adapter
+from srforge.metrics.units import Pair
 
 _OVERSHOOT = 0.5  # Further outside [0, 1], a prediction is in other units.
 
@@ -21,6 +22,7 @@ class PyIQAAdapter(Adapter):
 
     library, wrapped = "pyiqa", "InferenceModel"
     scales_integers = True
+    white = 1
     aggregation_note = "pyiqa keeps no totals that could be pooled."
 
     def __init__(self, inner: Any, **options: Any) -> None:
@@ -31,6 +33,13 @@ class PyIQAAdapter(Adapter):
             options = getattr(inner.net, "kwargs", {})
             self.cap = 10 * math.log10(options.get("data_range", 1) ** 2 / options.get("eps", 1e-8))
         self.take(has_reference=inner.metric_mode != "NR")
+
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        return True
+
+    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        x, *target = self.convert(*inputs.values())
+        return tuple(Pair(x, y, None) for y in target)
 
     def convert(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return super().convert(*(t if t.is_floating_point() else to_float(t) for t in tensors))

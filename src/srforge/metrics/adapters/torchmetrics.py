@@ -13,6 +13,8 @@ from srforge.errors import BadValueError
 from srforge.metrics.adapters.adapter import Adapter
 from srforge.metrics.checks import Check, check_range
 from srforge.metrics.classification.probabilities import extremes
+from srforge.metrics.inputs import mixed_types
+from srforge.metrics.units import Pair
 
 _RULES = {f"dim_zero_{rule}": rule for rule in ("sum", "mean", "min", "max")}
 _STATE_IN_USE = threading.RLock()  # One for all, since a lock in the adapter would not pickle.
@@ -67,6 +69,17 @@ class TorchMetricAdapter(Adapter):
                 part.distributed_available_fn = _never
         if self.aggregate == "micro":
             self.reductions = self._state_rules()
+
+    @property
+    def white(self) -> float | None:
+        stated = [getattr(part, "data_range", None) for part in self.inner.modules()]
+        return max((float(torch.as_tensor(r).max()) for r in stated if r is not None), default=None)
+
+    def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
+        return _is_from(self.inner, ("torchmetrics.image",))
+
+    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        return mixed_types(inputs) if self._of_images else ()
 
     def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if self._of_images or not isinstance(inputs.get("y"), Tensor):

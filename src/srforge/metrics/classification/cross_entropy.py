@@ -69,6 +69,8 @@ class BinaryCrossEntropy(_CrossEntropy):
     `class_weights` is `[w₀, w₁]`. Soft targets are used as given. From logits nothing is clipped.
     """
 
+    yes_or_no = True
+
     def __init__(
         self,
         class_weights: Sequence[float] | None = None,

@@ -23,7 +23,7 @@ class TBE(Metric):
 
     def __init__(self, h_size: int = 11, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_whole("TBE", "h_size", h_size, minimum=1)
+        check_whole("TBE", "h_size", h_size, minimum=1, maximum=1024)
         self.h_size = h_size
 
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:

@@ -35,6 +35,7 @@ class _FeatureDistance(Metric):
 
     best_min = True
     masked_value = 0.0
+    white = 1
     scales_integers = True
     downloads = ("weights",)  # An untrusted run may name only a file in these options.
     backbone: Backbone

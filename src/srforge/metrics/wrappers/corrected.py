@@ -45,8 +45,9 @@ class CorrectedLoss(Metric):
         self, base_metric: Any, border: int = 3, do_correction: bool = True, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        check_whole("CorrectedLoss", "border", border, minimum=0)
+        check_whole("CorrectedLoss", "border", border, minimum=0, maximum=32)
         self.base_metric = base = _checked_base(adapt(base_metric))
+        self.white = base.white
         self.border, self.do_correction, self.cap = border, do_correction, base.cap
         fields = base.binding.fields()
         whole = {fields[name]: required for name, required in base.inputs.whole.items()}
@@ -160,6 +161,11 @@ def _checked_base(base: Any) -> Metric:
         raise BadTypeError(
             f"The base_metric of CorrectedLoss must be one metric, not a {type(base).__name__}. "
             "Wrap each metric in a CorrectedLoss of its own."
+        ).at(None, "params.base_metric")
+    if isinstance(base, CorrectedLoss):
+        raise BadTypeError(
+            "A CorrectedLoss inside another would search every pair of shifts. Give one of them "
+            "the sum of the borders."
         ).at(None, "params.base_metric")
     if base.aggregate != "macro":
         raise BadValueError(

@@ -21,14 +21,12 @@ from srforge.training.checkpoint import (
 )
 from srforge.training.context import TrainerContext
 from srforge.training.hooks.hook import Hook
-from srforge.training.run_folder import RunFolder
+from srforge.training.run_folder import SUMMARY, RunFolder
 
 if TYPE_CHECKING:
     from srforge.training.trainer import PyTorchTrainer
 
 log = logging.getLogger(__name__)
-
-SUMMARY = "summary.json"
 
 
 class PyTorchModelSaver(Hook):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from srforge.data import Entry, map_tensors
+from srforge.data import Entry, as_batch, map_tensors
 from srforge.distributed import World, pick_device
 from srforge.errors import BadTypeError, BadValueError, one_of
 from srforge.metrics import Criterion, MetricScores
@@ -40,6 +40,8 @@ class EpochRunner:
     """
 
     training = False
+    to_file_units: Sequence[Callable[[Entry], Entry]] = ()
+    """Steps between the postprocessor and the criterion that undo a normalisation of the target."""
 
     def __init__(
         self,
@@ -139,7 +141,7 @@ class EpochRunner:
             )
         # Copies to the CPU are not safe to read until they have been waited for.
         device, at_once = self.device, self.device.type == "cuda"
-        return map_fields(lambda tensor: tensor.to(device, non_blocking=at_once), batch)
+        return map_fields(lambda tensor: tensor.to(device, non_blocking=at_once), as_batch(batch))
 
     def _call(self, model: Model, inputs: Any) -> Any:
         """The model's result at this runner's precision, with its floats back in float32."""
@@ -158,6 +160,6 @@ class EpochRunner:
     def _predict(self, model: Model, entry: Entry) -> Entry:
         call = partial(self._call, model)
         entry = call(entry) if self.training else run_in_tiles(model, entry, call)
-        for transform in self.postprocessor:
+        for transform in (*self.postprocessor, *self.to_file_units):
             entry = transform(entry)
         return entry

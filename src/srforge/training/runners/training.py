@@ -114,6 +114,8 @@ class TrainingEpochRunner(EpochRunner):
                 f"The processes have {' and '.join(map(str, lengths))} training batches, so one "
                 "would wait for ever. Give each the same number, as TrainingBatches does."
             )
+        for update in self.updates:
+            ctx.cleanup.callback(update.release_ddp)
         step = self._fastest_step(ctx, criterion)
         numbered = enumerate(loader)
         while group := list(islice(numbered, self.gradient_accumulation_steps)):

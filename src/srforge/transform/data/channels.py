@@ -1,12 +1,15 @@
 """Transforms that treat channels differently."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from srforge.data import FieldSpec
 from srforge.data.growth import Size
+from srforge.data.spec import LUMA
 from srforge.errors import BadValueError
 from srforge.ops.color import luma
 from srforge.ops.precision import working_dtype
@@ -23,6 +26,10 @@ class SelectChannels(Pointwise):
         self.channels = [channels] if isinstance(channels, int) else list(channels)
         whole = all(isinstance(channel, int) for channel in self.channels)
         self._require(self.channels and whole, "channels", "one or more whole numbers")
+
+    def written(self, spec: FieldSpec) -> FieldSpec:
+        names = tuple(f"{spec.channel_names or 'channel'}[{index}]" for index in self.channels)
+        return replace(spec, channels=len(names), channel_names=names)
 
     def grown(self, size: Size) -> Size:
         return size._replace(channels=len(self.channels))
@@ -43,12 +50,16 @@ class ToLuma(Pointwise):
         self.data_range, self.rounded = data_range, rounded
         self._require(data_range > 0, "data_range", "positive")
 
+    def written(self, spec: FieldSpec) -> FieldSpec:
+        return spec if spec.channels == 1 else replace(spec, channels=1, channel_names=LUMA)
+
     def transform(self, image: Tensor) -> Tensor:
         return luma(image, self.data_range, self.rounded)
 
 
 class _WithStatistics(Pointwise):
     per_frame = True
+    keeps_units = False
 
     def __init__(self, stats: Any = None, mean: Any = None, std: Any = None) -> None:
         if (stats is None) == (mean is None and std is None):
@@ -72,6 +83,11 @@ class _WithStatistics(Pointwise):
         self.mean, self.std = means.tolist(), stds.tolist()
         self._require(means.isfinite().all(), "mean", "finite")
         self._require(stds.isfinite().all() and (stds > 0).all(), "std", "positive")
+
+    def _stats(self) -> dict[str, Any]:
+        if self._bands:
+            return {band: each._stats() for band, each in self._bands.items()}
+        return {"mean": self.mean, "std": self.std}
 
     def for_band(self, band: str) -> DataTransform:
         if self._bands and band not in self._bands:
@@ -112,6 +128,9 @@ class Standardize(_WithStatistics):
     one of those for each band.
     """
 
+    def inverse(self) -> DataTransform:
+        return Destandardize(self._stats())
+
     def transform(self, image: Tensor) -> Tensor:
         mean, std = self._moments(image)
         return (image.to(mean.dtype) - mean) / std
@@ -119,6 +138,9 @@ class Standardize(_WithStatistics):
 
 class Destandardize(_WithStatistics):
     """`image × std + mean` for each channel: the reverse of `Standardize` with the same options."""
+
+    def inverse(self) -> DataTransform:
+        return Standardize(self._stats())
 
     def transform(self, image: Tensor) -> Tensor:
         mean, std = self._moments(image)

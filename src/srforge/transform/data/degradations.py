@@ -19,6 +19,7 @@ class _Degradation(DataTransform):
     """Each image, frame or band draws its own strength, from PyTorch's default CPU generator."""
 
     per_frame = True
+    role = "degrade"
 
     def _set_strength(self, option: str, probability: float, lowest: float, highest: float) -> None:
         given = getattr(self, option)

@@ -8,19 +8,29 @@ from torch import Tensor
 from srforge.data.growth import MAX_SCALE, NOMINAL_SIDE, Size
 from srforge.errors import BadValueError, one_of
 from srforge.ops.resize import Edges, resize
-from srforge.transform.base import DataTransform
+from srforge.transform.base import DataTransform, Role, Use
 
 MAX_SIDE = MAX_SCALE * NOMINAL_SIDE
 MAX_REDUCTION = 1024  # The kernel widens with it.
 
 
-class Resize(DataTransform):
+class _Resizing(DataTransform):
+    random = False
+    role = "prepare"
+    keeps_units = True
+
+
+class _Cropping(_Resizing):
+    def role_in(self, use: Use) -> Role:
+        # Before a reduction, it only makes the sizes fit.
+        return "degrade" if use.before_degrading else "prepare"
+
+
+class Resize(_Resizing):
     """MATLAB's bicubic resize, by `scale` (a number, or text such as `1/3`) or to `size`.
 
     `levels=255, edges="clamp"` reduces as the standard benchmarks' files were reduced.
     """
-
-    random = False
 
     def __init__(
         self,
@@ -50,6 +60,10 @@ class Resize(DataTransform):
             self._require(fits, "scale", f"positive, from 1/{MAX_REDUCTION} to {MAX_SCALE}")
             self.reach = math.ceil(2 / min(self.scale, 1))
 
+    def role_in(self, use: Use) -> Role:
+        reduces = use.from_target if self.scale is None else self.scale < 1
+        return "degrade" if reduces and not use.also_on_target else "prepare"
+
     def grown(self, size: Size) -> Size:
         side = max(self.size) / NOMINAL_SIDE if self.size else size.side * (self.scale or 1)
         # Sides are rounded up, so a reduction may save less than its scale says.
@@ -59,10 +73,8 @@ class Resize(DataTransform):
         return resize(image, self.scale, size=self.size, levels=self.levels, edges=self.edges)
 
 
-class CropBorder(DataTransform):
+class CropBorder(_Cropping):
     """Remove `border` pixels from every side."""
-
-    random = False
 
     def __init__(self, border: int) -> None:
         self.border = border
@@ -75,10 +87,8 @@ class CropBorder(DataTransform):
         return image[..., self.border : height - self.border, self.border : width - self.border]
 
 
-class MakeShapeDivisibleBy(DataTransform):
+class MakeShapeDivisibleBy(_Cropping):
     """Crop the bottom and the right until both sides are multiples of `divisor`."""
-
-    random = False
 
     def __init__(self, divisor: int) -> None:
         self.divisor = divisor

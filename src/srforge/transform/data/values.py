@@ -1,12 +1,13 @@
 """Transforms of each pixel's value."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from srforge.data import Call
+from srforge.data import Call, FieldSpec
 from srforge.files import to_float
 from srforge.ops.color import quantize
 from srforge.transform.base import DataTransform
@@ -17,6 +18,13 @@ class Pointwise(DataTransform):
 
     random = False
     reach = 0
+    role = "prepare"
+    keeps_units = True
+
+
+class _Decision(Pointwise):
+    def written(self, spec: FieldSpec) -> FieldSpec:
+        return replace(spec, kind="mask")
 
 
 def floating(image: Tensor) -> Tensor:
@@ -27,8 +35,14 @@ def floating(image: Tensor) -> Tensor:
 class Multiply(Pointwise):
     """`image × value`, in floating point."""
 
+    keeps_units = False
+    uniform = True
+
     def __init__(self, value: float) -> None:
         self.value = value
+
+    def inverse(self) -> DataTransform | None:
+        return Divide(self.value) if self.value else None
 
     def transform(self, image: Tensor) -> Tensor:
         return floating(image) * self.value
@@ -37,9 +51,15 @@ class Multiply(Pointwise):
 class Divide(Pointwise):
     """`image / value`, in floating point."""
 
+    keeps_units = False
+    uniform = True
+
     def __init__(self, value: float) -> None:
         self.value = value
         self._require(value != 0, "value", "other than zero")
+
+    def inverse(self) -> DataTransform:
+        return Multiply(self.value)
 
     def transform(self, image: Tensor) -> Tensor:
         return floating(image) / self.value
@@ -79,14 +99,14 @@ class Quantize(Pointwise):
         return quantize(image, self.levels)
 
 
-class Sigmoid(Pointwise):
+class Sigmoid(_Decision):
     """Logits to probabilities, each on its own."""
 
     def transform(self, image: Tensor) -> Tensor:
         return floating(image).sigmoid()
 
 
-class Softmax(Pointwise):
+class Softmax(_Decision):
     """Logits to probabilities that add up to 1 over the channels."""
 
     per_frame = True
@@ -95,7 +115,7 @@ class Softmax(Pointwise):
         return floating(image).softmax(-3)
 
 
-class Threshold(Pointwise):
+class Threshold(_Decision):
     """1.0 from `threshold` up, as the metrics count it, and 0.0 below. NaN stays NaN."""
 
     def __init__(self, threshold: float = 0.5) -> None:

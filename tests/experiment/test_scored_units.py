@@ -1,0 +1,144 @@
+"""`test` gives the scores of the files that `predict` saves, and validation is in their units."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from srforge import metrics
+from srforge.errors import UserError
+from srforge.evaluation import score
+from srforge.experiment import check, evaluate_run, predict, train
+from srforge.files import list_images, read_image, to_grey, write_image
+
+IO = "io: {inputs: {x: sr, y: hr}}"
+BOTH = "io: {inputs: [{image: lr}, {image: hr}]}"
+STANDARDIZE = f"{{_target: Standardize, params: {{mean: [0.4, 0.5, 0.6], std: 0.5}}, {BOTH}}}"
+TIMES = (
+    "{{_target: Multiply, params: {{value: {}}}, "
+    + BOTH.replace("{", "{{").replace("}", "}}")
+    + "}}"
+)
+TEST = "dataset.test=${dataset.validation}"
+
+
+def validated(*nodes):
+    params = f"{{losses: [{', '.join(nodes)}]}}"
+    return f"validation_metrics={{_target: LossCombiner, params: {params}, {IO}}}"
+
+
+def transformed(*steps):
+    listed = f"[{', '.join(steps)}]"
+    return [f"dataset.{each}.params.transforms={listed}" for each in ("training", "validation")]
+
+
+def rewrite(convert, *folders):
+    for path in (path for folder in folders for path in list_images(f"data/{folder}")):
+        write_image(path, convert(read_image(path).pixels))
+
+
+def saved_psnr(run, peak=255):
+    """By NumPy alone, from the files that the model file predicts."""
+    predict(run.folder, "data/lr", "saved")
+    errors = [
+        np.mean(
+            (
+                read_image(f"saved/{n}.png").pixels.double()
+                - read_image(f"data/hr/{n}.png").pixels.double()
+            ).numpy()
+            ** 2
+        )
+        for n in "abc"
+    ]
+    return np.mean([10 * math.log10(peak**2 / error) for error in errors])
+
+
+@pytest.mark.parametrize(
+    ("steps", "metric"),
+    [
+        ([], "{_target: PSNR}"),
+        ([STANDARDIZE], "{_target: PSNR}"),
+        ([STANDARDIZE], "{_target: protocol, params: {name: rgb}}"),
+        ([TIMES.format(0.5)], "{_target: PSNR}"),
+        ([TIMES.format(255), STANDARDIZE], "{_target: PSNR, params: {data_range: 1}}"),
+        ([TIMES.format(255)], "{_target: PSNR, params: {data_range: 255}}"),
+    ],
+)
+def test_a_normalised_target_is_scored_in_the_units_of_its_files(project, caplog, steps, metric):
+    run = train(project(), [*transformed(*steps), validated(metric), TEST])
+    (tested,) = evaluate_run(run.folder)
+    expected = saved_psnr(run)
+    assert tested.results["model"].summary["PSNR"] == pytest.approx(expected, abs=2e-3)
+    # Outside a protocol, validation neither clips nor rounds.
+    assert run.summary["best_losses"]["raw"]["PSNR"] == pytest.approx(expected, abs=0.2)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("grey", [False, True])
+def test_every_score_of_a_test_is_that_of_the_saved_pixels(project, grey):
+    # Black and white make the model overshoot, which saving clips.
+    rewrite(lambda pixels: (pixels > 127).to(torch.uint8) * 255, "hr", "lr")
+    if grey:
+        for path in "data/hr/a.png", "data/lr/a.png":
+            Image.fromarray(to_grey(read_image(path).pixels)[0].numpy()).save(path)
+    names = ["L1", "MSE", "PSNR", "SSIM", "MGE", "TotalVariation"]
+    run = train(
+        project(), [validated(*(f"{{_target: {n}}}" for n in names)), TEST, "training.lr=0.03"]
+    )
+    (tested,) = evaluate_run(run.folder)
+    predict(run.folder, "data/lr", "saved")
+    scored = score("saved", "data/hr", metrics=[getattr(metrics, name)() for name in names])
+    for name, values in scored.results["saved"].images.items():
+        assert tested.results["model"].images[name] == pytest.approx(values, rel=1e-3)
+    assert run.summary["best_losses"]["raw"]["L1"] > 1.02 * scored.results["saved"].summary["L1"]
+
+
+def test_a_protocol_rounds_to_the_levels_of_16_bit_files(project):
+    rewrite(lambda pixels: (pixels.int() // 8 + 30000).to(torch.uint16), "train", "hr", "lr")
+    run = train(project(), [validated("{_target: protocol, params: {name: rgb}}"), TEST])
+    expected = saved_psnr(run, 65535)
+    assert expected > 70  # Rounding to 8 bits would leave about 59 dB.
+    assert run.summary["best_losses"]["raw"]["PSNR"] == pytest.approx(expected, abs=0.05)
+    (tested,) = evaluate_run(run.folder)
+    assert tested.results["model"].summary["PSNR"] == pytest.approx(expected, abs=0.05)
+    assert "0..65535" in tested.protocol["description"]
+
+
+def test_a_target_that_is_luma_already_is_not_taken_for_a_grey_file(project):
+    luma = [*transformed(f"{{_target: ToLuma, {BOTH}}}"), "model.params.channels=1"]
+    found = [
+        train(
+            project(),
+            [*luma, validated(f"{{_target: protocol, params: {{name: {name}, scale: 2}}}}")],
+            name,
+        )
+        for name in ("sr-y", "sr-y-float")
+    ]
+    rounded, unrounded = (run.summary["best_losses"]["raw"]["PSNR"] for run in found)
+    assert unrounded == pytest.approx(rounded, abs=0.05)
+
+
+def test_metrics_that_want_different_units_are_refused(project):
+    stated = "{_target: PSNR, params: {data_range: 2}}"
+    check(project(), [*transformed(STANDARDIZE), validated(stated)])
+    with pytest.raises(UserError, match=r"SSIM scores 'hr' in the units of its files, but PSNR"):
+        check(project(), [*transformed(STANDARDIZE), validated(stated, "{_target: SSIM}")])
+
+
+@pytest.mark.parametrize(
+    ("trained", "params", "message"),
+    [
+        ([STANDARDIZE], "", "lacks the transform Standardize"),
+        ([TIMES.format(2)], f", transforms: {TIMES.format(3)}", r"Multiply with \{'value': 2\}"),
+        ([], f", transforms: {STANDARDIZE}", "adds the transform Standardize"),
+        ([], ", max_value: 200", "lacks max_value: 255"),
+    ],
+)
+def test_a_test_set_in_other_units_is_refused(project, trained, params, message):
+    run = train(project(), transformed(*trained))
+    params = f"{{folders: {{hr: data/hr}}, scale: 2{params}}}"
+    test = f"dataset.test={{_target: ImageFolders, params: {params}}}"
+    with pytest.raises(UserError, match=message):
+        evaluate_run(run.folder, [test])
