@@ -42,7 +42,7 @@ def test_frames_with_masks_train_with_a_corrected_loss():
 
     # The test scene has 16 frames where the training one has 17, and no target.
     assert main(["predict", str(run.folder), "data/probav/test/NIR", "out"]) == 0
-    [written] = Path("out").iterdir()
+    [written] = Path("out").glob("[!.]*")
     assert Image.open(written).size == (384, 384)
 
 

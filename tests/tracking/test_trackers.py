@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from srforge.errors import DivergedError
 from srforge.metrics import L1, MSE, LossScheduler
 from srforge.tracking import (
     LocalTracker,
@@ -63,7 +64,8 @@ def test_the_history_is_appended_to_and_mended_after_a_broken_write(tmp_path):
 
 
 def test_nan_is_written_as_null(tmp_path):
-    train(tmp_path, None, values=[math.nan])
+    with pytest.raises(DivergedError):
+        train(tmp_path, None, values=[math.nan])
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
     assert read_history(tmp_path)[0]["validation"] == {"L1": None}
     assert json.loads((tmp_path / "summary.json").read_text())["best_epoch"] is None

@@ -20,6 +20,7 @@ from srforge.metrics import (
     PHOTOGRAPHIC_PROTOCOLS,
     Criterion,
     LossCombiner,
+    Metric,
     MetricScores,
 )
 from srforge.metrics import protocol as named_protocol
