@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from srforge.dataset import TrainingBatches
-from srforge.dataset.store import Store
+from srforge.dataset.batching.store import Store
 from srforge.metrics import L1
 from srforge.training import Hook, LossLogger, PyTorchModelSaver
 from tests.training.toys import assert_same_run, batch, scale_trainer

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from srforge.evaluation import Evaluation, Result, score, write_report
-from srforge.evaluation.curves import BOTTOM, LEFT, RIGHT, TOP, curves
-from srforge.evaluation.pictures import draw
+from srforge.evaluation.report.curves import BOTTOM, LEFT, RIGHT, TOP, curves
+from srforge.evaluation.report.pictures import draw
+from srforge.evaluation.report.views import view_of
 from srforge.evaluation.results import View, described
-from srforge.evaluation.views import view_of
 from srforge.metrics import L1
 from tests.evaluation.browser import CHROMIUM, chromium
 

@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from srforge.evaluation.styles import STYLES, Table, printable
+from srforge.evaluation.report.styles import STYLES, Table, printable
 
 
 def test_only_what_cannot_be_shown_is_written_out():

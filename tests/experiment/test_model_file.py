@@ -15,7 +15,7 @@ from srforge.experiment import (
     load_model,
     train,
 )
-from srforge.experiment.input_steps import InputSteps
+from srforge.experiment.model_file.input_steps import InputSteps
 from srforge.files import read_image, to_float
 from srforge.files.weights import save_model
 from srforge.models import Bicubic

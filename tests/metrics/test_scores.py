@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from srforge import metrics as m
 from srforge.metrics import MetricEntry, MetricScores
-from srforge.metrics.checks import Check
+from srforge.metrics.core.checks import Check
 from tests.metrics.examples import numbers, row
 
 

@@ -8,12 +8,12 @@ import yaml
 from srforge import experiment
 from srforge.config.targets import BUILT_IN
 from srforge.errors import UserError
-from srforge.experiment.defaults import DEFAULT_NODES
-from srforge.experiment.editions import LATEST_EDITION, Edition, current_defaults
-from srforge.experiment.settings import System, Training
+from srforge.experiment.build.defaults import DEFAULT_NODES
+from srforge.experiment.build.editions import LATEST_EDITION, Edition, current_defaults
+from srforge.experiment.build.settings import System, Training
 from tests.experiment.conftest import project  # noqa: F401
 
-REMEDY = "Bring srforge/experiment/editions.yaml up to date, as its first lines say."
+REMEDY = "Bring srforge/experiment/build/editions.yaml up to date, as its first lines say."
 # Exported for use from Python; no config builds them.
 NOT_NODES = {
     *("Criterion", "MetricEntry", "MetricScores", "sum_and_count", "strict_json", "TrackerGroup"),

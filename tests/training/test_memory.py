@@ -16,8 +16,8 @@ from srforge.errors import is_out_of_memory
 from srforge.metrics import PSNR, MetricScores
 from srforge.tiling import run_in_tiles, tiles
 from srforge.training import Hook, ValidationEpochRunner
-from srforge.training.replay import Outcome, Replay
-from srforge.training.update import Update
+from srforge.training.step.cuda_graph import Outcome, Replay
+from srforge.training.step.update import Update
 from tests.training.toys import Scale, assert_same_run, batch, scale_trainer, train_everything
 
 

@@ -24,7 +24,7 @@ from srforge.training import (
     WarmupCosine,
     seed_everything,
 )
-from srforge.training.replay import unknown_code
+from srforge.training.step.cuda_graph import unknown_code
 from tests.training.toys import SCORED, Scale, batch, critic, network, scale_trainer
 
 on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -15,7 +15,7 @@ from srforge.errors import BadValueError
 from srforge.metrics import L1, MSE, PSNR, LossCombiner, MetricEntry
 from srforge.models import as_model
 from srforge.training import GradientClip, Hook, TrainingEpochRunner
-from srforge.training.update import Update
+from srforge.training.step.update import Update
 from tests.training.toys import SCORED, Scale, batch, network, picture_batches, scale_trainer
 
 

@@ -25,7 +25,7 @@ from srforge.training import (
     WarmupCosine,
     read_checkpoint,
 )
-from srforge.training.randomness import host_state
+from srforge.training.state.randomness import host_state
 from tests.training.toys import (
     SCORED,
     ByEpoch,

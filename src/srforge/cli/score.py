@@ -127,7 +127,7 @@ def test(
 
 def _check_outputs(csv: Path | None, report: Path | None, overwrite: bool) -> None:
     """Before the work, which may be long."""
-    from srforge.evaluation.tables import checked_destination
+    from srforge.evaluation.report.tables import checked_destination
 
     if csv and report and csv.expanduser().resolve() == report.expanduser().resolve():
         raise BadValueError(f"The CSV and the report cannot both be {csv}. Name two files.")

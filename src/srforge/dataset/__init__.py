@@ -1,10 +1,10 @@
 """Samples from folders, views of them, and the batches that training and evaluation read."""
 
 from srforge.dataset.base import ConcatDataset, Dataset, SubsetDataset
-from srforge.dataset.batches import EvaluationBatches, TrainingBatches
-from srforge.dataset.image_folders import ImageFolders
+from srforge.dataset.batching.batches import EvaluationBatches, TrainingBatches
 from srforge.dataset.patched import PatchedDataset
-from srforge.dataset.sample_folders import LazyDataset, LazyMultiSpectralDataset
+from srforge.dataset.sources.image_folders import ImageFolders
+from srforge.dataset.sources.sample_folders import LazyDataset, LazyMultiSpectralDataset
 
 __all__ = [
     "ConcatDataset",

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from srforge.data import Entry
-from srforge.dataset.alignment import grid_of, sizes_to_cut
 from srforge.dataset.base import Samples, Transforms, View, check_samples, is_fixed, stage
-from srforge.dataset.draws import seeded
+from srforge.dataset.batching.draws import seeded
+from srforge.dataset.sources.alignment import grid_of, sizes_to_cut
 from srforge.dataset.staged import Staged, dotted, leaves
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean

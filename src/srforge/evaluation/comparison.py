@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from srforge.evaluation.results import Evaluation
-from srforge.metrics.metric_entry import MetricEntry
-from srforge.metrics.tally import rule_of
+from srforge.metrics.core.metric_entry import MetricEntry
+from srforge.metrics.core.tally import rule_of
 
 RESAMPLES = 2000
 _CELLS_AT_ONCE = 2**20

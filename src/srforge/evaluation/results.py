@@ -14,7 +14,7 @@ from torch import Tensor
 from srforge.evaluation.capped import Capped
 from srforge.evaluation.description import method_of, parts_of
 from srforge.metrics import Criterion, MetricScores
-from srforge.metrics.metric_entry import MetricEntry
+from srforge.metrics.core.metric_entry import MetricEntry
 from srforge.metrics.protocols import ScoringProtocol
 
 Values = dict[str, float | None]

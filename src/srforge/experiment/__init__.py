@@ -1,14 +1,14 @@
 """A config becomes a run: defaults, checks, the run folder, templates and the demo."""
 
-from srforge.experiment.assembly import Experiment
-from srforge.experiment.checks import Checked, check
-from srforge.experiment.demonstration import Demo, demo
-from srforge.experiment.deployment import export, load_predictor, predict
-from srforge.experiment.judging import evaluate_run
-from srforge.experiment.metric_list import build_metrics
-from srforge.experiment.model_file import LoadedModel, UntrustedModelError, load_model
-from srforge.experiment.run import Run, train
-from srforge.experiment.starters import TEMPLATES, init
+from srforge.experiment.build.experiment import Experiment
+from srforge.experiment.build.metric_list import build_metrics
+from srforge.experiment.checks.check import Checked, check
+from srforge.experiment.model_file.loading import LoadedModel, UntrustedModelError, load_model
+from srforge.experiment.model_file.prediction import export, load_predictor, predict
+from srforge.experiment.run.evaluation import evaluate_run
+from srforge.experiment.run.training import Run, train
+from srforge.experiment.templates.demo import Demo, demo
+from srforge.experiment.templates.init import TEMPLATES, init
 
 __all__ = [
     "TEMPLATES",

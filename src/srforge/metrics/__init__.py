@@ -29,7 +29,11 @@ from srforge.metrics.classification import (
     TverskyLoss,
 )
 from srforge.metrics.containers import LossCombiner, LossScheduler
-from srforge.metrics.criterion import Criterion
+from srforge.metrics.core.criterion import Criterion
+from srforge.metrics.core.masks import sum_and_count
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.metric_entry import MetricEntry
+from srforge.metrics.core.scores import MetricScores
 from srforge.metrics.image import (
     ERGAS,
     LPIPS,
@@ -41,13 +45,9 @@ from srforge.metrics.image import (
     TotalVariation,
     VGGFeatureLoss,
 )
-from srforge.metrics.masks import sum_and_count
-from srforge.metrics.metric import Metric
-from srforge.metrics.metric_entry import MetricEntry
 from srforge.metrics.protocols import PHOTOGRAPHIC_PROTOCOLS, PROTOCOLS, ScoringProtocol, protocol
 from srforge.metrics.regression import L1, MSE, PSNR, Charbonnier
 from srforge.metrics.regularization import Regularizer
-from srforge.metrics.scores import MetricScores
 from srforge.metrics.wrappers import CorrectedLoss, UncertaintyLoss
 from srforge.ops.masking import erode_mask
 

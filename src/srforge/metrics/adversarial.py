@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from srforge.errors import BadValueError
-from srforge.metrics.metric import Metric
+from srforge.metrics.core.metric import Metric
 from srforge.ops.masking import per_sample
 
 

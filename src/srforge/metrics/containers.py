@@ -7,11 +7,11 @@ from torch import nn
 
 from srforge.errors import BadTypeError, BadValueError
 from srforge.metrics.adapters import adapt
-from srforge.metrics.criterion import Criterion, fields_of_call
-from srforge.metrics.memo import SharedFields
-from srforge.metrics.metric import Metric
-from srforge.metrics.metric_entry import Finalize
-from srforge.metrics.scores import MetricScores
+from srforge.metrics.core.criterion import Criterion, fields_of_call
+from srforge.metrics.core.memo import SharedFields
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.metric_entry import Finalize
+from srforge.metrics.core.scores import MetricScores
 
 
 class _Container(Criterion):

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from srforge.errors import BadValueError, check_positive, check_whole, one_of
-from srforge.metrics.checks import Check
-from srforge.metrics.inputs import check_size
-from srforge.metrics.masks import across_channels
-from srforge.metrics.metric import Metric
-from srforge.metrics.stages import Measurement
-from srforge.metrics.traits import MASK
-from srforge.metrics.units import (
+from srforge.metrics.core.checks import Check
+from srforge.metrics.core.inputs import check_size
+from srforge.metrics.core.masks import across_channels
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.stages import Measurement
+from srforge.metrics.core.traits import MASK
+from srforge.metrics.core.units import (
     LARGEST_UNIT_VALUE,
     LOWEST_UNIT_VALUE,
     Pair,

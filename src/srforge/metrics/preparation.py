@@ -10,10 +10,10 @@ from torch import Tensor
 from srforge.data import map_tensors
 from srforge.errors import BadValueError
 from srforge.files import full_scale, to_float, to_grey
-from srforge.metrics.checks import Check, check_range, host_can_read
-from srforge.metrics.masks import across_channels, fit_mask
-from srforge.metrics.traits import MASK
-from srforge.metrics.units import LOWEST_UNIT_VALUE, Pair, check_unit_range, probe
+from srforge.metrics.core.checks import Check, check_range, host_can_read
+from srforge.metrics.core.masks import across_channels, fit_mask
+from srforge.metrics.core.traits import MASK
+from srforge.metrics.core.units import LOWEST_UNIT_VALUE, Pair, check_unit_range, probe
 from srforge.ops import color
 from srforge.ops.masking import blank, per_sample
 from srforge.ops.precision import exact_dtype, working_dtype

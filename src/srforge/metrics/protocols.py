@@ -10,12 +10,12 @@ from srforge.data.spec import LUMA, FieldSpec
 from srforge.errors import BadValueError, check_whole, one_of
 from srforge.metrics.classification import MCC, F1Score, IoU, Precision, Recall
 from srforge.metrics.containers import LossCombiner
-from srforge.metrics.criterion import fields_of_call
+from srforge.metrics.core.criterion import fields_of_call
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.scores import MetricScores
 from srforge.metrics.image import ERGAS, SAM, SSIM
-from srforge.metrics.metric import Metric
 from srforge.metrics.preparation import AsSaved, UnitRange, YesOrNo
 from srforge.metrics.regression import PSNR
-from srforge.metrics.scores import MetricScores
 from srforge.metrics.wrappers.corrected import CorrectedLoss
 
 _LUMA = {"rgb": None, "sr-y": "matlab", "sr-y-float": "bt601"}

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from srforge.errors import check_positive
+from srforge.metrics.core.inputs import mixed_types
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.metric_entry import mean_of_parts
+from srforge.metrics.core.stages import Measurement, in_wanted_form, scores_of
+from srforge.metrics.core.traits import MASK
+from srforge.metrics.core.units import Pair
 from srforge.metrics.fidelity import FidelityMetric
-from srforge.metrics.inputs import mixed_types
-from srforge.metrics.metric import Metric
-from srforge.metrics.metric_entry import mean_of_parts
-from srforge.metrics.stages import Measurement, in_wanted_form, scores_of
-from srforge.metrics.traits import MASK
-from srforge.metrics.units import Pair
 from srforge.ops.error_sums import (
     ABSOLUTE,
     CHARBONNIER,

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.errors import BadValueError, check_positive, one_of
-from srforge.metrics.masks import mask_for_map
-from srforge.metrics.metric import Metric
-from srforge.metrics.traits import MASK
+from srforge.metrics.core.masks import mask_for_map
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.traits import MASK
 from srforge.ops.masking import blank
 
 _PENALTIES: dict[str, Callable[[Tensor, float], Tensor]] = {

@@ -1,6 +1,5 @@
 """The trainer, its runners and hooks, and the run folder."""
 
-from srforge.training.checkpoint import read_checkpoint
 from srforge.training.hooks import (
     BatchImageLogger,
     BatchImageSaver,
@@ -13,8 +12,6 @@ from srforge.training.hooks import (
     RunnerContext,
     TrainerContext,
 )
-from srforge.training.randomness import seed_everything
-from srforge.training.run_folder import RunFolder
 from srforge.training.runners import (
     EpochRunner,
     GANTrainingRunner,
@@ -22,6 +19,9 @@ from srforge.training.runners import (
     ValidationEpochRunner,
 )
 from srforge.training.schedule import WarmupCosine, default_optimizer
+from srforge.training.state.checkpoint import read_checkpoint
+from srforge.training.state.randomness import seed_everything
+from srforge.training.state.run_folder import RunFolder
 from srforge.training.stop import StopCondition, ValidationLossDidNotImprove
 from srforge.training.trainer import PyTorchTrainer
 

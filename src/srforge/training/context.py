@@ -14,7 +14,7 @@ from srforge.distributed import World
 from srforge.metrics import MetricScores
 from srforge.models import Model
 from srforge.tracking import Record, TrackerGroup
-from srforge.training.ledger import Ledger
+from srforge.training.step.epoch_scores import Ledger
 
 if TYPE_CHECKING:
     from srforge.training.trainer import PyTorchTrainer

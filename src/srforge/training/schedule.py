@@ -11,9 +11,9 @@ from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
 from srforge.errors import BadTypeError, BadValueError, one_of
 from srforge.models import Model
-from srforge.training.best import Verdict
 from srforge.training.context import RunnerContext
 from srforge.training.hooks.hook import Hook
+from srforge.training.state.best import Verdict
 
 log = logging.getLogger(__name__)
 

@@ -17,19 +17,19 @@ from srforge.metrics import Criterion, MetricScores
 from srforge.models import GANModel, as_model
 from srforge.tracking import Record
 from srforge.training import criteria
-from srforge.training.best import Bests
-from srforge.training.checkpoint import storable
 from srforge.training.context import TrainerContext, on_host
 from srforge.training.divergence import Fit, divergence, fit_of, mean_fit
-from srforge.training.ema import MovingAverage
 from srforge.training.hooks.hook import Hook, Hooks, checked_hooks
 from srforge.training.hooks.saver import PyTorchModelSaver
-from srforge.training.randomness import RandomStreams, seed_everything
 from srforge.training.runners.runner import EpochRunner, Loader
 from srforge.training.runners.training import TrainingEpochRunner
 from srforge.training.schedule import Schedules
 from srforge.training.schedule_checks import refuse_idle_schedules
 from srforge.training.signals import sigterm_as_exit
+from srforge.training.state.best import Bests
+from srforge.training.state.checkpoint import storable
+from srforge.training.state.ema import MovingAverage
+from srforge.training.state.randomness import RandomStreams, seed_everything
 from srforge.training.stop import StopCondition
 from srforge.training.trial import Tried, try_loader, try_stages
 

@@ -10,12 +10,12 @@ from srforge.distributed import World
 from srforge.errors import BadTypeError, BadValueError, MissingFieldError
 from srforge.metrics import Criterion
 from srforge.models import Model
-from srforge.training.buffers import buffers_kept
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import follow_schedules, switch_epochs
 from srforge.training.divergence import Fit, fit_of
 from srforge.training.hooks.hook import overrides
 from srforge.training.runners.runner import EpochRunner, Loader
+from srforge.training.step.buffers import buffers_kept
 
 Batch = Mapping[str, Any]
 # Random patches may miss what little is valid, so it is sought among this many, or in 100 epochs.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from srforge.dataset.base import Dataset, Samples, is_fixed
-from srforge.dataset.draws import seeded
+from srforge.dataset.batching.draws import seeded
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadTypeError, BadValueError, MissingFieldError, check_whole, did_you_mean
 

@@ -14,10 +14,10 @@ from srforge.errors import (
     is_out_of_memory,
     require,
 )
-from srforge.metrics.memo import Memo
-from srforge.metrics.metric import Metric
-from srforge.metrics.stages import Measurement
-from srforge.metrics.traits import MASK, Inputs
+from srforge.metrics.core.memo import Memo
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.stages import Measurement
+from srforge.metrics.core.traits import MASK, Inputs
 from srforge.ops.precision import promote
 
 _OPTIONS = ("weight", "name", "aggregate")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from srforge.files import to_float
 from srforge.metrics.adapters.adapter import Adapter
-from srforge.metrics.units import Pair
+from srforge.metrics.core.units import Pair
 
 _OVERSHOOT = 0.5  # Further outside [0, 1], a prediction is in other units.
 

@@ -5,7 +5,7 @@ from typing import Any
 from srforge.errors import BadTypeError
 from srforge.metrics.adapters.pyiqa import PyIQAAdapter
 from srforge.metrics.adapters.torchmetrics import TorchMetricAdapter
-from srforge.metrics.criterion import Criterion
+from srforge.metrics.core.criterion import Criterion
 
 
 def adapt(obj: Any, **options: Any) -> Any:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from srforge.errors import BadValueError
 from srforge.metrics.adapters.adapter import Adapter
-from srforge.metrics.checks import Check, check_range
 from srforge.metrics.classification.probabilities import extremes
-from srforge.metrics.inputs import mixed_types
-from srforge.metrics.units import Pair
+from srforge.metrics.core.checks import Check, check_range
+from srforge.metrics.core.inputs import mixed_types
+from srforge.metrics.core.units import Pair
 
 _RULES = {f"dim_zero_{rule}": rule for rule in ("sum", "mean", "min", "max")}
 _STATE_IN_USE = threading.RLock()  # One for all, since a lock in the adapter would not pickle.

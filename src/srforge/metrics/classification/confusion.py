@@ -9,11 +9,11 @@ from torch import Tensor
 
 from srforge.errors import BadValueError
 from srforge.metrics.classification.probabilities import check_probabilities, extremes
-from srforge.metrics.masks import fit_mask
-from srforge.metrics.memo import Memo, once
-from srforge.metrics.metric import Metric
-from srforge.metrics.stages import Measurement
-from srforge.metrics.traits import MASK
+from srforge.metrics.core.masks import fit_mask
+from srforge.metrics.core.memo import Memo, once
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.stages import Measurement
+from srforge.metrics.core.traits import MASK
 from srforge.ops.confusion import Cells, count_cells
 from srforge.ops.masking import blank
 from srforge.ops.precision import working_dtype

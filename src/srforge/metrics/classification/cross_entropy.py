@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from srforge.errors import BadValueError, check_not_negative, check_positive
-from srforge.metrics.checks import Check, check_range
 from srforge.metrics.classification.probabilities import check_probabilities, extremes
 from srforge.metrics.constant import Constant
-from srforge.metrics.masks import across_channels, fit_mask
-from srforge.metrics.metric import Metric
-from srforge.metrics.stages import Measurement, in_wanted_form
-from srforge.metrics.traits import MASK
+from srforge.metrics.core.checks import Check, check_range
+from srforge.metrics.core.masks import across_channels, fit_mask
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.stages import Measurement, in_wanted_form
+from srforge.metrics.core.traits import MASK
 from srforge.ops.log_loss import LogLoss
 from srforge.ops.primitive import run
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from srforge.metrics.checks import Check, check_range
+from srforge.metrics.core.checks import Check, check_range
 
 
 def extremes(values: Tensor) -> Tensor:

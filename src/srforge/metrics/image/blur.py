@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from srforge.errors import BadValueError, check_whole
-from srforge.metrics.inputs import check_size
-from srforge.metrics.metric import Metric
+from srforge.metrics.core.inputs import check_size
+from srforge.metrics.core.metric import Metric
 
 
 class TBE(Metric):

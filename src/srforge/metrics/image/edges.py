@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.errors import check_not_negative
-from srforge.metrics.inputs import check_size, mixed_types
-from srforge.metrics.masks import across_channels
-from srforge.metrics.metric import Metric
+from srforge.metrics.core.inputs import check_size, mixed_types
+from srforge.metrics.core.masks import across_channels
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.stages import Measurement, scores_of
+from srforge.metrics.core.traits import MASK
+from srforge.metrics.core.units import Pair
 from srforge.metrics.roots import root
-from srforge.metrics.stages import Measurement, scores_of
-from srforge.metrics.traits import MASK
-from srforge.metrics.units import Pair
 from srforge.ops.error_sums import ABSOLUTE, SQUARED, MeanError
 from srforge.ops.masking import blank, erode_mask, masked_mean, weights
 from srforge.ops.precision import divide_or_zero, promote

@@ -9,16 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.errors import BadValueError, check_positive, one_of, require
-from srforge.metrics.checks import Check
 from srforge.metrics.constant import Constant
+from srforge.metrics.core.checks import Check
+from srforge.metrics.core.inputs import check_size
+from srforge.metrics.core.memo import Memo
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.stages import Measurement
+from srforge.metrics.core.traits import MASK
+from srforge.metrics.core.units import Pair, check_unit_range
 from srforge.metrics.image.backbone import Backbone
-from srforge.metrics.inputs import check_size
-from srforge.metrics.memo import Memo
-from srforge.metrics.metric import Metric
 from srforge.metrics.roots import root
-from srforge.metrics.stages import Measurement
-from srforge.metrics.traits import MASK
-from srforge.metrics.units import Pair, check_unit_range
 from srforge.ops.precision import full_precision, promote
 
 # torchvision's name for each network, the layers that are compared, and the smallest image.

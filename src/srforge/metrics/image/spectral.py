@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from srforge.errors import BadTypeError, BadValueError, check_positive, one_of
-from srforge.metrics.masks import across_channels, fit_mask
-from srforge.metrics.metric import Metric
+from srforge.metrics.core.masks import across_channels, fit_mask
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.stages import Measurement, scores_of
+from srforge.metrics.core.traits import MASK
+from srforge.metrics.core.units import LOWEST_UNIT_VALUE, Pair, like_peaks
 from srforge.metrics.roots import root
-from srforge.metrics.stages import Measurement, scores_of
-from srforge.metrics.traits import MASK
-from srforge.metrics.units import LOWEST_UNIT_VALUE, Pair, like_peaks
 from srforge.ops.error_sums import SQUARED, MeanError
 from srforge.ops.masking import sample_sums, weigh, weights
 from srforge.ops.precision import divide_or_zero, working_dtype

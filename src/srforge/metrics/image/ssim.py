@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.errors import BadValueError, check_whole
-from srforge.metrics.checks import Check
+from srforge.metrics.core.checks import Check
+from srforge.metrics.core.stages import Measurement, scores_of
+from srforge.metrics.core.units import check_steps
 from srforge.metrics.fidelity import FidelityMetric
-from srforge.metrics.stages import Measurement, scores_of
-from srforge.metrics.units import check_steps
 from srforge.ops.masking import blank, weights
 from srforge.ops.precision import divide_or_zero, promote
 from srforge.ops.primitive import Reduced, as_planes, run

@@ -9,12 +9,12 @@ from torch import Tensor
 from srforge.data import Parameters, map_tensors, named_tensors
 from srforge.errors import BadTypeError, BadValueError, check_whole
 from srforge.metrics.adapters import adapt
-from srforge.metrics.inputs import band_dicts, check_size, mixed_types
-from srforge.metrics.metric import Metric
+from srforge.metrics.core.inputs import band_dicts, check_size, mixed_types
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.stages import Measurement, scores_of
+from srforge.metrics.core.traits import MASK, Inputs
+from srforge.metrics.core.units import Pair
 from srforge.metrics.regression import L1, MSE, PSNR, Charbonnier
-from srforge.metrics.stages import Measurement, scores_of
-from srforge.metrics.traits import MASK, Inputs
-from srforge.metrics.units import Pair
 from srforge.ops import shift_search
 from srforge.ops.error_sums import SIGNED, MeanError
 from srforge.ops.masking import per_sample, valid_count

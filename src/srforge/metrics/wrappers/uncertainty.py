@@ -9,10 +9,10 @@ from torch import Tensor
 from srforge.data import Parameters
 from srforge.errors import BadTypeError, BadValueError, UserError, one_of
 from srforge.metrics.adapters import adapt
-from srforge.metrics.checks import Check
-from srforge.metrics.metric import Metric
-from srforge.metrics.traits import MASK, Inputs
-from srforge.metrics.units import Pair
+from srforge.metrics.core.checks import Check
+from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.traits import MASK, Inputs
+from srforge.metrics.core.units import Pair
 
 LOG_VAR = "log_var"
 _FACTORS = {"laplace": 1.0, "gauss": 0.5}

@@ -12,16 +12,16 @@ from srforge.errors import BadFileError
 from srforge.files.atomic import replacing
 from srforge.files.weights import BEST_MODEL, LAST_MODEL, save_model
 from srforge.tracking import strict_json
-from srforge.training.checkpoint import (
+from srforge.training.context import TrainerContext
+from srforge.training.hooks.hook import Hook
+from srforge.training.state.checkpoint import (
     BEST_CHECKPOINT,
     LAST_CHECKPOINT,
     UNVALIDATED_CHECKPOINT,
     read_checkpoint,
     write_checkpoint,
 )
-from srforge.training.context import TrainerContext
-from srforge.training.hooks.hook import Hook
-from srforge.training.run_folder import SUMMARY, RunFolder
+from srforge.training.state.run_folder import SUMMARY, RunFolder
 
 if TYPE_CHECKING:
     from srforge.training.trainer import PyTorchTrainer

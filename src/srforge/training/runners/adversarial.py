@@ -16,7 +16,7 @@ from srforge.training.criteria import checked_criterion, current_terms, refuse_d
 from srforge.training.hooks.hook import Hook
 from srforge.training.runners.runner import Postprocessor
 from srforge.training.runners.training import TrainingEpochRunner
-from srforge.training.update import Update
+from srforge.training.step.update import Update
 
 SCORE_FIELDS = {"real_score", "fake_score"}
 

@@ -17,7 +17,7 @@ from srforge.tiling import run_in_tiles
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import follow_schedules
 from srforge.training.hooks.hook import Hook, Hooks, checked_hooks
-from srforge.training.ledger import Ledger
+from srforge.training.step.epoch_scores import Ledger
 
 Loader = Iterable[Mapping[str, Any]]
 Postprocessor = Callable[[Entry], Entry] | Sequence[Callable[[Entry], Entry]] | None

@@ -14,15 +14,15 @@ from srforge.data import Entry
 from srforge.errors import BadValueError, check_whole
 from srforge.metrics import Criterion, MetricScores
 from srforge.models import GANModel, Model
-from srforge.training.buffers import BufferGuard, buffers_kept
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import current_terms, own_parameters, refuse_disconnected
 from srforge.training.hooks.hook import Hook, Hooks
-from srforge.training.joining import JoinedBatch
-from srforge.training.ledger import Scored
-from srforge.training.replay import Outcome, Replay, is_steady, unknown_code, vouched_for
 from srforge.training.runners.runner import EpochRunner, Loader, Postprocessor, map_fields
-from srforge.training.update import Update
+from srforge.training.step.accumulation import JoinedBatch
+from srforge.training.step.buffers import BufferGuard, buffers_kept
+from srforge.training.step.cuda_graph import Outcome, Replay, is_steady, unknown_code, vouched_for
+from srforge.training.step.epoch_scores import Scored
+from srforge.training.step.update import Update
 
 log = logging.getLogger(__name__)
 

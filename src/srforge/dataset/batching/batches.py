@@ -1,0 +1,310 @@
+"""The batches that the trainer reads."""
+
+import math
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from srforge.data import Entry, map_tensors, named_tensors
+from srforge.dataset.base import Dataset, Samples, check_samples, is_repeatable, stage
+from srforge.dataset.batching.cutting import Cutter, upload
+from srforge.dataset.batching.draws import DRAW, draw_epoch, own_randomness, reseed, seeded
+from srforge.dataset.batching.gather import Gatherer, Layout, common_layout
+from srforge.dataset.batching.store import Store, machine_memory
+from srforge.dataset.sources.alignment import sizes_to_cut
+from srforge.dataset.staged import Staged, leaves
+from srforge.dataset.threads import read_ahead
+from srforge.errors import BadValueError, UserError, check_whole
+
+Reader = Callable[[int], Staged]
+
+
+class TrainingBatches:
+    """Shuffled batches of aligned random patches, on `device`.
+
+    What an epoch yields depends only on the seed, the epoch, the rank and the world size. Samples
+    that are the same every time are decoded once, at the first iteration; the rest are loaded
+    for each use, with the global generators seeded.
+
+    Args:
+        batch_size: Samples per batch, on each rank.
+        steps_per_epoch: The number of batches, all full. By default an epoch is one pass over the
+            samples, and its last batch may be short.
+        patch_size: The side of a patch on the finest field; by default, whole samples.
+        augment: Flips and quarter turns; by default, on for patches. Oblong samples only flip.
+        num_workers: Processes for random datasets and transforms. Other batches need none.
+        memory_budget: Bytes of decoded images to hold in memory; by default half of the machine's,
+            shared by the ranks. A larger set goes to a temporary file in `spill_dir`.
+        image_fields: Fields to be cut as images, though they could be taken for blur kernels.
+    """
+
+    def __init__(
+        self,
+        dataset: Samples,
+        batch_size: int,
+        *,
+        steps_per_epoch: int | None = None,
+        patch_size: int | None = None,
+        augment: bool | None = None,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        device: str | torch.device = "cpu",
+        num_workers: int = 0,
+        channels_last: bool = True,
+        memory_budget: float | None = None,
+        spill_dir: str | Path | None = None,
+        image_fields: Collection[str] = (),
+    ) -> None:
+        check_samples("TrainingBatches", dataset)
+        _check_counts(1, batch_size=batch_size, world_size=world_size)
+        _check_counts(1, steps_per_epoch=steps_per_epoch, patch_size=patch_size)
+        _check_counts(0, num_workers=num_workers)
+        _check_rank(rank, world_size)
+        if not len(dataset):
+            raise BadValueError("The training dataset is empty.").at(dataset)
+        self.dataset, self.batch_size, self.patch_size = dataset, batch_size, patch_size
+        self.augment = patch_size is not None if augment is None else augment
+        self.seed, self.epoch, self.rank, self.world_size = seed, 0, rank, world_size
+        self.device, self.num_workers = torch.device(device), num_workers
+        self.channels_last = channels_last
+        # Every rank takes as many steps, so one pass may repeat a few samples.
+        one_pass = math.ceil(len(dataset) / world_size)
+        self._count = one_pass if steps_per_epoch is None else steps_per_epoch * batch_size
+        budget = machine_memory() / 2 / world_size if memory_budget is None else memory_budget
+        self._read = partial(_stage_with_images, dataset, image_fields)
+        indices = range(len(dataset))
+        self._make_store = partial(_store, dataset, self._read, indices, budget, spill_dir)
+        self._source: Gatherer | _OneByOne | None = None
+
+    def __len__(self) -> int:
+        return math.ceil(self._count / self.batch_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that iterating yields."""
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[Entry]:
+        self.prepare()
+        assert self._source is not None
+        total = self._count * self.world_size
+        draws = draw_epoch(len(self.dataset), total, self.seed, self.epoch, self.augment)
+        return self._source.batches(draws[self.rank :: self.world_size], self.batch_size)
+
+    def prepare(self) -> None:
+        """Decode the dataset now, and refuse samples that cannot be cut or batched."""
+        if self._source is not None:
+            return
+        cutter = Cutter(self.patch_size, self.augment)
+        store = self._make_store()
+        if store is not None:
+            if (self.patch_size or self.augment) and not (first := store.staged(0)).pending:
+                sizes_to_cut(first.entry, first.images)
+            layout = common_layout(store, self.patch_size)
+            if isinstance(layout, Layout):
+                self._source = Gatherer(store, layout, self.device, self.channels_last)
+                return
+            self._check_one_by_one(store, cutter, layout)
+        maker = _BatchMaker(self._read, store, cutter, self.channels_last)
+        self._source = _OneByOne(maker, self.device, self.num_workers)
+
+    def keep_on_host(self) -> bool:
+        """Cut the same patches on the host from now on. True if that frees memory on a GPU."""
+        if not isinstance(self._source, Gatherer):
+            return False
+        self._source.may_move = False
+        return self._source.store.move_to_host()
+
+    def _check_one_by_one(self, store: Store, cutter: Cutter, unlike: int) -> None:
+        """Meet now the errors that some later batch would raise."""
+        draws = np.zeros(2, DRAW)
+        draws["index"][1] = unlike
+        maker = _BatchMaker(self._read, store, cutter, False)
+        if self.batch_size > 1:
+            maker.make(draws)
+        if self.patch_size is not None:
+            smallest = min(range(len(store.samples)), key=store.shortest_side)
+            draws["index"] = smallest
+            maker.make(draws[:1])
+
+
+class _BatchMaker:
+    """Makes a batch sample by sample. Indexed by draws, it is the dataset of the workers."""
+
+    def __init__(
+        self, read: Reader, store: Store | None, cutter: Cutter, channels_last: bool
+    ) -> None:
+        self.store, self.cutter, self.channels_last = store, cutter, channels_last
+        self.read = store.staged if store else read
+
+    def make(self, draws: np.ndarray) -> Entry:
+        samples = []
+        with own_randomness():
+            for draw in draws:
+                reseed(int(draw["seed"]))
+                samples.append(self.cutter(self.read(int(draw["index"])), draw))
+        if self.store is not None:
+            self.store.release()
+        return map_tensors(self._laid_out, Entry.collate(samples))
+
+    def _laid_out(self, batch: Tensor) -> Tensor:
+        last = self.channels_last and batch.ndim == 4
+        return batch.contiguous(memory_format=torch.channels_last) if last else batch.contiguous()
+
+    def __getitem__(self, draws: np.ndarray) -> Entry | UserError:
+        try:
+            return self.make(draws)
+        except UserError as error:
+            return error  # Raised in a worker, it would arrive wrapped in a traceback.
+
+
+class _OneByOne:
+    def __init__(self, maker: _BatchMaker, device: torch.device, num_workers: int) -> None:
+        self.maker, self.device = maker, device
+        self.jobs: list[np.ndarray] = []
+        self.loader: DataLoader | None = None
+        if num_workers:
+            # Workers persist: forked anew, they would replay a dataset's own generator each epoch.
+            self.loader = DataLoader(
+                maker,  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=self.jobs,
+                collate_fn=_unchanged,
+                num_workers=num_workers,
+                persistent_workers=True,
+                # Forked workers share a mapped store, where others would copy it.
+                multiprocessing_context="fork" if sys.platform == "linux" else None,
+                generator=torch.Generator(),
+            )
+
+    def batches(self, draws: np.ndarray, batch_size: int) -> Iterator[Entry]:
+        jobs = [draws[at : at + batch_size] for at in range(0, len(draws), batch_size)]
+        self.jobs[:] = jobs
+        for batch in map(self.maker.make, jobs) if self.loader is None else self.loader:
+            if isinstance(batch, UserError):
+                raise batch
+            yield map_tensors(partial(upload, device=self.device), batch)
+
+
+def _unchanged(batch: object) -> object:
+    return batch
+
+
+class EvaluationBatches:
+    """The samples `range(rank, len(dataset), world_size)`, whole, in order and once each.
+
+    A batch ends where the shapes change. Anything random is seeded by the sample's index, so that
+    every epoch and every world size scores the same images. With `keep`, samples are decoded once,
+    as for `TrainingBatches`; turn it off for a single pass.
+
+    Samples whose grey file was repeated to RGB get batches of their own, marked `<field>_grey`,
+    so that a protocol can score them as the grey files that they are.
+    """
+
+    def __init__(
+        self,
+        dataset: Samples,
+        batch_size: int = 1,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        seed: int = 0,
+        device: str | torch.device = "cpu",
+        keep: bool = True,
+        memory_budget: float | None = None,
+        spill_dir: str | Path | None = None,
+    ) -> None:
+        check_samples("EvaluationBatches", dataset)
+        _check_counts(1, batch_size=batch_size, world_size=world_size)
+        _check_rank(rank, world_size)
+        self.dataset, self.batch_size, self.seed = dataset, batch_size, seed
+        self.device, self.keep = torch.device(device), keep
+        self.indices = range(rank, len(dataset), world_size)
+        budget = machine_memory() / 8 / world_size if memory_budget is None else memory_budget
+        self._make_store = partial(
+            _store, dataset, partial(stage, dataset), self.indices, budget, spill_dir
+        )
+        self._store: Store | None = None
+        self._length = len(self.indices) if batch_size == 1 else None
+
+    def __len__(self) -> int:
+        if self._length is None:
+            self._length = sum(1 for _ in self._groups())
+        return self._length
+
+    def __iter__(self) -> Iterator[Entry]:
+        for group in self._groups():
+            yield map_tensors(partial(upload, device=self.device), Entry.collate(group))
+
+    def _groups(self) -> Iterator[list[Entry]]:
+        group: list[Entry] = []
+        for entry in self._entries():
+            if group and _shapes(entry) != _shapes(group[0]):
+                yield group
+                group = []
+            group.append(entry)
+            if len(group) == self.batch_size:
+                yield group
+                group = []
+        if group:
+            yield group
+
+    def _entries(self) -> Iterator[Entry]:
+        if self.keep and self._store is None:
+            self._store = self._make_store()
+        read = partial(stage, self.dataset)
+        staged: Iterator[Staged]
+        if self._store is not None:
+            staged = map(self._store.staged, range(len(self.indices)))
+        else:
+            staged = (read_ahead if is_repeatable(self.dataset) else map)(read, self.indices)
+        for index in self.indices:
+            with seeded(self.seed, index):
+                entry = next(staged).finished()
+            if self._store is not None:
+                self._store.release()
+            grey = self.dataset.grey_fields(index) if isinstance(self.dataset, Dataset) else ()
+            entry.update({f"{field}_grey": True for field in grey})
+            yield entry
+
+
+def _shapes(entry: Entry) -> object:
+    tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in named_tensors(entry)}
+    return tensors, {key for key, _ in leaves(entry)}
+
+
+def _stage_with_images(dataset: Samples, images: Collection[str], index: int) -> Staged:
+    staged = stage(dataset, index)
+    return staged.with_images(images) if images else staged
+
+
+def _store(
+    dataset: Samples,
+    read: Reader,
+    indices: Sequence[int],
+    budget: float,
+    spill_dir: str | Path | None,
+) -> Store | None:
+    """The decoded samples, or None if they may differ from one reading to the next."""
+    for problem in dataset.problems() if isinstance(dataset, Dataset) else ():
+        raise problem
+    if not is_repeatable(dataset):
+        return None
+    return Store(read_ahead(read, indices), budget, spill_dir)
+
+
+def _check_counts(least: int, **options: int | None) -> None:
+    for option, value in options.items():
+        if value is not None:
+            check_whole("Batching", option, value, least)
+
+
+def _check_rank(rank: int, world_size: int) -> None:
+    if not 0 <= rank < world_size:
+        raise BadValueError(f"rank must be from 0 to {world_size - 1}, not {rank}.")

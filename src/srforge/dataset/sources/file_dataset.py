@@ -1,0 +1,178 @@
+"""What the datasets that read image files share."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from srforge.data import Entry
+from srforge.data.binding import is_built_in
+from srforge.dataset.base import Dataset, Transforms
+from srforge.dataset.sources.alignment import trimmed
+from srforge.dataset.sources.header_scan import Files, Survey
+from srforge.dataset.sources.reading import FieldReader
+from srforge.dataset.staged import Coding, Key, Staged, dotted, nested
+from srforge.errors import BadValueError, UserError
+from srforge.files import full_scale
+from srforge.transform.data.values import Pointwise
+
+Patterns = str | Sequence[str] | None
+
+
+class FileDataset(Dataset):
+    """Named samples with one file, or a stack of frames, for each field or band."""
+
+    random = False
+    _not_in_key = Dataset._not_in_key | {"names", "files", "_survey"}
+
+    def __init__(
+        self,
+        samples: Mapping[str, Files],
+        readers: Mapping[str, FieldReader],
+        aligned: bool,
+        transforms: Transforms,
+        cache_dir: str | Path | None,
+    ) -> None:
+        super().__init__(transforms, cache_dir)
+        self.names, self.files, self._readers = list(samples), list(samples.values()), readers
+        self.aligned = aligned
+        counts = [(key, len(paths)) for files in self.files for key, paths in files.items()]
+        self._stacks = {key for key, count in counts if count > 1}
+        self._frames = max(count for _, count in counts)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def load(self, index: int) -> Entry:
+        return self._read(index).decoded()
+
+    def _start(self, index: int) -> Staged:
+        return self._read(index)
+
+    def _read(self, index: int) -> Staged:
+        for problem in self._problems_at(index):
+            raise problem
+        values: dict[Key, Any] = {("name",): self.names[index]}
+        codings: dict[Key, Coding] = {}
+        valid: dict[Key, Tensor] = {}
+        for key, paths in self.files[index].items():
+            reader, channels = self._readers[key[0]], self._survey.channels[key]
+            if key in self._stacks:
+                read = reader.read_frames(paths, channels, self._frames)
+                values[("alphas",)] = (torch.arange(self._frames) < len(paths)).float()
+            else:
+                read = reader.read(paths[0], channels)
+            values[key], codings[key] = read.pixels, read.coding
+            if key[0] in self._survey.masked:
+                valid[key] = read.mask()
+        entry = nested(values.items())
+        entry.update(self._masks(values, valid))
+        return Staged(trimmed(entry) if self.aligned else entry, codings)
+
+    def _masks(self, values: Mapping[Key, Any], valid: Mapping[Key, Tensor]) -> Entry:
+        """The `<field>_mask` of each field with no-data, joined with a mask of that name."""
+        masks = {}
+        for (field, *band), mask in valid.items():
+            key = (f"{field}_mask", *band)
+            given = values.get(key, values.get(key[:1]))
+            if given is not None and given.shape[-2:] != mask.shape[-2:]:
+                raise BadValueError(
+                    f"The field {key[0]!r} has another size than {dotted((field, *band))!r}, "
+                    "whose no-data it must hold too. Give it another name."
+                )
+            masks[key] = mask if given is None else mask & (given != 0)
+        return nested(masks.items())
+
+    def _prescribed_ratios(self) -> dict[Key, int]:
+        return {}
+
+    @cached_property
+    def _survey(self) -> Survey:
+        ratios = self._prescribed_ratios() if self.aligned else None
+        rescaled = any(isinstance(t, Pointwise) or not is_built_in(t) for t in self.transforms)
+        return Survey(self.files, self._readers, ratios, rescaled)
+
+    def _problems_at(self, index: int) -> Sequence[UserError]:
+        # Copies, since callers add their own context to an error.
+        return [copy(problem).at(self) for problem in self._survey.problems.get(index, ())]
+
+    def sources(self, index: int) -> list[Path]:
+        return [path for paths in self.files[index].values() for path in paths]
+
+    def _identity(self, index: int) -> object:
+        # Channels and masks depend on the other files of the dataset as well.
+        shared = self._survey.channels, self._survey.masked
+        # As bytes, a name is not taken for a folder to watch.
+        return repr((self.names[index], shared)).encode(), self.files[index]
+
+    def _file_images(self) -> Collection[str]:
+        return self._survey.images
+
+    def masked_fields(self) -> list[str]:
+        return list(self._survey.masked)
+
+    def grey_fields(self, index: int) -> list[str]:
+        return list(self._survey.repeated.get(index, ()))
+
+    def read_as_rgb(self, fields: Collection[str]) -> None:
+        changed = {
+            field: replace(reader, channels=3)
+            for field, reader in self._readers.items()
+            if field in fields and reader.kind == "image" and reader.channels is None
+            if (info := self._survey.typical.get((field,))) and info.photograph
+            if self._survey.channels[(field,)] != 3
+        }
+        if changed:
+            self._readers = {**self._readers, **changed}
+            for cached in ("_survey", "_recipe"):
+                vars(self).pop(cached, None)
+
+    def scaling(self) -> dict[str, dict[str, Any]]:
+        described: dict[str, dict[str, Any]] = {}
+        for key, info in self._survey.typical.items():
+            reader = self._readers[key[0]]
+            image = reader.kind == "image"
+            how: dict[str, Any] = {
+                "kind": reader.kind,
+                "dtype": str(info.dtype).removeprefix("torch."),
+                "max_value": full_scale(info.dtype, reader.max_value) if image else None,
+                "channels": self._survey.channels[key],
+                "frames": key in self._stacks,
+                "label_map": {str(k): v for k, v in (reader.label_map or {}).items()},
+                "bands": [],
+                "nodata": key[0] in self._survey.masked,
+            }
+            described.setdefault(key[0], how)["bands"] += key[1:]
+        return described
+
+
+def selected(names: Iterable[str], include: Patterns, exclude: Patterns) -> list[str]:
+    """The names that match a pattern of `include`, if there is one, and none of `exclude`."""
+    names = chosen = list(names)
+    known = set(names)
+    for option, given in (("include", include), ("exclude", exclude)):
+        if given is None:
+            continue
+        patterns = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+        matched = set()
+        for pattern in map(str, patterns):
+            hits = [pattern] if pattern in known else [n for n in names if fnmatchcase(n, pattern)]
+            # A pattern that matches nothing is a typo that would leak validation into training.
+            if not hits:
+                raise BadValueError(
+                    f"The {option} pattern {pattern!r} matches no sample. Names look like "
+                    f"{', '.join(names[:3])}; * stands for any text."
+                ).at(None, f"params.{option}")
+            matched.update(hits)
+        chosen = [name for name in chosen if (name in matched) == (option == "include")]
+        if not chosen:
+            raise BadValueError(f"No sample is left after {option}: {given}.").at(
+                None, f"params.{option}"
+            )
+    return chosen

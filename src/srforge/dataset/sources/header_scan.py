@@ -1,0 +1,242 @@
+"""What the headers of a dataset's files say: channels, types, no-data, and what does not fit."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from srforge.dataset.sources.alignment import grid_of
+from srforge.dataset.sources.reading import FieldReader
+from srforge.dataset.staged import Key, dotted
+from srforge.dataset.threads import read_ahead
+from srforge.errors import BadFileError, UserError
+from srforge.files import ImageInfo, full_scale, matched_channels, probe, read_image
+from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
+from srforge.transform.pictures import LARGEST_KERNEL, is_kernel
+
+Files = Mapping[Key, Sequence[Path]]
+Headers = dict[Key, list[ImageInfo]]
+
+_FILES_SAMPLED = 8
+
+
+class Survey:
+    """Reads every header once. Files of floats are decoded too, until one shows a NaN.
+
+    `ratios` gives the pixels per cell of the keys whose resolutions are prescribed. With None,
+    the sizes of different fields are not compared. `rescaled` says that a transform may scale
+    the values.
+    """
+
+    def __init__(
+        self,
+        samples: Sequence[Files],
+        readers: Mapping[str, FieldReader],
+        ratios: Mapping[Key, int] | None,
+        rescaled: bool = False,
+    ) -> None:
+        self.problems: dict[int, list[UserError]] = defaultdict(list)
+        self.masked: list[str] = []
+        self.images: set[str] = set()
+        self.repeated: dict[int, list[str]] = defaultdict(list)
+        self.typical: dict[Key, ImageInfo] = {}
+        self.channels: dict[Key, int] = {}
+        headers = {i: self._probe(i, files, readers) for i, files in enumerate(samples)}
+        headers = {i: found for i, found in headers.items() if i not in self.problems}
+        for key in next(iter(headers.values()), ()):
+            infos = [(i, info) for i, found in headers.items() for info in found[key]]
+            reader = readers[key[0]]
+            self._settle_channels(key, infos, reader)
+            self._check_units(infos, reader)
+            if not rescaled:
+                self._check_max_value(key, infos, reader)
+            if not _sums_to_one(self.typical[key]):
+                self.images.add(key[0])
+            if key[0] not in self.masked and _needs_mask(infos, reader):
+                self.masked.append(key[0])
+        if ratios is not None:
+            self._check_sizes(headers, ratios)
+        self._check_frames(headers)
+
+    def _check_max_value(
+        self, key: Key, infos: list[tuple[int, ImageInfo]], reader: FieldReader
+    ) -> None:
+        """Floats are never scaled, so those of a field with a `max_value` must need no scaling."""
+        if not reader.max_value or reader.max_value <= LARGEST_UNIT_VALUE:
+            return
+        floats = all(info.dtype.is_floating_point for _, info in infos)  # A mix is checked apart.
+        for index, info in infos[:: len(infos) // _FILES_SAMPLED + 1] if floats else ():
+            if not _in_unit_range(info):
+                self.problems[index].append(
+                    BadFileError(
+                        f"{info.path} holds floats far above 1, which max_value does not scale. "
+                        f"Add the transform {{_target: Divide, params: {{value: "
+                        f"{reader.max_value:g}}}, io: {{inputs: {{image: {key[0]}}}}}}}, or leave "
+                        "max_value out to keep the values as they are."
+                    )
+                )
+                return
+
+    def _probe(self, index: int, files: Files, readers: Mapping[str, FieldReader]) -> Headers:
+        found: Headers = {key: [] for key in files}
+        for key, paths in files.items():
+            for path in paths:
+                try:
+                    found[key].append(probe(path, readers[key[0]].kind))
+                except UserError as error:
+                    self.problems[index].append(error)
+        return found
+
+    def _settle_channels(
+        self, key: Key, infos: list[tuple[int, ImageInfo]], reader: FieldReader
+    ) -> None:
+        kinds = Counter((info.channels, info.dtype) for _, info in infos)
+        usual = kinds.most_common(1)[0][0]
+        typical = next(info for _, info in infos if (info.channels, info.dtype) == usual)
+        channels = reader.channels or typical.channels
+        mixed = len({count for count, _ in kinds}) > 1
+        if mixed and reader.kind == "image" and not reader.channels and typical.photograph:
+            channels = max(info.channels - info.alpha for _, info in infos if info.photograph)
+        self.typical[key], self.channels[key] = typical, channels
+        for index, info in infos:
+            if channels == 3 and info.channels - info.alpha == 1 and len(key) == 1:
+                self.repeated[index].append(key[0])
+            try:
+                matched_channels(info, channels)
+            except UserError as error:
+                self.problems[index].append(error)
+
+    def _check_units(self, infos: list[tuple[int, ImageInfo]], reader: FieldReader) -> None:
+        """Images of several types must come out on one scale."""
+        types = Counter(info.dtype for _, info in infos)
+        scaled = [dtype for dtype in types if full_scale(dtype, reader.max_value) > 1]
+        if reader.kind != "image" or len(types) == 1 or not scaled:
+            return
+        usual = max(scaled, key=types.__getitem__)
+        other = next(info.path for _, info in infos if info.dtype == usual)
+        for index, info in infos:
+            if info.dtype != usual and not _same_units(info, usual, reader.max_value):
+                self.problems[index].append(
+                    BadFileError(
+                        f"{info.path} holds {info.dtype} and {other} holds {usual}, so their "
+                        "values would be scaled differently. Save them in one type, or give each "
+                        "type a dataset of its own."
+                    )
+                )
+
+    def _check_sizes(self, headers: dict[int, Headers], prescribed: Mapping[Key, int]) -> None:
+        """Each sample's fields must have the resolutions, relative to each other, that most do."""
+        headers = {
+            i: {key: infos for key, infos in found.items() if not is_kernel(dotted(key))}
+            for i, found in headers.items()
+        }
+        if not any(headers.values()):
+            return
+        shapes = {
+            i: tuple((dotted(key), (infos[0].height, infos[0].width)) for key, infos in at.items())
+            for i, at in headers.items()
+        }
+        ratios = {shape: _ratios(dict(shape)) for shape in set(shapes.values())}
+        votes = Counter(
+            fit
+            for shape in shapes.values()
+            if (fit := ratios[shape]) and _agrees(dict(fit), prescribed)
+        )
+        usual = votes.most_common(1)[0][0] if votes else None
+        expected = dict(usual or ((dotted(key), ratio) for key, ratio in prescribed.items()))
+        for index, found in headers.items():
+            if usual is None or ratios[shapes[index]] != usual:
+                self.problems[index].append(_misfit(found, expected))
+
+    def _check_frames(self, headers: dict[int, Headers]) -> None:
+        for index, found in headers.items():
+            for first, *frames in found.values():
+                for frame in frames:
+                    if (frame.height, frame.width) != (first.height, first.width):
+                        self.problems[index].append(
+                            BadFileError(
+                                f"{_sized(frame)}, but {_sized(first)}. The frames of a stack "
+                                "must have one size: crop or remove it."
+                            )
+                        )
+
+
+def _needs_mask(infos: list[tuple[int, ImageInfo]], reader: FieldReader) -> bool:
+    if reader.kind == "mask":
+        return False
+    if reader.always_mask or any(info.nodata is not None or info.mask_band for _, info in infos):
+        return True
+    floats = [info for _, info in infos if info.dtype.is_floating_point]
+    return any(read_ahead(lambda info: _has_nan(info, reader), floats))
+
+
+def _has_nan(info: ImageInfo, reader: FieldReader) -> bool:
+    try:
+        return read_image(info.path, reader.kind).valid() is not None
+    except UserError:
+        return False  # Reading the sample raises this again.
+
+
+def _valid_values(info: ImageInfo) -> torch.Tensor:
+    try:
+        raster = read_image(info.path)
+    except UserError:
+        return torch.empty(0)  # Reading the sample raises this again.
+    return raster.pixels if (valid := raster.valid()) is None else raster.pixels[valid]
+
+
+def _in_unit_range(info: ImageInfo) -> bool:
+    values = _valid_values(info)
+    return bool((values > LARGEST_UNIT_VALUE).sum() <= values.numel() / 100)
+
+
+def _sums_to_one(info: ImageInfo) -> bool:
+    """Whether a file could be a blur kernel, or one for each channel."""
+    if not info.dtype.is_floating_point or not info.height == info.width <= LARGEST_KERNEL:
+        return False
+    total = float(_valid_values(info).double().sum())
+    return min(abs(total - 1), abs(total / info.channels - 1)) < 1e-3
+
+
+def _same_units(info: ImageInfo, usual: torch.dtype, max_value: float | None) -> bool:
+    """Whether a file is scaled like those of the integer type `usual`."""
+    if info.dtype.is_floating_point:
+        return _in_unit_range(info)
+    if max_value is None:
+        return {info.dtype, usual} == {torch.uint8, torch.uint16}
+    return all(torch.iinfo(dtype).max >= max_value for dtype in (info.dtype, usual))
+
+
+def _ratios(sizes: dict[str, tuple[int, int]]) -> tuple[tuple[str, int], ...] | None:
+    try:
+        return tuple(grid_of(sizes).ratios.items())
+    except UserError:
+        return None
+
+
+def _agrees(ratios: dict[str, int], prescribed: Mapping[Key, int]) -> bool:
+    return len({ratios[dotted(key)] / ratio for key, ratio in prescribed.items()}) <= 1
+
+
+def _misfit(found: Headers, expected: dict[str, int]) -> BadFileError:
+    infos = {dotted(key): frames[0] for key, frames in found.items()}
+    finest = max(expected, key=expected.__getitem__, default=None)
+    for name, ratio in expected.items():
+        assert finest is not None
+        large, info = infos[finest], infos[name]
+        height, width = (side // expected[finest] * ratio for side in (large.height, large.width))
+        if name != finest and (info.height, info.width) != (height, width):
+            return BadFileError(
+                f"{_sized(info)}, but {_sized(large)}, so at a scale of "
+                f"{expected[finest] / ratio:g} it should be {width}×{height}. Replace the file, or "
+                "check that the folders and the scale belong together."
+            )
+    return BadFileError(
+        f"The sizes of these files are not in one ratio: {'; '.join(map(_sized, infos.values()))}. "
+        "Crop or replace the one that does not fit."
+    )
+
+
+def _sized(info: ImageInfo) -> str:
+    return f"{info.path} is {info.width}×{info.height}"

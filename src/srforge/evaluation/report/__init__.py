@@ -1,0 +1,1 @@
+"""Scores as tables, files and an HTML page."""

@@ -1,0 +1,1 @@
+"""Scoring folders of files, and models on datasets."""

@@ -1,0 +1,110 @@
+"""Score image files against their targets."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from srforge.data import is_built_in
+from srforge.dataset.threads import read_ahead
+from srforge.errors import BadFileError, BadValueError
+from srforge.evaluation.results import BASELINE, Evaluation, Result
+from srforge.evaluation.scoring.listing import LR, MASK, TARGET, Sample, find_samples
+from srforge.evaluation.scoring.problems import check_headers, problems_of, together
+from srforge.evaluation.scoring.scorer import Scorer
+from srforge.metrics import Criterion, MetricScores
+
+Place = str | Path
+
+
+def score(
+    predictions: Place | Sequence[Place],
+    target: Place,
+    *,
+    protocol: str | None = None,
+    scale: int | None = None,
+    metrics: Criterion | Sequence[Any] | None = None,
+    mask: Place | None = None,
+    lr: Place | None = None,
+    max_value: int | None = None,
+    allow_missing: bool = False,
+    progress: Callable[[float, int], object] | None = None,
+) -> Evaluation:
+    """Score one or several sets of predictions against the targets of the same names.
+
+    Each place is a folder of images, one file, a pattern such as `scenes/*/HR.png`, or a folder
+    that has a folder of band files for each sample.
+
+    Args:
+        protocol: The name of a protocol; `rgb` unless `metrics` is given.
+        scale: The factor of enlargement, for the protocols that need it.
+        metrics: Metrics to use instead, or after those of `protocol`. They read `x`, `y` and
+            `y_mask`, with white as 1. Those that declare `labels` get the stored class numbers.
+        mask: Masks that are zero where nothing is to be scored, as the targets' no-data is not.
+        lr: The low-resolution inputs, which add a result for bicubic enlargement.
+        max_value: The stored integer that stands for 1, if not the largest of its type.
+        allow_missing: Score the names that every place has, instead of refusing the others.
+        progress: Called with the number of samples done, and their total.
+    """
+    listed = [predictions] if isinstance(predictions, str | Path) else predictions
+    methods = [str(each) for each in listed]
+    if not methods or len({*methods, TARGET, MASK, LR}) < len(methods) + 3:
+        raise BadValueError("Name at least one folder or file of predictions, and each only once.")
+    if lr is not None and BASELINE in methods:
+        raise BadValueError(f"The inputs add a result called {BASELINE}. Write ./{BASELINE}.")
+    scorer = Scorer(protocol, scale, metrics, max_value)
+    if lr is not None and "classes" in scorer.readings:
+        raise BadValueError("Class numbers cannot be enlarged by bicubic. Leave --lr out.")
+    extra = {key: place for key, place in ((MASK, mask), (LR, lr)) if place is not None}
+    sources = {TARGET: target, **{method: method for method in methods}, **extra}
+    samples, omissions = find_samples(sources, allow_missing)
+    scorer.samples = list(samples.values())
+    check_headers(scorer.samples, scale, scorer.slack, scorer.read)
+
+    results = {name: Result() for name in [*methods, *[BASELINE] * (lr is not None)]}
+    with closing(_stream(scorer, scorer.samples)) as stream:
+        for done, (name, scored) in enumerate(zip(samples, stream, strict=True), 1):
+            for method, scores in scored.items():
+                results[method].add(name, scores)
+            if progress:
+                progress(done, len(samples))
+    baseline = None if lr is None else BASELINE
+    about = scorer.describe()
+    about["description"] = " ".join([about["description"], *omissions])
+    return Evaluation(about, results, str(target), baseline, lambda n: scorer.view(samples[n]))
+
+
+def _can_share(part: nn.Module) -> bool:
+    """Whether threads may run this at once. Others' code may hold state, and networks are large."""
+    ours = is_built_in(part) or type(part) is nn.ModuleList
+    return ours and not hasattr(part, "backbone")
+
+
+def _stream(
+    scorer: Scorer, samples: Sequence[Sample]
+) -> Generator[dict[str, MetricScores], None, None]:
+    """The scores of each sample, in order. After one bad file, the others are only read."""
+    threads = torch.get_num_threads()
+    try:
+        # A few files gain more from torch's own threads.
+        if len(samples) <= threads or not all(map(_can_share, scorer.criterion.modules())):
+            yield from map(scorer.score, samples, read_ahead(scorer.read, samples))
+            return
+        with _one_thread_each():
+            yield from read_ahead(lambda s: scorer.score(s, scorer.read(s)), samples, threads)
+    except BadFileError as error:
+        raise together([str(error), *problems_of(samples, scorer.read)]) from None
+
+
+@contextmanager
+def _one_thread_each() -> Iterator[None]:
+    """With a file on every core, torch's own threads would only spin and take the cores away."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,199 @@
+"""Score a model on a dataset, beside bicubic enlargement of the same inputs."""
+
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from srforge.data import Entry, as_batch, named_tensors
+from srforge.dataset import Dataset, EvaluationBatches
+from srforge.distributed import pick_device
+from srforge.evaluation.report.views import view_of
+from srforge.evaluation.results import (
+    BASELINE,
+    MEAN_FRAME,
+    MODEL,
+    Evaluation,
+    Result,
+    View,
+    described,
+)
+from srforge.metrics import Criterion, MetricScores
+from srforge.metrics.classification.confusion import ConfusionMetric
+from srforge.ops.color import quantize
+from srforge.ops.fill import continued
+from srforge.ops.resize import resize
+
+log = logging.getLogger(__name__)
+
+
+def score_model(
+    model: nn.Module,
+    dataset: Any,
+    criterion: Criterion,
+    *,
+    postprocessing: Sequence[Callable[[Entry], Entry]] = (),
+    title: str = "test",
+    device: str | torch.device = "auto",
+    progress: Callable[[float, int], object] | None = None,
+) -> Evaluation:
+    """Score each sample as validation does. The model is moved to `device`, in eval mode.
+
+    Where the model enlarges its first input, the bicubic enlargement of that input (of the mean
+    frame, for a stack) is scored as well, provided that it is in the target's units.
+    """
+    trial = _Trial(model, dataset, criterion, postprocessing, pick_device(device))
+    results = {MODEL: Result()}
+    indices: dict[str, int] = {}
+    sums = torch.zeros(4, dtype=torch.float64)
+    with torch.no_grad():
+        for index, batch in enumerate(trial.batches()):
+            name = str(batch.name[0]) if batch.name else f"sample {index}"
+            name = f"{name} ({index})" if name in indices else name
+            indices[name] = index
+            for method, entry in trial.predictions(batch).items():
+                scores = criterion(entry).detached()
+                if method != MODEL:
+                    scores = trial.comparable(scores)
+                    sums += trial.sums(entry)
+                results.setdefault(method, Result()).add(name, scores)
+            if progress:
+                progress(index + 1, len(dataset))
+    baseline = _fair_baseline(results, sums)
+    results = {name: results[name] for name in (MODEL, baseline) if name}
+    about = described(criterion)
+    # The dataset has scaled the files, so what a protocol would do to integers does not apply.
+    about["description"] = re.sub(r", with integers divided by [^.]*", "", about["description"])
+    if baseline == MEAN_FRAME:
+        about["description"] += " The baseline enlarges the plain mean of the model's input frames."
+        if about["name"] == "probav":
+            about["description"] += " It is not ESA's baseline, which takes only the clearest."
+    return Evaluation(about, results, title, baseline, lambda name: trial.view(indices[name]))
+
+
+def _fair_baseline(results: Mapping[str, Result], sums: Tensor) -> str | None:
+    """The baseline that scored every image, unless its `sums` show it to be in other units."""
+    name, result = list(results.items())[-1]
+    if name == MODEL or len(result.images) < len(results[MODEL].images) or not len(result.scores):
+        return None
+    # An enlargement keeps the brightness, even where it is hardly nearer than black.
+    bias, brightness, error, signal = sums.abs().tolist()
+    if bias > 0.5 * brightness and error > 0.8 * signal:
+        log.warning("There is no bicubic row: the model's input is not in its target's units.")
+        return None
+    return name
+
+
+class _Trial:
+    def __init__(
+        self,
+        model: nn.Module,
+        dataset: Any,
+        criterion: Criterion,
+        postprocessing: Sequence[Callable[[Entry], Entry]],
+        device: torch.device,
+    ) -> None:
+        from srforge.models import as_model  # Scoring files should not wait for the networks.
+
+        self.model = as_model(model).to(device).eval()
+        self.dataset, self.postprocessing, self.device = dataset, postprocessing, device
+        terms = sorted(criterion.to(device).eval().terms(), key=lambda term: not term[1])
+        self.metrics = [metric for metric, _ in terms]
+        self.lead = next((m for m in self.metrics if "y" in m.binding.fields()), None)
+        self.reads = {} if self.lead is None else self.lead.binding.fields()
+        scaling = dataset.scaling() if isinstance(dataset, Dataset) else {}
+        self.classes = (
+            scaling.get(self.reads.get("y", ""), {}).get("kind") in ("labels", "mask")
+            or isinstance(self.lead, ConfusionMetric)
+            or (self.lead is not None and "y" in self.lead.labels)
+        )
+
+    def batches(self, first: int = 0, step: int = 1) -> EvaluationBatches:
+        return EvaluationBatches(
+            self.dataset, rank=first, world_size=step, device=self.device, keep=False
+        )
+
+    def predictions(self, batch: Entry) -> dict[str, Entry]:
+        """The entry as the model leaves it, and as the baseline would in its place."""
+        from srforge.tiling import run_in_tiles
+
+        field = self.model.input_fields()[0]
+        source = _without_gaps(batch.get(field), batch.get(f"{field}_mask"))
+        entries = {MODEL: run_in_tiles(self.model, as_batch(batch))}
+        output = self.model.output_fields()[0]
+        enlarged = None if self.classes else _bicubic(source, entries[MODEL][output], batch)
+        if enlarged is not None:
+            stacked = any(frames.ndim == 5 for _, frames in named_tensors({"": source}))
+            entries[MEAN_FRAME if stacked else BASELINE] = Entry(
+                entries[MODEL] | {output: enlarged}
+            )
+        for step in self.postprocessing:
+            entries = {method: step(entry) for method, entry in entries.items()}
+        return entries
+
+    def sums(self, entry: Entry) -> Tensor:
+        """The error, the target and the squares of both, summed over a picture's valid pixels."""
+        x, y, valid = (entry.get(self.reads.get(key, "")) for key in ("x", "y", "y_mask"))
+        if (view := view_of(y, {BASELINE: x}, valid, False)) is None:
+            return torch.zeros(4)
+        both = torch.stack([view.predictions[BASELINE] - view.target, view.target])
+        both = both if view.valid is None else both * view.valid
+        return torch.cat([both.nansum((1, 2, 3)), both.square_().nansum((1, 2, 3))])
+
+    def comparable(self, scores: MetricScores) -> MetricScores:
+        """Without the metrics that read what only the model gives, such as its uncertainty."""
+        others = set(self.model.output_fields()[1:])
+        names = {m.name for m in self.metrics if others.isdisjoint(m.binding.fields().values())}
+        return MetricScores({name: entry for name, entry in scores if name in names})
+
+    @torch.no_grad()
+    def view(self, index: int) -> View | None:
+        if "x" not in self.reads:
+            return None
+        (batch,) = self.batches(index, step=len(self.dataset))
+        entries = self.predictions(batch)
+        made, reads = entries[MODEL], self.reads
+        predictions = {method: entry[reads["x"]] for method, entry in entries.items()}
+        if self.classes and getattr(self.lead, "from_logits", False):
+            predictions = {method: logits.sigmoid() for method, logits in predictions.items()}
+        target = made[reads["y"]]
+        if made.get(f"{reads['y']}_grey"):
+            target = target[:, :1]
+        inputs = {field: batch.get(field) for field in self.model.input_fields()}
+        return view_of(target, predictions, made.get(reads.get("y_mask", "")), self.classes, inputs)
+
+
+def _without_gaps(source: Any, valid: Any) -> Any:
+    """The zeros that stand for no-data would give the baseline dark fringes."""
+    if isinstance(source, Mapping) and isinstance(valid, Mapping):
+        return {band: _without_gaps(each, valid.get(band)) for band, each in source.items()}
+    fits = isinstance(source, Tensor) and isinstance(valid, Tensor) and valid.shape == source.shape
+    return continued(source, valid != 0) if fits and source.ndim == 4 else source
+
+
+def _bicubic(source: Any, output: Any, batch: Entry) -> Any:
+    """`source` at the size of `output`; None unless that is an enlargement of like channels."""
+    if isinstance(output, Mapping) and isinstance(source, Mapping):
+        bands = {band: _bicubic(source.get(band), each, batch) for band, each in output.items()}
+        return None if any(band is None for band in bands.values()) else bands
+    if not (isinstance(source, Tensor) and isinstance(output, Tensor) and output.ndim == 4):
+        return None
+    if source.ndim == 5:
+        source = _mean_frame(source, batch.get("alphas"))
+    if source.ndim != 4 or source.shape[1] != output.shape[1]:
+        return None
+    if source.shape[-1] >= output.shape[-1] or not source.is_floating_point():
+        return None
+    # On 8-bit images the literature's baseline is MATLAB's, which rounds after each axis.
+    levels = 255 if torch.allclose(quantize(source), source, rtol=0, atol=1e-6) else None
+    return resize(source, size=(output.shape[2], output.shape[3]), levels=levels)
+
+
+def _mean_frame(stack: Tensor, weights: Tensor | None) -> Tensor:
+    """The mean of the real frames of a `[B, C, T, H, W]` stack."""
+    real = torch.ones_like(stack[:, 0, :, 0, 0]) if weights is None else (weights > 0).to(stack)
+    real = real[:, None, :, None, None]
+    return (stack * real).sum(2) / real.sum(2)

@@ -1,0 +1,80 @@
+"""Everything that is wrong with the files, in one error."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from srforge import files
+from srforge.dataset.threads import read_ahead
+from srforge.errors import BadFileError
+from srforge.evaluation.scoring.listing import LR, MASK, TARGET, Sample, file_sets
+
+_MISFITS_LISTED = 20
+
+
+def check_headers(
+    samples: Sequence[Sample],
+    scale: int | None,
+    slack: int | None,
+    read: Callable[[Sample], object],
+) -> None:
+    """Refuse, before anything is scored, what the headers show to be unreadable or of a wrong size.
+
+    A target may be `slack` pixels larger than its prediction. With None, sizes are not compared.
+    """
+    unreadable, misfits, fitting = False, [], []
+    for sample in samples:
+        try:
+            found = [m for each in file_sets(sample) for m in _misfits(each, scale, slack)]
+        except BadFileError:
+            unreadable, found = True, []
+        misfits += found
+        fitting += [] if found else [sample]
+    if len(misfits) > _MISFITS_LISTED:
+        misfits[_MISFITS_LISTED:] = [f"{len(misfits) - _MISFITS_LISTED} more files do not fit."]
+    if unreadable or misfits:
+        raise together([*problems_of(fitting, read), *misfits])
+
+
+def problems_of(samples: Sequence[Sample], read: Callable[[Sample], object]) -> Iterator[str]:
+    """What reading each sample runs into. Damage to the pixels shows only in decoding them."""
+
+    def of_sample(sample: Sample) -> list[str]:
+        if not (found := _failure(read, sample)):
+            return []
+        try:
+            paths = [path for each in file_sets(sample) for path in each.values()]
+        except BadFileError:
+            return found
+        return [problem for path in paths for problem in _failure(files.read_image, path)] + found
+
+    for problems in read_ahead(of_sample, samples):
+        yield from problems
+
+
+def together(problems: Iterable[str]) -> BadFileError:
+    listed = list(dict.fromkeys(problems))
+    heading = ["The files cannot be scored:"] * (len(listed) > 1)
+    return BadFileError("\n  ".join([*heading, *listed]))
+
+
+def _failure(read: Callable[..., object], source: Sample | Path) -> list[str]:
+    try:
+        read(source)
+    except BadFileError as error:
+        return [str(error)]
+    return []
+
+
+def _misfits(sample: Sample, scale: int | None, slack: int | None) -> Iterator[str]:
+    infos = {key: files.probe(path) for key, path in sample.items()}
+    target = infos.pop(TARGET)
+    for key, info in infos.items():
+        allowed = 0 if key == MASK else slack
+        factor = max(scale or target.height // info.height, 1) if key == LR else 1
+        excess = target.height - factor * info.height, target.width - factor * info.width
+        if allowed is not None and not all(0 <= pixels <= allowed for pixels in excess):
+            yield (
+                f"Cannot score {info.path} against {target.path}: it is {info.width}×{info.height}"
+                f"{f', enlarged {factor} times,' * (key == LR)} and the target "
+                f"{target.width}×{target.height}. Check the scale and the pairing."
+            )

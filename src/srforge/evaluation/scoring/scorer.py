@@ -1,0 +1,227 @@
+"""Score one sample's files, giving each protocol and metric the values that it takes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from srforge import files
+from srforge.data import map_tensors
+from srforge.errors import BadValueError, UserError
+from srforge.evaluation.description import parts_of
+from srforge.evaluation.report.views import view_of
+from srforge.evaluation.results import View, described_parts
+from srforge.evaluation.scoring.label_maps import YesOrNoMaps
+from srforge.evaluation.scoring.listing import LR, TARGET, Sample, file_sets
+from srforge.evaluation.scoring.stored import Reading, Stored, read_sample
+from srforge.metrics import (
+    PHOTOGRAPHIC_PROTOCOLS,
+    Criterion,
+    LossCombiner,
+    Metric,
+    MetricScores,
+)
+from srforge.metrics import protocol as named_protocol
+from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
+from srforge.metrics.protocols import ScoringProtocol
+
+Read = dict[Reading, Stored]
+
+
+class Scorer:
+    """A protocol, a list of metrics, or both. Each part scores as it would alone."""
+
+    def __init__(
+        self, protocol: str | None, scale: int | None, metrics: Any, max_value: int | None
+    ) -> None:
+        if scale is not None and metrics is not None and protocol is None:
+            raise BadValueError(
+                "The scale belongs to a protocol, and a list of metrics would ignore it. Give them "
+                "their own options, such as '{_target: PSNR, params: {crop_border: 4}}' or "
+                "'{_target: ERGAS, params: {scale: 4}}'."
+            )
+        files.full_scale(torch.uint8, max_value)
+        self.criterion = _combined(protocol, scale, metrics)
+        self.scale, self.max_value = scale, max_value
+        self.parts = [_Part(*each, max_value) for each in parts_of(self.criterion)]
+        self.readings = list(dict.fromkeys(part.reading for part in self.parts))
+        stated = (p.protocol.get("levels") for p in self.parts if p.reading == "yes or no")
+        self.maps = YesOrNoMaps(next(filter(None, stated), max_value), self._paths)
+        self.samples: Sequence[Sample] = ()
+        self.masked = False
+        members = [metric for part in self.parts for metric in part.criterion.metrics()]
+        self.unmasked = [m.name for m in members if "y_mask" not in m.binding.parameters.names]
+        compares = any("y" in m.binding.parameters.names for m in members)
+        self.slack = max(part.slack for part in self.parts) if compares else None
+
+    def read(self, sample: Sample) -> Read:
+        read = partial(read_sample, sample, scale=self.scale, max_value=self.max_value)
+        return {reading: read(reading, maps=self.maps) for reading in self.readings}
+
+    @torch.no_grad()
+    def score(self, sample: Sample, read: Read) -> dict[str, MetricScores]:
+        scored: dict[str, MetricScores] = {}
+        numbers: dict[Any, Stored] = {}
+        for part in self.parts:
+            stored = read[part.reading]
+            criterion = part.suited_to(stored.target)
+            if not part.protocol:
+                if part.form not in numbers:
+                    numbers[part.form] = part.as_numbers(_cut(stored, self.slack))
+                stored = numbers[part.form]
+            fields = {"y": stored.target}
+            if stored.valid is not None:
+                fields["y_mask"], self.masked = stored.valid, True
+                if self.unmasked:
+                    raise BadValueError(
+                        f"{self.unmasked[0]} takes no mask, so it would score the masked or "
+                        f"no-data pixels of {sample[TARGET]}. Leave it out."
+                    )
+            in_colour = stored.in_colour if part.is_photographic() else {}
+            for method, prediction in (stored.predictions | in_colour).items():
+                try:
+                    scores = criterion({"x": prediction, **fields})
+                except UserError as error:
+                    path = sample.get(method) or sample[LR]
+                    message = f"Cannot score {path} against {sample[TARGET]}:\n{error}"
+                    raise BadValueError(message) from error
+                for name, entry in scores:
+                    entry.weight *= part.weight
+                    scored.setdefault(method, MetricScores())[name] = entry
+        return scored
+
+    def describe(self) -> dict[str, Any]:
+        """A protocol that met files of several depths is stated for each."""
+        depths = range(max(len(part.used()) for part in self.parts))
+        accounts = [
+            described_parts([(p.used()[: depth + 1][-1], p.remark()) for p in self.parts])
+            for depth in depths
+        ]
+        sentences = sorted({account["description"] for account in accounts})
+        masked = " Masked and no-data pixels are left out." * self.masked
+        facts = accounts[0] | ({"levels": None} if len(accounts) > 1 else {})
+        return facts | {"description": " For other files: ".join(sentences) + masked}
+
+    def view(self, sample: Sample) -> View | None:
+        """The pictures as the metric that ranks sees them."""
+        lead = min(self.parts, key=lambda p: not any(p.weight * w for _, w in p.criterion.terms()))
+        stored = lead.as_numbers(self.read(sample)[lead.reading])
+        return view_of(stored.target, stored.predictions, stored.valid, lead.reading != "image")
+
+    def _paths(self, source: str) -> list[Any]:
+        return [each[source] for sample in self.samples for each in file_sets(sample)]
+
+
+class _Part:
+    """A protocol or a metric, and what it needs of the files."""
+
+    def __init__(self, criterion: Criterion, weight: float, max_value: int | None) -> None:
+        self.criterion, self.weight, self.max_value = criterion, weight, max_value
+        members = criterion.metrics()
+        self.protocol = criterion.describe() if isinstance(criterion, ScoringProtocol) else {}
+        self.slack = max(self.protocol.get("crop_border", 0) - 1, 0) * self.is_photographic()
+        self.reading = _reading(members)
+        self.form = self.reading, any(metric.labels for metric in members)
+        self.ranges = {metric.name: metric.white or 1 for metric in members}
+        self.at_depth: dict[int | None, Criterion] = {}
+
+    def suited_to(self, target: Any) -> Criterion:
+        """A protocol whose levels are the default takes them from the target."""
+        if self.reading == "image":
+            map_tensors(self._check_white if self.protocol else self._check_ranges, target)
+        usual = 255 if self.is_photographic() else None
+        if not self.protocol or self.protocol["levels"] != usual:
+            return self.criterion
+        levels = self.max_value
+        if usual and isinstance(target, Tensor):
+            floats = target.is_floating_point()
+            levels = 0 if floats else int(files.full_scale(target.dtype, levels))
+        if levels not in self.at_depth:
+            name, scale = self.protocol["name"], self.protocol.get("scale")
+            same = levels == usual
+            self.at_depth[levels] = self.criterion if same else named_protocol(name, scale, levels)
+        return self.at_depth[levels]
+
+    def used(self) -> list[Criterion]:
+        return list(self.at_depth.values()) or [self.criterion]
+
+    def as_numbers(self, stored: Stored) -> Stored:
+        """Images as floats in which white is 1. Classes stay as they are."""
+        convert: Callable[[Tensor], Tensor] = partial(files.to_float, max_value=self.max_value)
+        if self.form == ("classes", True):
+            return stored
+        if self.reading != "image":
+            convert = Tensor.float
+        target, predictions = map_tensors(convert, (stored.target, stored.predictions))
+        if self.form == ("yes or no", True):
+            target = map_tensors(lambda probability: (probability >= 0.5).long(), target)
+        return Stored(target, stored.valid, predictions)
+
+    def remark(self) -> str:
+        white = self.max_value or "the largest value of their type"
+        return {
+            "image": f", with integers divided by {white}",
+            "classes": ", on the stored class numbers",
+            "yes or no": ", on maps of yes and no",
+        }[self.reading]
+
+    def is_photographic(self) -> bool:
+        return self.protocol.get("name") in PHOTOGRAPHIC_PROTOCOLS
+
+    def _check_ranges(self, target: Tensor) -> Tensor:
+        """A `data_range` of 255, on values already divided by it, would add 48 dB."""
+        white = files.full_scale(target.dtype, self.max_value)
+        for name, data_range in self.ranges.items():
+            if white > 1 and data_range > LARGEST_UNIT_VALUE:
+                raise BadValueError(
+                    f"{name} has a data_range of {data_range:g}, but the files are divided by "
+                    f"{white:g} first. Leave data_range out, or keep the stored values with "
+                    "--max-value 1."
+                )
+        return target
+
+    def _check_white(self, target: Tensor) -> Tensor:
+        """A protocol takes another white only for files, and values, of more than 8 bits."""
+        white = files.full_scale(target.dtype, self.max_value)
+        if white != files.full_scale(target.dtype) and (target.itemsize == 1 or white <= 255):
+            raise BadValueError(
+                f"The protocol {self.protocol['name']} cannot take {white:g} as white in "
+                f"{str(target.dtype).removeprefix('torch.')} files. Leave --max-value out, or name "
+                "the metrics instead of a protocol: --metrics PSNR SSIM."
+            )
+        return target
+
+
+def _combined(protocol: str | None, scale: int | None, metrics: Any) -> Criterion:
+    if metrics is None:
+        return named_protocol(protocol or "rgb", scale)
+    own = metrics if isinstance(metrics, Criterion) else LossCombiner(list(metrics))
+    if protocol is None:
+        return own
+    first = named_protocol(protocol, scale)
+    for name in sorted({m.name for m in first.metrics()} & {m.name for m in own.metrics()}):
+        raise BadValueError(
+            f"The protocol {protocol} already has a metric named {name}. Leave yours out, or give "
+            f"it another name, as in '{{_target: {name}, params: {{name: my_{name}}}}}'."
+        )
+    return LossCombiner([first, own])
+
+
+def _reading(metrics: Sequence[Any]) -> Reading:
+    """What the files are to these metrics, or to the ones that they wrap."""
+    parts = [part for metric in metrics for part in metric.modules()]
+    if any(isinstance(part, Metric) and part.yes_or_no for part in parts):
+        # A threshold above 1 speaks of the stored values.
+        return "classes" if any(getattr(m, "threshold", 0) > 1 for m in metrics) else "yes or no"
+    return "classes" if any(metric.labels for metric in metrics) else "image"
+
+
+def _cut(stored: Stored, slack: int | None) -> Stored:
+    """Without the target's last rows and columns, where a protocol beside lets them be missing."""
+    if not slack or not isinstance(stored.target, Tensor):
+        return stored
+    height, width = (min(p.shape[axis] for p in stored.predictions.values()) for axis in (2, 3))
+    images = stored.target, stored.valid, stored.predictions
+    return Stored(*map_tensors(lambda image: image[..., :height, :width], images))

@@ -1,0 +1,1 @@
+"""From a config to the parts of a run: defaults, settings, and what each part is given."""

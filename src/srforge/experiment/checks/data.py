@@ -1,0 +1,151 @@
+"""Checks on the files of a dataset, and on what its samples hold."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from srforge.config.source import KeyPath, dotted
+from srforge.config.tree import at, is_object
+from srforge.data import Entry, named_tensors
+from srforge.dataset import Dataset
+from srforge.dataset.base import Samples, is_repeatable, stage
+from srforge.dataset.batching.draws import own_randomness
+from srforge.dataset.threads import read_ahead
+from srforge.distributed import World
+from srforge.errors import BadValueError, UserError
+from srforge.experiment.build.experiment import Experiment
+from srforge.experiment.checks.no_data import refuse_unmasked
+from srforge.experiment.checks.trial import inputs_of, metrics_of, steps_after_model
+from srforge.metrics import Metric
+from srforge.metrics.fidelity import FidelityMetric
+from srforge.transform.lineage import Lineage
+
+_SAMPLES_SHOWN = 20
+
+
+@dataclass
+class FieldFacts:
+    """The shapes and the range of values that a field has over a whole dataset."""
+
+    dtype: str
+    shapes: set[tuple[int, ...]] = field(default_factory=set)
+    low: float = math.inf
+    high: float = -math.inf
+
+
+def check_files(experiment: Experiment, path: KeyPath) -> bool:
+    """Note what the headers of a dataset's files reveal. False if it cannot be built."""
+    try:
+        dataset = experiment.dataset(path)
+    except UserError as error:
+        experiment.problems.add(experiment.locate(error, path))
+        if error.key == "params.folders":
+            # Files without a partner must not hide the faults of those that have one.
+            with suppress(UserError):
+                node = (*experiment.origin(*path[:-1]), path[-1])
+                if is_object(at(experiment.tree, experiment.origin(*node))):
+                    paired = experiment.again(node, {"allow_missing": lambda: True})
+                    _note_files(experiment, path, paired)
+        return False
+    with experiment.problems.collecting(), experiment.locating(*path):
+        _note_files(experiment, path, dataset)
+        for metric in metrics_of(experiment, path):
+            with experiment.problems.collecting(), experiment.locating(*path):
+                refuse_unmasked(metric, experiment, path)
+    return True
+
+
+def _note_files(experiment: Experiment, path: KeyPath, dataset: Samples) -> None:
+    found = dataset.problems() if isinstance(dataset, Dataset) else []
+    experiment.problems.add(*(experiment.locate(error, path) for error in found[:_SAMPLES_SHOWN]))
+    if more := found[_SAMPLES_SHOWN:]:
+        message = f"{len(more)} more files have problems, which are not listed."
+        experiment.problems.add(experiment.source.error(path, message))
+
+
+def stores_integers(dataset: Samples) -> bool:
+    """Whether training decodes the whole dataset at its start, from files of integers."""
+    if not (isinstance(dataset, Dataset) and is_repeatable(dataset)):
+        return False
+    types = [how["dtype"] for how in dataset.scaling().values()]
+    return bool(types) and not any("float" in dtype for dtype in types)
+
+
+@own_randomness()
+def read_all(
+    experiment: Experiment, path: KeyPath, most: int | None = None
+) -> dict[str, FieldFacts]:
+    """Decode this process's share of the samples, and note damaged files and impossible values."""
+    world = World.current()
+    dataset, metrics = experiment.dataset(path), metrics_of(experiment, path)
+    after = steps_after_model(experiment, path) if experiment.has_trainer else []
+    # A target that is changed after the model is checked as it is scored.
+    metrics = [m for m in metrics if not Lineage.of(m.binding.fields().get("y", ""), after).steps]
+    inputs, facts, failures = inputs_of(experiment), dict[str, FieldFacts](), 0
+
+    def read(index: int) -> Entry | UserError:
+        try:
+            return Entry({"name": f"sample {index}"} | stage(dataset, index).finished())
+        except UserError as error:
+            return error
+
+    share = range(world.rank, len(dataset), world.size)[:most]
+    for entry in (read_ahead if is_repeatable(dataset) else map)(read, share):
+        found = [entry] if isinstance(entry, UserError) else _misfits(entry, inputs, metrics, path)
+        experiment.problems.add(*(experiment.locate(error, path) for error in found))
+        failures += bool(found)
+        if failures >= _SAMPLES_SHOWN:
+            break
+        if not isinstance(entry, UserError):
+            _note(entry, facts)
+            # One sample is enough to show that a metric needs another range.
+            metrics = [m for m in metrics if all(error.component is not m for error in found)]
+    return facts
+
+
+def _note(entry: Entry, facts: dict[str, FieldFacts]) -> None:
+    for name, tensor in named_tensors(entry):
+        known = facts.setdefault(name, FieldFacts(str(tensor.dtype).removeprefix("torch.")))
+        known.shapes.add(tuple(tensor.shape))
+        if tensor.numel():
+            low, high = map(float, torch.aminmax(_comparable(tensor)))
+            known.low, known.high = min(known.low, low), max(known.high, high)
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_floating_point() else tensor.float()
+
+
+def _misfits(
+    entry: Entry, inputs: list[str], metrics: list[Metric], path: KeyPath
+) -> list[UserError]:
+    found: list[UserError] = [
+        BadValueError(
+            f"The input {name!r} of {entry.name} holds NaN or infinity, which would spread through "
+            "the model. Fill those values in with a transform, or leave the sample out."
+        )
+        for name, tensor in named_tensors({field: entry.get(field) for field in inputs})
+        if tensor.is_floating_point()
+        and tensor.numel()
+        and not all(map(math.isfinite, tensor.aminmax()))
+    ]
+    for metric in metrics:
+        reads = metric.binding.fields()
+        target = entry.get(reads.get("y", ""))
+        if not isinstance(metric, FidelityMetric) or target is None:
+            continue
+        mask = entry.get(reads["y_mask"])
+        for band, tensor in target.items() if isinstance(target, dict) else [(None, target)]:
+            valid = mask.get(band) if isinstance(mask, dict) else mask
+            fits = valid is None or valid.shape[-2:] == tensor.shape[-2:]
+            try:
+                if tensor.is_floating_point() and fits:
+                    metric.check_values({"y": tensor, "y_mask": valid})
+            except BadValueError as error:
+                where = f" That is so for {entry.name} in {dotted(path)}."
+                found.append(BadValueError(f"{error}{where}").at(metric, "params"))
+                break
+    return found

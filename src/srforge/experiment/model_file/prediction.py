@@ -1,0 +1,94 @@
+"""Predict with, or export, a model that is named by a path."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from srforge import inference
+from srforge.errors import BadValueError
+from srforge.experiment.model_file.loading import load_model
+from srforge.inference import Predictor
+from srforge.inference.samples import Source
+from srforge.models import Bicubic, Pretrained
+from srforge.training.signals import sigterm_as_exit
+
+
+def load_predictor(
+    model: str | Path,
+    *,
+    scale: int | None = None,
+    tile: int | None = None,
+    self_ensemble: bool = False,
+    device: str = "auto",
+    trust: bool = False,
+) -> Predictor:
+    """A run folder, a model file, a checkpoint that spandrel knows, or `"bicubic"` with a scale."""
+    options: dict = {"tile": tile, "self_ensemble": self_ensemble, "device": device}
+    if model == "bicubic":
+        if scale is None:
+            raise BadValueError("bicubic needs the factor of enlargement, such as --scale 2.")
+        return Predictor(Bicubic(scale), **options)
+    path = Path(model).expanduser()
+    if _is_foreign(path):
+        predictor = Predictor(Pretrained(path), **options)
+    else:
+        loaded = load_model(path, trust)
+        predictor = Predictor(
+            loaded.model,
+            loaded.scaling,
+            transforms=loaded.transforms,
+            postprocessing=loaded.postprocessing,
+            inputs=loaded.description.get("inputs"),
+            output=loaded.output,
+            target=loaded.description.get("target"),
+            **options,
+        )
+    if scale is not None and scale != getattr(predictor.model, "scale", None):
+        raise BadValueError(f"The scale of {path} is fixed, and is not {scale}. Leave it out.")
+    return predictor
+
+
+def predict(
+    model: str | Path,
+    source: Source,
+    destination: str | Path,
+    *,
+    scale: int | None = None,
+    tile: int | None = None,
+    self_ensemble: bool = False,
+    device: str = "auto",
+    trust: bool = False,
+    overwrite: bool = False,
+    progress: Callable[[float, int], object] | None = None,
+) -> list[Path]:
+    """`inference.predict` with the model that `load_predictor` finds. Returns the files written."""
+    predictor = load_predictor(
+        model, scale=scale, tile=tile, self_ensemble=self_ensemble, device=device, trust=trust
+    )
+    with sigterm_as_exit():  # So that a job's time limit leaves no partial file behind.
+        return inference.predict(predictor, source, destination, progress, overwrite=overwrite)
+
+
+def export(
+    model: str | Path,
+    path: str | Path,
+    *,
+    scale: int | None = None,
+    frames: int = 8,
+    trust: bool = False,
+    overwrite: bool = False,
+) -> float:
+    """`inference.export_onnx` with the model that `load_predictor` finds."""
+    predictor = load_predictor(model, scale=scale, device="cpu", trust=trust)
+    return inference.export_onnx(predictor, path, frames, overwrite=overwrite)
+
+
+def _is_foreign(path: Path) -> bool:
+    """Whether it is another project's checkpoint. `load_model` explains a missing or bad file."""
+    if path.is_file() and path.suffix.lower() != ".safetensors":
+        return True
+    with suppress(SafetensorError, OSError), safe_open(path, framework="pt") as file:
+        return not {"description", "format_version"} <= (file.metadata() or {}).keys()
+    return False

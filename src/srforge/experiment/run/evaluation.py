@@ -1,0 +1,133 @@
+"""A run's best model on its test sets, and the run's report."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from srforge.config.source import KeyPath
+from srforge.errors import BadFileError, BadValueError, UserError
+from srforge.evaluation import Evaluation, score_model, write_report
+from srforge.experiment.build.experiment import VALIDATION, Experiment
+from srforge.experiment.build.run_files import CONFIG
+from srforge.experiment.build.scored_units import fit_protocols, scoring_steps
+from srforge.experiment.checks.input_units import refuse_other_units
+from srforge.experiment.checks.no_data import refuse_unmasked
+from srforge.experiment.trust.builders import UntrustedExperiment
+from srforge.files.weights import load_weights, model_file, read_description
+from srforge.metrics import LossScheduler
+from srforge.tracking import read_history
+from srforge.training.criteria import own_parameters
+from srforge.training.state.checkpoint import BEST_CHECKPOINT, read_checkpoint
+from srforge.training.state.run_folder import SUMMARY
+
+log = logging.getLogger(__name__)
+
+REPORT = "report.html"
+
+Progress = Callable[[float, int], object] | None
+
+
+def evaluate_run(
+    run: str | Path, overrides: Iterable[str] = (), progress: Progress = None, trust: bool = False
+) -> list[Evaluation]:
+    """Score a run's best model on each of its test sets, with its validation metrics.
+
+    The run's config is built again, with `overrides`. Without `trust` it may name only this
+    package's components. Nothing in the folder changes.
+    """
+    run = Path(run).expanduser()
+    if not (run / CONFIG).is_file() or not (run / SUMMARY).is_file():
+        raise BadFileError(f"{run} is not a run with a finished epoch. Name the folder of one.")
+    experiment = (Experiment if trust else UntrustedExperiment)(run / CONFIG, overrides, run)
+    paths = experiment.dataset_paths()[2:]
+    experiment.problems.raise_any()
+    if not paths:
+        raise BadValueError(
+            f"The run in {run} has no dataset.test. Give one as an override, such as\n"
+            "  'dataset.test={_target: ImageFolders, params: {folders: {hr: FOLDER}, scale: 2}}'"
+        )
+    with experiment.locating():
+        _restore_best(experiment, _summary(run / SUMMARY))
+        description = read_description(model_file(run))
+        for path in paths:
+            with experiment.locating(*path):
+                refuse_other_units(experiment, path, description)
+            for metric in experiment.criteria()[1].metrics():
+                refuse_unmasked(metric, experiment, path)
+        steps = {path: scoring_steps(experiment, path, as_saved=True) for path in paths}
+        return [_scored(experiment, path, steps[path], progress) for path in paths]
+
+
+def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | None:
+    """Write the report of a trained experiment, unless it is up to date. None if that failed."""
+    path, best = experiment.out / REPORT, summary["best_epoch"]
+    if path.exists() and path.stat().st_mtime_ns >= (experiment.out / SUMMARY).stat().st_mtime_ns:
+        return path
+    network = experiment.network
+    size = sum(parameter.numel() for parameter in network.parameters())
+    kept = "no epoch had a finite validation score" if best is None else f"epoch {best} kept"
+    facts = [
+        f"{type(getattr(network, 'wrapped', network)).__name__}, {size:,} parameters",
+        f"epochs 0 to {summary['last_epoch']} trained",
+        kept,
+    ]
+    try:
+        evaluations = []
+        if best is not None:
+            _restore_best(experiment, summary)
+            steps = experiment.trainer.validation_epoch_runner.to_file_units
+            evaluations = [_scored(experiment, VALIDATION, steps, None)]
+        title, history = experiment.out.resolve().name, read_history(experiment.out)
+        write_report(
+            evaluations,
+            path,
+            title=title,
+            history=history,
+            kept_epoch=best,
+            facts=facts,
+            overwrite=True,
+        )
+    except UserError as error:
+        log.warning("The run is saved, but its report could not be written. %s", error)
+        path.unlink(missing_ok=True)
+        return None
+    return path
+
+
+def _summary(path: Path) -> dict[str, Any]:
+    try:
+        return {"best_epoch": json.loads(path.read_bytes())["best_epoch"]}
+    except (ValueError, LookupError, TypeError) as error:
+        raise BadFileError(f"{path} does not name the best epoch. Copy the run again.") from error
+
+
+def _restore_best(experiment: Experiment, summary: Mapping[str, Any]) -> None:
+    """The weights of the best epoch, and the validation criterion that judged it."""
+    load_weights(experiment.network, experiment.out)
+    for part in experiment.criteria()[1].modules():
+        if isinstance(part, LossScheduler):
+            part.update(summary["best_epoch"])
+    if any(own_parameters(experiment.criteria()[1])):  # It may be a loss, and have learnt them.
+        trainer = experiment.trainer
+        trained = trainer.training_epoch_runner.criteria(trainer.training_criterion)
+        state = read_checkpoint(experiment.out / BEST_CHECKPOINT)["criteria"]
+        nn.ModuleList(trained).load_state_dict(state)
+
+
+def _scored(
+    experiment: Experiment, path: KeyPath, steps: Iterable[Any], progress: Progress
+) -> Evaluation:
+    fit_protocols(experiment, path)
+    return score_model(
+        experiment.network,
+        experiment.dataset(path),
+        experiment.criteria()[1],
+        postprocessing=[*experiment.postprocessors()[1], *steps],
+        title=str(path[-1]),
+        device=experiment.system.device,
+        progress=progress,
+    )

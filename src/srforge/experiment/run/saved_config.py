@@ -1,0 +1,216 @@
+"""The `config.yaml` of a run folder, and whether a config continues that run."""
+
+import copy
+import hashlib
+import json
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from srforge.config import ConfigResolver, load
+from srforge.config.document import to_yaml
+from srforge.config.resolver import MODULES_KEY
+from srforge.config.source import KeyPath, Problems, dotted
+from srforge.config.targets import folder_holding
+from srforge.config.tree import children, mentions, names_in, walk
+from srforge.errors import BadFileError, UserError
+from srforge.experiment.build.defaults import KEYS, PREDICTION_KEYS
+from srforge.experiment.build.editions import DEFAULTS, current_defaults
+from srforge.experiment.build.experiment import Experiment
+from srforge.experiment.build.run_files import CONFIG, FINGERPRINT, has_started
+from srforge.experiment.run.data_digests import file_datasets
+from srforge.files.atomic import replacing
+
+PLACELESS = "_fingerprint_without_paths"
+DATA = "_data"
+_WRITTEN = (CONFIG, "summary.json", "metrics.jsonl", "report.html")
+
+MAY_CHANGE = (
+    ("training", "epochs"),
+    ("training", "num_workers"),
+    ("system", "device"),
+    ("system", "compile"),
+    ("tracker",),
+    *((key,) for key in PREDICTION_KEYS),
+)
+_RUNNER_OPTIONS_THAT_MAY_CHANGE = ("device", "compile", "cuda_graph")
+_PLACES = ("root", "folders", "cache_dir")
+_HEADING = (
+    "# The config of this run, with overrides and defaults applied. It reruns the experiment.\n"
+)
+
+
+def save_config(experiment: Experiment, data: dict[str, Any]) -> None:
+    """Write config.yaml. Interpolations stay, so nothing from the environment is written down."""
+    tree = _completed(experiment, experiment.written)
+    # With aliases copied and overrides applied, a key may have lost its use.
+    used = experiment.source.mentioned | experiment.source.aliased
+    while idle := (used & tree.keys()) - mentions(tree) - set(KEYS):
+        tree = {key: value for key, value in tree.items() if key not in idle}
+    values = _completed(experiment, experiment.values)
+    tree[FINGERPRINT] = _fingerprint(_essence(values))
+    tree[PLACELESS] = _fingerprint(_essence(_without_places(experiment, values)))
+    tree[DATA] = data
+    own_rate = _has_default_optimizer(experiment) and not experiment.training.lr
+    rate = {"lr": experiment.learning_rate} if own_rate else {}
+    tree[DEFAULTS] = {"edition": experiment.edition.number, **rate}
+    if folder := modules_folder(experiment, experiment.values):
+        tree[MODULES_KEY] = folder
+    with replacing(experiment.out / CONFIG) as temporary:
+        temporary.write_bytes((_HEADING + to_yaml(tree)).encode())
+
+
+def modules_folder(experiment: Experiment, tree: Any) -> str | None:
+    """The folder of the user's own modules, if a target in `tree` comes from one."""
+    names = [name for path, name in walk(tree) if path[-1:] == ("_target",)]
+    folders = (folder_holding(str(name), experiment.folders) for name in names)
+    return next((folder.as_posix() for folder in folders if folder), None)
+
+
+class Earlier(NamedTuple):
+    """The digests of the data with which a run began, and whether that data had other paths."""
+
+    data: dict[str, Any]
+    moved: bool
+
+
+def refuse_another_run(
+    experiment: Experiment, data: dict[str, Any] | None = None
+) -> Earlier | None:
+    """Refuse a folder that holds a different run, or files of the same names that no run wrote.
+
+    Datasets may have new paths. With `data`, from `data_digests`, they must then be the same data.
+    Returns None if the folder has no run to continue.
+    """
+    out, path = experiment.out, experiment.out / CONFIG
+    started = has_started(out)
+    saved = ConfigResolver(load(path), Problems()).values if path.is_file() else {}
+    if FINGERPRINT not in saved:
+        if taken := ["model files"] * started + [f"a {n}" for n in _WRITTEN if (out / n).exists()]:
+            raise BadFileError(
+                f"{out} holds {taken[0]} that `srforge train` "
+                "did not write, and would overwrite. Choose another folder with --out."
+            )
+        return None
+    if not started:
+        return None  # That run never finished an epoch, so there is nothing of it to keep.
+    values, then = _completed(experiment, experiment.values), saved.get(DATA) or {}
+    _drop_later_settings(experiment, values, saved)
+    if _fingerprint(_essence(values)) == saved[FINGERPRINT]:
+        return Earlier(then, moved=False)
+    placeless = [_without_places(experiment, tree) for tree in (saved, values)]
+    only_paths = _fingerprint(_essence(placeless[1])) == saved.get(PLACELESS)
+    if only_paths and not other_data(experiment, then, data or {}):
+        return Earlier(then, moved=True)
+    old, new = map(_essence, (saved, values) if only_paths else placeless)
+    changes = _differences(old, new, ())
+    listing = "\n".join(changes[:8]) or f"  an environment variable that it reads, or {path} itself"
+    raise BadFileError(
+        f"{out} holds a run with a different config. What has changed:\n{listing}\n"
+        + "The new paths do not hold the same files as the old ones did. " * only_paths
+        + "Choose a new folder with --out, or delete that one. To continue the run, change only "
+        f"{', '.join(map(dotted, MAY_CHANGE))} or the paths of data that has moved."
+    )
+
+
+def _drop_later_settings(
+    experiment: Experiment, values: dict[Any, Any], saved: dict[Any, Any]
+) -> None:
+    """A setting that the run did not know changes nothing, unless it is given another value."""
+    for block in "training", "system":
+        known, settings = saved.get(block), values[block]
+        if isinstance(known, dict) and isinstance(settings, dict):
+            defaults = current_defaults(type(getattr(experiment, block)))
+            for name, default in (defaults | getattr(experiment.edition, block)).items():
+                if name not in known and settings[name] == default:
+                    del settings[name]
+
+
+def other_data(
+    experiment: Experiment, then: dict[str, Any], now: dict[str, Any]
+) -> UserError | None:
+    """The refusal of a dataset whose digest is not what it was, if there is one."""
+    for key in (key for key in now if then.get(key, now[key]) != now[key]):
+        before, after = then[key]["samples"], now[key]["samples"]
+        change = "Its files differ" if before == after else f"It had {before} samples, not {after}"
+        return experiment.source.error(
+            names_in(key),
+            f"This data has changed since the run in {experiment.out} began. {change}. Put it "
+            "back, or start a new run with --out; to keep the weights, add "
+            f"training.init_from={experiment.out}.",
+        )
+    return None
+
+
+def _without_places(experiment: Experiment, tree: dict[Any, Any]) -> dict[Any, Any]:
+    """`tree` without the paths of its datasets. Their files are compared instead."""
+    tree, datasets = copy.deepcopy(tree), file_datasets(experiment)
+    for path, params in list(walk(tree)):
+        if path[-1:] == ("params",) and path[:-1] in datasets and isinstance(params, dict):
+            for key in params.keys() & _PLACES:
+                params[key] = dict.fromkeys(params[key]) if isinstance(params[key], dict) else None
+    return tree
+
+
+def _completed(experiment: Experiment, values: dict[Any, Any]) -> dict[Any, Any]:
+    """`values` with every setting spelt out, and without the default parts that went unused."""
+    unused = [
+        key
+        for key in experiment.default_parts
+        if key not in experiment.given_keys and (key,) not in experiment.built
+    ]
+    tree = {key: copy.deepcopy(value) for key, value in values.items() if key not in unused}
+    settings = {"training": asdict(experiment.training), "system": asdict(experiment.system)}
+    if _has_default_optimizer(experiment):
+        settings["training"]["lr"] = experiment.learning_rate
+    for key, defaults in settings.items():
+        if isinstance(tree.get(key), dict | None):
+            given = tree.get(key) or {}
+            tree[key] = defaults | {name: v for name, v in given.items() if v is not None}
+    return tree
+
+
+def _has_default_optimizer(experiment: Experiment) -> bool:
+    default = experiment.default_parts["optimizer"]
+    return ("optimizer",) in experiment.built and experiment.values["optimizer"] == default
+
+
+def _essence(tree: dict[Any, Any]) -> dict[Any, Any]:
+    """What decides the result of a run: its parts, and the keys that they refer to."""
+    tree = copy.deepcopy(tree)
+    for *parents, key in MAY_CHANGE:
+        holder = tree.get(parents[0]) if parents else tree
+        if isinstance(holder, dict):
+            holder.pop(key, None)
+    for path, value in list(walk(tree)):
+        if len(path) > 1 and str(path[-2]).endswith("_runner") and isinstance(value, dict):
+            for option in _RUNNER_OPTIONS_THAT_MAY_CHANGE:
+                value.pop(option, None)
+    kept, keys = {}, {str(key): key for key in tree}
+    wanted = [key for key in tree if key in KEYS]
+    for key in wanted:  # The list grows as references are found.
+        if key not in kept:
+            kept[key] = tree[key]
+            wanted += [keys[name] for name in sorted(mentions({key: tree[key]})) if name in keys]
+    return kept
+
+
+def _fingerprint(tree: dict[Any, Any]) -> str:
+    leaves = sorted(f"{path} {_shown(value)}" for path, value in walk(tree) if not children(value))
+    return "sha256:" + hashlib.sha256("\n".join(leaves).encode()).hexdigest()[:24]
+
+
+def _shown(value: Any) -> str:
+    whole = isinstance(value, float) and value.is_integer()
+    return json.dumps(int(value) if whole else value, default=str, ensure_ascii=False)
+
+
+def _differences(old: Any, new: Any, path: KeyPath) -> list[str]:
+    if children(old) and children(new):
+        before, after = dict(children(old)), dict(children(new))
+        return [
+            line
+            for key in before | after
+            for line in _differences(before.get(key, ...), after.get(key, ...), (*path, key))
+        ]
+    was, now = ("left out" if value is ... else _shown(value)[:80] for value in (old, new))
+    return [] if old == new else [f"  {dotted(path)}: was {was}, now {now}"]

@@ -1,0 +1,121 @@
+"""Train what a config describes, in a run folder."""
+
+import json
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from srforge.config import ConfigResolver
+from srforge.config.loading import read
+from srforge.config.source import Problems
+from srforge.distributed import World, join
+from srforge.errors import DivergedError
+from srforge.experiment.build.experiment import Experiment
+from srforge.experiment.build.settings import System, read_settings
+from srforge.experiment.checks import check as checks
+from srforge.experiment.checks.warnings import warn_of_doubts
+from srforge.experiment.model_file.description import (
+    describe,
+    gains_statistics,
+    renew_description,
+    stale_model_files,
+)
+from srforge.experiment.run.data_digests import data_digests
+from srforge.experiment.run.evaluation import report_run
+from srforge.experiment.run.saved_config import other_data, refuse_another_run, save_config
+from srforge.training.state.run_folder import SUMMARY
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's folder and its `summary.json`. `epochs_trained` is 0 if it had already finished."""
+
+    folder: Path
+    epochs_trained: int
+    summary: dict[str, Any]
+    report: Path | None
+
+
+def train(config: str | Path, overrides: Iterable[str] = (), out: str | Path | None = None) -> Run:
+    """Check a config and train it in `out`, by default `runs/<name of the config>`.
+
+    The same call again resumes the run or, if it has finished, leaves it alone. A folder that holds
+    another run is refused. Under `torchrun` every process makes this call. A run that has
+    diverged raises `DivergedError`, each time.
+    """
+    overrides = list(overrides)
+    with join(_device(config, overrides)) as world:
+        experiment = Experiment(config, overrides, out)
+        finished = _prepare(experiment, world, config, overrides)
+        with experiment.folder, experiment.locating():
+            world.on_main(lambda: _claim(experiment, finished))
+            batches = experiment.training_batches, experiment.validation_batches
+            try:
+                trained = experiment.trainer.train(experiment.training.epochs, *batches)
+            except DivergedError as error:
+                _conclude(experiment, world)
+                raise DivergedError(f"{error}\nEverything is saved in {experiment.out}.") from None
+            summary, report = _conclude(experiment, world)
+    return Run(experiment.out, trained, summary, report)
+
+
+def _conclude(experiment: Experiment, world: World) -> tuple[dict[str, Any], Path | None]:
+    summary = world.on_main(lambda: json.loads((experiment.out / SUMMARY).read_bytes()))
+    return summary, world.on_main(lambda: report_run(experiment, summary))
+
+
+def _claim(experiment: Experiment, finished: bool) -> None:
+    """Make sure that the locked folder is this run's, and write down what the run is."""
+    data = data_digests(experiment)
+    # Another run may have taken the folder before it was locked.
+    earlier, stale = refuse_another_run(experiment, data), stale_model_files(experiment)
+    if earlier and (refusal := other_data(experiment, earlier.data, data)):
+        if not finished or any(gains_statistics(experiment, path) for path in stale):
+            raise refusal
+        log.warning(
+            "The data has changed since the run ended. To train on it, start a new run with --out."
+        )
+        data = earlier.data
+    if finished:
+        log.info("The run in %s has already finished.", experiment.out)
+    for path in stale:
+        renew_description(experiment, path)
+    if stale or not finished or (earlier and earlier.moved):
+        save_config(experiment, data)
+
+
+def _device(config: str | Path, overrides: list[str]) -> str:
+    """The device, which is needed before anything is built. Mistakes are reported afterwards."""
+    later = Problems()
+    resolver = ConfigResolver(read(config, overrides, later), later)
+    return read_settings(System, "system", resolver, later).device
+
+
+def _prepare(
+    experiment: Experiment, world: World, config: str | Path, overrides: list[str]
+) -> bool:
+    """Build and check the experiment, writing nothing. True if its run has finished."""
+
+    def progress() -> tuple[int, bool]:
+        refuse_another_run(experiment)
+        state = experiment.folder.checkpoint()
+        return (state["epochs_done"], state["stopped"]) if state else (0, False)
+
+    checks.build(experiment)
+    done, stopped = (0, False) if experiment.problems else world.on_main(progress)
+    finished = stopped or done >= experiment.training.epochs
+    if not done:
+        checks.warm_start(experiment)
+    if not finished:
+        checks.examine(experiment, to_train=True)
+    if not done:
+        checks.check_plan(experiment, config, overrides)
+    experiment.problems.raise_any()
+    if world.is_main and not finished:
+        warn_of_doubts(experiment)
+    experiment.description.update(describe(experiment))
+    return finished

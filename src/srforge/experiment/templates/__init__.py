@@ -1,0 +1,1 @@
+"""The templates of `init`, their made-up data, and the demo."""

@@ -1,0 +1,1 @@
+"""What every metric stands on: its inputs, masks, checks and scores."""

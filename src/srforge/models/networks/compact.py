@@ -1,0 +1,97 @@
+"""A small network that trains in a minute."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from srforge.models.checks import check_images, check_size
+from srforge.models.model import Model
+from srforge.models.networks.layers import conv, zeroed
+from srforge.ops.resize import resize
+
+# The detail is small beside the features, so its layer should take smaller steps than they do.
+DETAIL_GAIN = 0.25
+
+
+class Compact(Model):
+    """Plain convolutions at low resolution and a pixel shuffle, added to a bicubic base.
+
+    Before training it is that bicubic enlargement.
+
+    Args:
+        scale: The factor of enlargement; 1 for restoration.
+        channels: Channels of the input and of the output.
+        features: The width of the hidden layers.
+        depth: The number of convolutions between the first and the last.
+        log_var: Also return a log-variance for each output value, as a second result.
+    """
+
+    any_layout = True
+    learning_rate = 3e-3
+    phases: Tensor
+
+    def __init__(
+        self,
+        scale: int,
+        channels: int = 3,
+        features: int = 32,
+        depth: int = 4,
+        log_var: bool = False,
+    ) -> None:
+        super().__init__()
+        check_size("Compact", "scale", scale, 1)
+        check_size("Compact", "channels", channels, 1)
+        check_size("Compact", "features", features, 1)
+        check_size("Compact", "depth", depth, 0)
+        self.scale, self.channels, self.reach = scale, channels, depth + 2
+        self.body = nn.Sequential(_edge_filters(channels, features), nn.ReLU(inplace=True))
+        for _ in range(depth):
+            self.body.extend([_near_identity(features), nn.ReLU(inplace=True)])
+        self.detail = zeroed(conv(features, channels * scale**2))
+        self.log_var = zeroed(conv(features, channels * scale**2)) if log_var else None
+        self.to(memory_format=torch.channels_last)
+        self.register_buffer("phases", _bicubic_phases(scale), persistent=False)
+
+    def forward(self, image: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        check_images(self, image, self.channels)
+        padded = functional.pad(image, (2, 2, 2, 2), mode="replicate")
+        features = self.body(2 * padded[..., 1:-1, 1:-1] - 1)
+        sharp = torch.add(self._base(padded), self.detail(features), alpha=DETAIL_GAIN)
+        sharp = functional.pixel_shuffle(sharp, self.scale)
+        if self.log_var is None:
+            return sharp
+        return sharp, functional.pixel_shuffle(self.log_var(features), self.scale)
+
+    def _base(self, padded: Tensor) -> Tensor:
+        """The bicubic enlargement before its pixel shuffle: one small convolution."""
+        batch, _, height, width = padded.shape
+        # Half precision would lose grey levels here, though not in the detail.
+        with torch.autocast(padded.device.type, enabled=False):
+            planes = padded.reshape(-1, 1, height, width).to(self.phases.dtype)
+            base = functional.conv2d(planes, self.phases)
+        base = base.reshape(batch, -1, height - 4, width - 4)
+        return base.contiguous(memory_format=torch.channels_last)
+
+
+def _bicubic_phases(scale: int) -> Tensor:
+    """The 5×5 kernel of each of the `scale²` positions within an enlarged pixel."""
+    taps = resize(torch.eye(5), size=(5 * scale, 5))[2 * scale : 3 * scale]
+    return torch.einsum("ai,bj->abij", taps, taps).reshape(scale**2, 1, 5, 5)
+
+
+@torch.no_grad()
+def _edge_filters(channels: int, features: int) -> nn.Conv2d:
+    """Filters that start out blind to brightness, which the base already carries."""
+    layer = nn.Conv2d(channels, features, 3)
+    layer.weight -= layer.weight.mean((2, 3), keepdim=True)
+    layer.get_parameter("bias").zero_()
+    return layer
+
+
+@torch.no_grad()
+def _near_identity(features: int) -> nn.Conv2d:
+    """A layer that starts by passing its input on: a skip connection that costs no time."""
+    layer = conv(features, features)
+    layer.weight[:, :, 1, 1] += torch.eye(features)
+    layer.get_parameter("bias").zero_()
+    return layer

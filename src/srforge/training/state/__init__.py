@@ -1,0 +1,1 @@
+"""What a run keeps from epoch to epoch, and where it keeps it."""

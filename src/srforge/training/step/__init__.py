@@ -1,0 +1,1 @@
+"""One step of training: accumulation, the update and its CUDA graph."""
