@@ -16,7 +16,7 @@ from srforge.errors import is_out_of_memory
 from srforge.metrics import PSNR, MetricScores
 from srforge.tiling import run_in_tiles, tiles
 from srforge.training import Hook, ValidationEpochRunner
-from srforge.training.step.cuda_graph import Outcome, Replay
+from srforge.training.step.cuda_graph import CudaGraphStep, Outcome
 from srforge.training.step.update import Update
 from tests.training.toys import Scale, assert_same_run, batch, scale_trainer, train_everything
 
@@ -141,7 +141,7 @@ def test_a_graph_gives_up_its_memory_before_a_short_batch_runs(monkeypatch):
     update = Update(torch.optim.SGD(model.parameters(), 0.1), torch.device("cpu"), False)
     update.prepare()
     update.has_stepped = True
-    replay = Replay(step, [update], mock.Mock(device="cpu"), print)
+    replay = CudaGraphStep(step, [update], mock.Mock(device="cpu"), print)
     for each in [batch(1, 2)] * 4 + [batch(1)]:
         replay([each])
     assert replay.replays == 2 and alive_in_step == [False] * 3

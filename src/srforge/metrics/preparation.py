@@ -148,7 +148,7 @@ class UnitRange:
 
 
 @dataclass(frozen=True)
-class YesOrNo:
+class Binarized:
     """Label maps: a stored integer is positive from half its full scale. Floats are left alone.
 
     Without `levels`, an image whose valid values are all 0 or 1 has a full scale of 1.

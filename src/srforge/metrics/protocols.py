@@ -14,7 +14,7 @@ from srforge.metrics.core.criterion import fields_of_call
 from srforge.metrics.core.metric import Metric
 from srforge.metrics.core.scores import MetricScores
 from srforge.metrics.image import ERGAS, SAM, SSIM
-from srforge.metrics.preparation import AsSaved, UnitRange, YesOrNo
+from srforge.metrics.preparation import AsSaved, Binarized, UnitRange
 from srforge.metrics.regression import PSNR
 from srforge.metrics.wrappers.corrected import CorrectedLoss
 
@@ -158,7 +158,7 @@ def _multispectral(scale: int, levels: int | None) -> ScoringProtocol:
 def _binary(levels: int | None) -> ScoringProtocol:
     metrics = [F1Score(), IoU(), Precision(), Recall(), MCC()]
     method = "of the positive class, pooled over all pixels; positive from half the full scale"
-    return ScoringProtocol("binary", metrics, YesOrNo(levels or 0), method, levels=levels or None)
+    return ScoringProtocol("binary", metrics, Binarized(levels or 0), method, levels=levels or None)
 
 
 def _scaling(levels: int | None) -> str:

@@ -62,7 +62,7 @@ class WandbTracker(Tracker):
         if not continues and not self._run.disabled:
             with writing_result(id_file, overwrite=False) as temporary:
                 temporary.write_text(self._run.id)
-        # Online, W&B says whether it knew the run. Offline sittings are joined by wandb sync.
+        # Online, W&B says whether it knew the run. Offline calls are joined by wandb sync.
         if not (continues if self._run.offline else self._run.resumed):
             for record in history:
                 self.log_epoch(record)

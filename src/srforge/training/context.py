@@ -14,7 +14,7 @@ from srforge.distributed import World
 from srforge.metrics import MetricScores
 from srforge.models import Model
 from srforge.tracking import Record, TrackerGroup
-from srforge.training.step.epoch_scores import Ledger
+from srforge.training.step.epoch_scores import EpochScores
 
 if TYPE_CHECKING:
     from srforge.training.trainer import PyTorchTrainer
@@ -40,7 +40,7 @@ class RunnerContext:
     batches: int | None
     world: World
     cleanup: ExitStack
-    ledger: Ledger
+    accumulated: EpochScores
     optimizer: Optimizer | None = None
     batch_index: int = 0
     samples: int = 0
@@ -50,7 +50,7 @@ class RunnerContext:
     @property
     def epoch_scores(self) -> MetricScores:
         """This process's scores so far, or those of all at `on_epoch_end`. This waits for a GPU."""
-        return self.ledger.settle()
+        return self.accumulated.flush()
 
 
 @dataclass(slots=True)
@@ -60,7 +60,7 @@ class TrainerContext:
     Attributes:
         epoch: The epoch that has just finished; at `on_training_began`, the first to come.
         epochs: The number of epochs asked for.
-        history: A record of each finished epoch, earlier sittings included.
+        history: A record of each finished epoch, earlier calls included.
         summary: `best_epoch`, `best_losses` and `best_per_metric` so far.
         is_best: Whether the epoch that has just finished is the best so far.
         tracker: The trackers of every `LossLogger`, on the main rank.

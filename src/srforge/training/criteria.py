@@ -42,7 +42,7 @@ def current_terms(criterion: Criterion) -> Iterator[tuple[Metric, float]]:
             yield metric, 0.0 if metric.aggregate == "custom" else weight
 
 
-def yardstick(criterion: Criterion) -> list[tuple[str, float]]:
+def total_terms(criterion: Criterion) -> list[tuple[str, float]]:
     """What the total is made of at present. Totals are comparable only while this is the same."""
     places = {id(module): place for place, module in criterion.named_modules()}
     return [(places[id(metric)], weight) for metric, weight in current_terms(criterion) if weight]

@@ -239,7 +239,7 @@ class PyTorchTrainer:
         return record
 
     def _recall_training(self, ctx: TrainerContext, state: dict[str, Any]) -> Record:
-        """What `_train_epoch` left in an earlier sitting."""
+        """What `_train_epoch` left in an earlier call."""
         if ctx.world.is_main:
             log.info("Epoch %d was trained before, and is now validated.", self.epoch)
         trained = self.training_epoch_runner.criteria(self.training_criterion)
@@ -259,10 +259,10 @@ class PyTorchTrainer:
             )
         record["validation"] = on_host(ctx.validation_scores.as_raw_flat_dict())
         self.history.append(record)
-        yardstick = criteria.yardstick(self.validation_criterion)
-        if yardstick and self.validation_epoch_runner.to_file_units:
-            yardstick.append(("file units", 1.0))
-        verdict = self._bests.update(epoch, ctx.validation_scores, yardstick)
+        total_terms = criteria.total_terms(self.validation_criterion)
+        if total_terms and self.validation_epoch_runner.to_file_units:
+            total_terms.append(("file units", 1.0))
+        verdict = self._bests.update(epoch, ctx.validation_scores, total_terms)
         self._schedules.end_epoch(verdict)
         if self.stop_condition is not None:
             if verdict.restarted:

@@ -15,7 +15,7 @@ from srforge.data import Entry
 from srforge.data.binding import is_built_in
 from srforge.dataset.base import Dataset, Transforms
 from srforge.dataset.sources.alignment import trimmed
-from srforge.dataset.sources.header_scan import Files, Survey
+from srforge.dataset.sources.header_scan import Files, HeaderScan
 from srforge.dataset.sources.reading import FieldReader
 from srforge.dataset.staged import Coding, Key, Staged, dotted, nested
 from srforge.errors import BadValueError, UserError
@@ -29,7 +29,7 @@ class FileDataset(Dataset):
     """Named samples with one file, or a stack of frames, for each field or band."""
 
     random = False
-    _not_in_key = Dataset._not_in_key | {"names", "files", "_survey"}
+    _not_in_key = Dataset._not_in_key | {"names", "files", "_header_scan"}
 
     def __init__(
         self,
@@ -62,14 +62,14 @@ class FileDataset(Dataset):
         codings: dict[Key, Coding] = {}
         valid: dict[Key, Tensor] = {}
         for key, paths in self.files[index].items():
-            reader, channels = self._readers[key[0]], self._survey.channels[key]
+            reader, channels = self._readers[key[0]], self._header_scan.channels[key]
             if key in self._stacks:
                 read = reader.read_frames(paths, channels, self._frames)
                 values[("alphas",)] = (torch.arange(self._frames) < len(paths)).float()
             else:
                 read = reader.read(paths[0], channels)
             values[key], codings[key] = read.pixels, read.coding
-            if key[0] in self._survey.masked:
+            if key[0] in self._header_scan.masked:
                 valid[key] = read.mask()
         entry = nested(values.items())
         entry.update(self._masks(values, valid))
@@ -93,60 +93,60 @@ class FileDataset(Dataset):
         return {}
 
     @cached_property
-    def _survey(self) -> Survey:
+    def _header_scan(self) -> HeaderScan:
         ratios = self._prescribed_ratios() if self.aligned else None
         rescaled = any(isinstance(t, Pointwise) or not is_built_in(t) for t in self.transforms)
-        return Survey(self.files, self._readers, ratios, rescaled)
+        return HeaderScan(self.files, self._readers, ratios, rescaled)
 
     def _problems_at(self, index: int) -> Sequence[UserError]:
         # Copies, since callers add their own context to an error.
-        return [copy(problem).at(self) for problem in self._survey.problems.get(index, ())]
+        return [copy(problem).at(self) for problem in self._header_scan.problems.get(index, ())]
 
     def sources(self, index: int) -> list[Path]:
         return [path for paths in self.files[index].values() for path in paths]
 
     def _identity(self, index: int) -> object:
         # Channels and masks depend on the other files of the dataset as well.
-        shared = self._survey.channels, self._survey.masked
+        shared = self._header_scan.channels, self._header_scan.masked
         # As bytes, a name is not taken for a folder to watch.
         return repr((self.names[index], shared)).encode(), self.files[index]
 
     def _file_images(self) -> Collection[str]:
-        return self._survey.images
+        return self._header_scan.images
 
     def masked_fields(self) -> list[str]:
-        return list(self._survey.masked)
+        return list(self._header_scan.masked)
 
     def grey_fields(self, index: int) -> list[str]:
-        return list(self._survey.repeated.get(index, ()))
+        return list(self._header_scan.repeated.get(index, ()))
 
     def read_as_rgb(self, fields: Collection[str]) -> None:
         changed = {
             field: replace(reader, channels=3)
             for field, reader in self._readers.items()
             if field in fields and reader.kind == "image" and reader.channels is None
-            if (info := self._survey.typical.get((field,))) and info.photograph
-            if self._survey.channels[(field,)] != 3
+            if (info := self._header_scan.typical.get((field,))) and info.photograph
+            if self._header_scan.channels[(field,)] != 3
         }
         if changed:
             self._readers = {**self._readers, **changed}
-            for cached in ("_survey", "_recipe"):
+            for cached in ("_header_scan", "_recipe"):
                 vars(self).pop(cached, None)
 
     def scaling(self) -> dict[str, dict[str, Any]]:
         described: dict[str, dict[str, Any]] = {}
-        for key, info in self._survey.typical.items():
+        for key, info in self._header_scan.typical.items():
             reader = self._readers[key[0]]
             image = reader.kind == "image"
             how: dict[str, Any] = {
                 "kind": reader.kind,
                 "dtype": str(info.dtype).removeprefix("torch."),
                 "max_value": full_scale(info.dtype, reader.max_value) if image else None,
-                "channels": self._survey.channels[key],
+                "channels": self._header_scan.channels[key],
                 "frames": key in self._stacks,
                 "label_map": {str(k): v for k, v in (reader.label_map or {}).items()},
                 "bands": [],
-                "nodata": key[0] in self._survey.masked,
+                "nodata": key[0] in self._header_scan.masked,
             }
             described.setdefault(key[0], how)["bands"] += key[1:]
         return described

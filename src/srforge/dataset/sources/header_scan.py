@@ -21,7 +21,7 @@ Headers = dict[Key, list[ImageInfo]]
 _FILES_SAMPLED = 8
 
 
-class Survey:
+class HeaderScan:
     """Reads every header once. Files of floats are decoded too, until one shows a NaN.
 
     `ratios` gives the pixels per cell of the keys whose resolutions are prescribed. With None,

@@ -30,7 +30,7 @@ def read_classes(path: Path) -> files.Raster:
     return replace(raster, pixels=pixels.long())
 
 
-def read_yes_or_no(path: Path) -> files.Raster:
+def read_binary(path: Path) -> files.Raster:
     """A map as it is stored. A JPEG can hold no classes, but its noise does not hide yes or no."""
     try:
         return files.read_image(path, "labels")
@@ -49,7 +49,7 @@ def _may_hold_labels(path: Path) -> bool:
         return False
 
 
-class YesOrNoMaps:
+class BinaryMaps:
     """Turns stored maps into the probability of yes, and refuses those that hold classes.
 
     `yes` is the stored value of certainty, if the user gave it.
@@ -112,11 +112,11 @@ class YesOrNoMaps:
     def _is_graded(self, method: str) -> bool:
         """Whether some of its files show that a method gives probabilities."""
         paths = self.paths_of(method)
-        maps = (read_yes_or_no(p).pixels for p in paths[:: -(-len(paths) // _LOOKED_AT)])
+        maps = (read_binary(p).pixels for p in paths[:: -(-len(paths) // _LOOKED_AT)])
         return any(len(_between(_scored(m, None), _FEW_CLASSES - 1, _full(m))) for m in maps)
 
     def _is_confident(self, method: str, least: int) -> bool:
-        maps = (read_yes_or_no(path).pixels for path in self.paths_of(method))
+        maps = (read_binary(path).pixels for path in self.paths_of(method))
         return any(_scored(pixels, None).max() >= least for pixels in maps)
 
 

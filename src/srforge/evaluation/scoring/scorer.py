@@ -13,7 +13,7 @@ from srforge.errors import BadValueError, UserError
 from srforge.evaluation.description import parts_of
 from srforge.evaluation.report.views import view_of
 from srforge.evaluation.results import View, described_parts
-from srforge.evaluation.scoring.label_maps import YesOrNoMaps
+from srforge.evaluation.scoring.label_maps import BinaryMaps
 from srforge.evaluation.scoring.listing import LR, TARGET, Sample, file_sets
 from srforge.evaluation.scoring.stored import Reading, Stored, read_sample
 from srforge.metrics import (
@@ -48,7 +48,7 @@ class Scorer:
         self.parts = [_Part(*each, max_value) for each in parts_of(self.criterion)]
         self.readings = list(dict.fromkeys(part.reading for part in self.parts))
         stated = (p.protocol.get("levels") for p in self.parts if p.reading == "yes or no")
-        self.maps = YesOrNoMaps(next(filter(None, stated), max_value), self._paths)
+        self.maps = BinaryMaps(next(filter(None, stated), max_value), self._paths)
         self.samples: Sequence[Sample] = ()
         self.masked = False
         members = [metric for part in self.parts for metric in part.criterion.metrics()]

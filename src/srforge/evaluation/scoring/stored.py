@@ -9,7 +9,7 @@ from torch import Tensor
 from srforge import files
 from srforge.errors import BadFileError
 from srforge.evaluation.results import BASELINE
-from srforge.evaluation.scoring.label_maps import YesOrNoMaps, read_classes, read_yes_or_no
+from srforge.evaluation.scoring.label_maps import BinaryMaps, read_binary, read_classes
 from srforge.evaluation.scoring.listing import LR, MASK, TARGET, Sample, band_files
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
 from srforge.ops.fill import continued
@@ -30,7 +30,7 @@ class Stored:
 
 
 def read_sample(
-    sample: Sample, reading: Reading, scale: int | None, max_value: int | None, maps: YesOrNoMaps
+    sample: Sample, reading: Reading, scale: int | None, max_value: int | None, maps: BinaryMaps
 ) -> Stored:
     """Decode each file once. An input becomes the prediction of the bicubic baseline."""
     how = reading, scale, max_value, maps
@@ -54,11 +54,9 @@ def read_sample(
 
 
 def _read(
-    sample: Sample, reading: Reading, scale: int | None, max_value: int | None, maps: YesOrNoMaps
+    sample: Sample, reading: Reading, scale: int | None, max_value: int | None, maps: BinaryMaps
 ) -> Stored:
-    read: Any = {"classes": read_classes, "yes or no": read_yes_or_no}.get(
-        reading, files.read_image
-    )
+    read: Any = {"classes": read_classes, "yes or no": read_binary}.get(reading, files.read_image)
     raster = read(sample[TARGET])
     target, valid = _colour(raster), raster.valid()
     if valid is not None:

@@ -17,7 +17,7 @@ from srforge.experiment.build.experiment import TRAINING, VALIDATION, Experiment
 from srforge.experiment.build.scored_units import fit_validation
 from srforge.experiment.checks.data import FieldFacts, check_files, read_all, stores_integers
 from srforge.experiment.checks.trial import diagnose, metrics_of
-from srforge.experiment.checks.warnings import refuse_misleading, warn_of_doubts
+from srforge.experiment.checks.warnings import log_warnings, refuse_misleading
 from srforge.experiment.model_file.description import describe
 from srforge.files.weights import load_weights
 from srforge.models import GANModel
@@ -56,7 +56,7 @@ def check(config: str | Path, overrides: Iterable[str] = ()) -> Checked:
     facts = examine(experiment)
     check_plan(experiment, config, overrides)
     experiment.problems.raise_any()
-    warn_of_doubts(experiment)
+    log_warnings(experiment)
     describe(experiment)
     return Checked(
         {dotted(path[1:]): len(experiment.dataset(path)) for path in facts},

@@ -29,7 +29,7 @@ def refuse_misleading(experiment: Experiment) -> None:
                     experiment.refuse_if_new(giveaway, metric, "io.inputs")
 
 
-def warn_of_doubts(experiment: Experiment) -> None:
+def log_warnings(experiment: Experiment) -> None:
     """Log what is unusual, but may be meant, in an experiment that has no mistakes."""
     for doubt in dict.fromkeys([*_of_targets(experiment), *_of_protocols(experiment)]):
         log.warning("%s", doubt)

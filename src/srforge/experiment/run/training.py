@@ -15,7 +15,7 @@ from srforge.errors import DivergedError
 from srforge.experiment.build.experiment import Experiment
 from srforge.experiment.build.settings import System, read_settings
 from srforge.experiment.checks import check as checks
-from srforge.experiment.checks.warnings import warn_of_doubts
+from srforge.experiment.checks.warnings import log_warnings
 from srforge.experiment.model_file.description import (
     describe,
     gains_statistics,
@@ -116,6 +116,6 @@ def _prepare(
         checks.check_plan(experiment, config, overrides)
     experiment.problems.raise_any()
     if world.is_main and not finished:
-        warn_of_doubts(experiment)
+        log_warnings(experiment)
     experiment.description.update(describe(experiment))
     return finished

@@ -17,7 +17,7 @@ class Hook:
     """
 
     def on_training_began(self, ctx: TrainerContext) -> None:
-        """Before the first epoch of this sitting, after any checkpoint has been restored."""
+        """Before the first epoch of this call, after any checkpoint has been restored."""
 
     def on_trainer_epoch_finished(self, ctx: TrainerContext) -> None:
         """After an epoch's training and validation, and before it is saved."""

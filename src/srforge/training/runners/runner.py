@@ -17,7 +17,7 @@ from srforge.tiling import run_in_tiles
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import follow_schedules
 from srforge.training.hooks.hook import Hook, Hooks, checked_hooks
-from srforge.training.step.epoch_scores import Ledger
+from srforge.training.step.epoch_scores import EpochScores
 
 Loader = Iterable[Mapping[str, Any]]
 Postprocessor = Callable[[Entry], Entry] | Sequence[Callable[[Entry], Entry]] | None
@@ -75,7 +75,7 @@ class EpochRunner:
             self._hooks("on_epoch_start", ctx)
             self._run(ctx, data_loader, criterion)
             finalizers = {n: f for c in self.criteria(criterion) for n, f in c.finalizers().items()}
-            scores = ctx.ledger.close(ctx.world, finalizers)
+            scores = ctx.accumulated.close(ctx.world, finalizers)
             self._hooks("on_epoch_end", ctx)
         return scores
 
@@ -130,7 +130,9 @@ class EpochRunner:
                 cleanup.enter_context(torch.cuda.device(self.device))
             model.train(self.training)
             world = World.current()
-            yield RunnerContext(model, epoch, self.training, batches, world, cleanup, Ledger(epoch))
+            yield RunnerContext(
+                model, epoch, self.training, batches, world, cleanup, EpochScores(epoch)
+            )
 
     def _on_device(self, batch: Mapping[str, Any]) -> Entry:
         if not isinstance(batch, Mapping):

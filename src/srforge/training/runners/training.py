@@ -18,9 +18,15 @@ from srforge.training.context import RunnerContext
 from srforge.training.criteria import current_terms, own_parameters, refuse_disconnected
 from srforge.training.hooks.hook import Hook, Hooks
 from srforge.training.runners.runner import EpochRunner, Loader, Postprocessor, map_fields
-from srforge.training.step.accumulation import JoinedBatch
+from srforge.training.step.accumulation import Accumulation
 from srforge.training.step.buffers import BufferGuard, buffers_kept
-from srforge.training.step.cuda_graph import Outcome, Replay, is_steady, unknown_code, vouched_for
+from srforge.training.step.cuda_graph import (
+    CudaGraphStep,
+    Outcome,
+    is_replayable,
+    is_steady,
+    unknown_code,
+)
 from srforge.training.step.epoch_scores import Scored
 from srforge.training.step.update import Update
 
@@ -128,7 +134,7 @@ class TrainingEpochRunner(EpochRunner):
             ctx.entry, scores, skipped = step(batches)
             ctx.scores, ctx.optimizer = scores[-1], self.optimizer
             scored = zip(group, batches, scores, strict=True)
-            ctx.ledger.add_step([Scored(i, b.name, s) for (i, _), b, s in scored], skipped)
+            ctx.accumulated.add_step([Scored(i, b.name, s) for (i, _), b, s in scored], skipped)
             self._hooks("on_post_step", ctx)
         if not ctx.samples:
             raise BadValueError("The training loader gave no batch. Check the training dataset.")
@@ -153,7 +159,7 @@ class TrainingEpochRunner(EpochRunner):
             self._explain(obstacle)
         if obstacle or terms == self._unrecordable:
             return step
-        replay = Replay(step, self._active_updates(criterion), self._stream, self._explain)
+        replay = CudaGraphStep(step, self._active_updates(criterion), self._stream, self._explain)
 
         @ctx.cleanup.callback
         def release() -> None:
@@ -171,7 +177,7 @@ class TrainingEpochRunner(EpochRunner):
                 return f"{type(update.optimizer).__name__} is not a fused optimizer"
         if self.cuda_graph:
             return None
-        hooks = [h for h in self._hooks.acting_in_steps() if not (is_steady(h) or vouched_for(h))]
+        hooks = [h for h in self._hooks.acting_in_steps() if not (is_steady(h) or is_replayable(h))]
         optimizers = [
             (type(o), o._optimizer_step_pre_hooks, o._optimizer_step_post_hooks)
             for o in self.optimizers
@@ -226,7 +232,7 @@ class TrainingEpochRunner(EpochRunner):
         ctx.optimizer = update.optimizer
         previews = self._preview(ctx, forward, criterion, batches[1:])
         sizes = [batch.batch_size for batch in batches]
-        joined = JoinedBatch(sizes, self._pooled, previews, ctx.world, self.device)
+        joined = Accumulation(sizes, self._pooled, previews, ctx.world, self.device)
 
         def loss(place: int) -> Tensor:
             ctx.batch_index, ctx.entry = self._first_batch + place, batches[place]

@@ -26,7 +26,7 @@ class ValidationEpochRunner(EpochRunner):
             ctx.entry = self._on_device(batch)
             ctx.samples += ctx.entry.batch_size
             self._try(ctx, criterion)
-            ctx.ledger.scores.add_scores(ctx.scores)
+            ctx.accumulated.scores.add_scores(ctx.scores)
             self._hooks("on_post_step", ctx)
 
     def _try(self, ctx: RunnerContext, criterion: Criterion) -> None:

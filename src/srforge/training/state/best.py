@@ -29,26 +29,26 @@ class Bests:
             "best_per_metric": {},
         }
         self._lowest = math.inf
-        self._yardstick: list[tuple[str, float]] | None = None
+        self._total_terms: list[tuple[str, float]] | None = None
 
     def update(
-        self, epoch: int, scores: MetricScores, yardstick: list[tuple[str, float]]
+        self, epoch: int, scores: MetricScores, total_terms: list[tuple[str, float]]
     ) -> Verdict:
-        """Judge an epoch. `yardstick` says what its total is made of."""
+        """Judge an epoch. `total_terms` says what its total is made of."""
         values = on_host(scores.as_summary_dict())
         total = math.nan if scores.is_empty() else values["total"]
-        restarted = self._yardstick not in (None, yardstick)
+        restarted = self._total_terms not in (None, total_terms)
         if restarted:
             self._lowest = math.inf
             log.info("Epoch %d is validated by a new criterion; the best starts afresh.", epoch)
-        if not yardstick and self._yardstick != yardstick:
+        if not total_terms and self._total_terms != total_terms:
             log.warning("No validation metric has a weight, so the latest epoch counts as best.")
-        self._yardstick = yardstick
+        self._total_terms = total_terms
         if not math.isfinite(total):
             found = "nothing valid to score" if scores.is_empty() else f"a total of {total}"
             log.warning("Validation found %s in epoch %d, which cannot be the best.", found, epoch)
             total = math.nan
-        is_best = total < self._lowest or not yardstick
+        is_best = total < self._lowest or not total_terms
         if is_best:
             self._lowest = total
             self.summary.update(best_epoch=epoch, best_losses=values)
@@ -70,8 +70,8 @@ class Bests:
 
     def state_dict(self) -> dict[str, Any]:
         summary = copy.deepcopy(self.summary)
-        return {"summary": summary, "lowest": self._lowest, "yardstick": self._yardstick}
+        return {"summary": summary, "lowest": self._lowest, "yardstick": self._total_terms}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.summary = state["summary"]
-        self._lowest, self._yardstick = state["lowest"], state["yardstick"]
+        self._lowest, self._total_terms = state["lowest"], state["yardstick"]

@@ -10,7 +10,7 @@ from srforge.errors import BadValueError
 from srforge.metrics import MetricScores
 
 
-class JoinedBatch:
+class Accumulation:
     """Gives each batch of a step a loss whose gradient is its part of the joined batch's.
 
     Those parts are summed over a process's batches, and averaged over processes by DDP.

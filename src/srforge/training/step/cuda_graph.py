@@ -43,7 +43,7 @@ def unknown_code(parts: Iterable[object], seen: set[int] | None = None) -> str |
             inside = [part.func]
         elif isinstance(part, Tensor):
             inside = [part._backward_hooks]
-        elif callable(part) and not vouched_for(part):
+        elif callable(part) and not is_replayable(part):
             if not is_steady(part):
                 return getattr(part, "__name__", type(part).__name__)
             inside = () if isinstance(part, type) else getattr(part, "__dict__", {}).values()
@@ -54,7 +54,7 @@ def unknown_code(parts: Iterable[object], seen: set[int] | None = None) -> str |
     return None
 
 
-def vouched_for(part: object) -> bool:
+def is_replayable(part: object) -> bool:
     """Whether the object or its very class, not a base of it, says `replayable = True`."""
     return bool(getattr(part, "__dict__", {}).get("replayable", vars(type(part)).get("replayable")))
 
@@ -64,7 +64,7 @@ def is_steady(part: object) -> bool:
     return module.partition(".")[0] in STEADY_LIBRARIES
 
 
-class Replay:
+class CudaGraphStep:
     """Calls `step` on each group of batches: through a graph whenever that means the same.
 
     A graph serves one epoch. So it holds no memory during validation, and whatever changes

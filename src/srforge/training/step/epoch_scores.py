@@ -15,7 +15,7 @@ from srforge.training.step.update import RESCALED, TAKEN
 log = logging.getLogger(__name__)
 
 # Steps are entered in groups: a GPU is asked which it skipped only this often.
-SETTLE_EVERY = 256
+FLUSH_EVERY = 256
 MOST_WARNINGS = 3
 # An epoch that skips this share of its steps has not been trained.
 HOPELESS = 0.9
@@ -29,7 +29,7 @@ class Scored(NamedTuple):
     scores: MetricScores
 
 
-class Ledger:
+class EpochScores:
     """Accumulates scores, and reports each step that was skipped for not being finite."""
 
     def __init__(self, epoch: int) -> None:
@@ -43,10 +43,10 @@ class Ledger:
         """Record a step. `skipped` is the verdict of `Update.step`, maybe still on its device."""
         self._steps += 1
         self._pending.append((batches, skipped))
-        if len(self._pending) == SETTLE_EVERY:
-            self.settle()
+        if len(self._pending) == FLUSH_EVERY:
+            self.flush()
 
-    def settle(self) -> MetricScores:
+    def flush(self) -> MetricScores:
         """The scores of every step so far."""
         pending, self._pending = self._pending, []
         flags = torch.stack([flag for _, flag in pending]).tolist() if pending else []
@@ -64,7 +64,7 @@ class Ledger:
 
     def close(self, world: World, finalizers: dict[str, Any]) -> MetricScores:
         """Join the scores of all processes. An epoch with hardly a finite step is an error."""
-        scores = self.settle()
+        scores = self.flush()
         failed = len(self._faults)
         if failed > MOST_WARNINGS:
             log.warning("Epoch %d skipped %d of %d steps.", self.epoch, failed, self._steps)
