@@ -40,7 +40,7 @@ def test_folders_pair_by_name_in_natural_order(png, tmp_path):
     for entry in data:
         assert torch.equal(entry.hr, scaled(hr[entry.name]))
         assert torch.equal(entry.lr, scaled(lr[entry.name]))
-    assert data.problems() == [] and data.masked_fields() == []
+    assert data.problems() == [] and not any(s.nodata for s in data.specs().values())
 
 
 def test_fields_are_images_masks_or_labels(png, tmp_path):
@@ -52,9 +52,9 @@ def test_fields_are_images_masks_or_labels(png, tmp_path):
     assert data[0].x.tolist() == [[[0, 0.25, 4]]]
     assert data[0].m.dtype == torch.bool and data[0].m.tolist() == [[[False, True, True]]]
     assert data[0].y.dtype == torch.int64 and data[0].y.tolist() == [[[0, 7, 1]]]
-    scaling = data.take(1).scaling()
-    assert [how["kind"] for how in scaling.values()] == ["image", "mask", "labels"]
-    assert (scaling["x"]["dtype"], scaling["x"]["max_value"]) == ("uint16", 10000)
+    specs = data.take(1).specs()
+    assert [spec.kind for spec in specs.values()] == ["image", "mask", "labels"]
+    assert (specs["x"].dtype, specs["x"].max_value) == (torch.uint16, 10000)
 
 
 def test_a_made_lr_crops_every_field_to_the_scale(png, tmp_path):
@@ -85,7 +85,8 @@ def test_no_data_and_nan_give_masks(png, tmp_path):
         png(f"hr_mask/{name}.png", [[1, 1], [0, 1]])
     data = ImageFolders(under(tmp_path, "hr", "depth", "whole", "hr_mask"), masks=["hr_mask"])
     (batch,) = EvaluationBatches(data, 2)
-    assert (data + data).masked_fields() == ["hr", "depth"] and "whole_mask" not in batch
+    assert [f for f, spec in (data + data).specs().items() if spec.nodata] == ["hr", "depth"]
+    assert "whole_mask" not in batch
     whole = ImageFolders(under(tmp_path, "whole"), always_mask=["whole"])
     assert whole[0].whole_mask.tolist() == [[[True, True], [True, True]]]
     assert batch.hr_mask.flatten(1).tolist() == [[1, 0, 0, 1], [1, 1, 0, 1]]
@@ -227,7 +228,7 @@ def test_scaling_tells_of_no_data_in_any_part_of_a_joined_set(tmp_path):
     for name, value in (("whole", 1.0), ("gaps", float("nan"))):
         write_image(tmp_path / name / "a.tif", torch.tensor([[[value, 1.0]]]))
     whole, gaps = (ImageFolders({"hr": tmp_path / name}) for name in ("whole", "gaps"))
-    found = [each.scaling()["hr"]["nodata"] for each in (whole, gaps, whole + gaps)]
+    found = [each.specs()["hr"].nodata for each in (whole, gaps, whole + gaps)]
     assert found == [False, True, True]
 
 

@@ -66,7 +66,7 @@ postprocessing:
     Path("data/train").rename("elsewhere")
     loaded = load_model(alone)
     assert validation_l1(loaded) == pytest.approx(run.summary["best_losses"]["raw"]["L1"], rel=1e-5)
-    assert (loaded.scaling["lr"]["max_value"], loaded.model.training) == (255, False)
+    assert (loaded.specs["lr"].max_value, loaded.model.training) == (255, False)
 
 
 STANDARDIZE = "_target: Standardize, params: {mean: [0.4, 0.5, 0.6], std: 0.25}"
@@ -87,8 +87,8 @@ def test_a_model_file_says_whether_training_met_no_data(project):
     masked = ["dataset.training.params.always_mask=[hr]", "loss.io.inputs.y_mask=hr_mask"]
     watch = "validation_metrics: {_target: L1, io: {inputs: {x: sr, y: hr}}}\n"
     gaps = train(project(watch), masked, "gaps")
-    assert load_model(gaps.folder).scaling["lr"]["nodata"] is True
-    assert load_model(train(project()).folder).scaling["lr"]["nodata"] is False
+    assert load_model(gaps.folder).specs["lr"].nodata is True
+    assert load_model(train(project()).folder).specs["lr"].nodata is False
 
 
 def test_a_plain_module_trains_and_loads_only_with_trust(project):
@@ -315,7 +315,7 @@ def test_an_input_made_by_a_transform_is_read_as_its_source_was(project):
     run = train(
         config, [*overrides, "prediction_transforms=[]", "dataset.training.params.max_value=200"]
     )
-    assert load_model(run.folder).scaling["lr"]["max_value"] == 200
+    assert load_model(run.folder).specs["lr"].max_value == 200
 
 
 def bound(step, *pairs):

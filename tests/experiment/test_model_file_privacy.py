@@ -150,7 +150,7 @@ def test_numbers_and_data_folders_from_the_environment_need_no_trust(project, mo
     assert_private(*run.glob("*.safetensors"))
     loaded = load_model(run)
     assert (loaded.model.scale, loaded.transforms[0].scale) == (2, 1)
-    assert loaded.scaling["hr"]["folder"] == "hr"
+    assert loaded.specs["hr"].folder == "hr"
 
 
 def test_an_export_says_as_little(own):

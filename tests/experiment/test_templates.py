@@ -33,7 +33,7 @@ def test_a_template_trains_and_its_model_file_predicts(template, tmp_path, monke
     loaded = load_model(run.folder)
     predictor = Predictor(
         loaded.model,
-        loaded.scaling,
+        loaded.specs,
         transforms=loaded.transforms,
         postprocessing=loaded.postprocessing,
         inputs=loaded.description["inputs"],

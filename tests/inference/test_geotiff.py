@@ -7,6 +7,7 @@ import tifffile
 import torch
 
 from srforge import experiment, files, models
+from srforge.data import FieldSpec
 from srforge.errors import UserError
 from srforge.inference import Predictor, geotiff, predict
 from srforge.ops.resize import resize
@@ -58,7 +59,7 @@ def test_coordinates_bands_and_no_data_are_kept(tmp_path, dtype, nodata):
 @pytest.mark.parametrize("trained_on_zeros", [False, True])
 def test_no_data_leaves_no_dark_fringe(tmp_path, trained_on_zeros):
     pixels = np.triu(np.full((1, 40, 40), 5000, "uint16"))
-    scaling = {"image": {"kind": "image", "nodata": trained_on_zeros}}
+    scaling = {"image": FieldSpec(nodata=trained_on_zeros)}
     predictor = Predictor(models.Bicubic(2), scaling, tile=16)
     (path,) = predict(predictor, scene(tmp_path / "a.tif", pixels, nodata=0), tmp_path / "b.tif")
     values = np.unique(files.read_image(path).pixels).tolist()
@@ -221,7 +222,7 @@ def test_what_lies_under_a_mask_band_is_no_data(tmp_path, photometric, trained_o
     source = scene(tmp_path / "a.tif", stored[None], photometric=photometric)
     with rasterio.open(source, "r+") as file:
         file.write_mask(mask)
-    scaling = {"image": {"kind": "image", "nodata": trained_on_zeros}}
+    scaling = {"image": FieldSpec(nodata=trained_on_zeros)}
     predictor = Predictor(models.Bicubic(2), scaling, tile=16, device="cpu")
     result = files.read_image(*predict(predictor, source, tmp_path / "b.tif"))
     seen = np.where(mask | (not trained_on_zeros), 100, 0).astype("uint8")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from srforge import files, models
+from srforge.data import FieldSpec
 from srforge.dataset import LazyDataset
 from srforge.errors import UserError
 from srforge.inference import Predictor, predict
@@ -46,7 +49,7 @@ def test_depth_grey_and_alpha_are_kept(tmp_path, dtype, channels):
 @pytest.mark.parametrize(("name", "dtype"), [("a.tif", torch.uint16), ("a.npy", torch.float32)])
 def test_bands_and_the_training_range_are_kept(tmp_path, name, dtype):
     model, pixels = stirred(models.Compact(2, channels=5)), saved(tmp_path / name, 5, dtype)
-    scaling = {"image": {"kind": "image", "dtype": "uint16", "max_value": 10000}}
+    scaling = {"image": FieldSpec("image", torch.uint16, 10000)}
     (path,) = predict(on_cpu(model, scaling), tmp_path / name, tmp_path / "out")
     sharp = model(files.to_float(pixels, 10000)[None])[0]
     assert path.name == name
@@ -73,6 +76,7 @@ def test_a_pair_of_dates_gives_a_map_in_the_values_of_the_labels(tmp_path):
         "after": {"folder": "B"},
         "label": {"kind": "labels", "label_map": {"255": 1}},
     }
+    scaling = {field: FieldSpec.from_json(saved) for field, saved in scaling.items()}
     (path,) = predict(on_cpu(model, scaling, target="label"), tmp_path / "in", tmp_path / "out")
     expected = 255 * model(*dates).argmax(1).byte()
     assert expected.unique().tolist() == [0, 255]
@@ -88,7 +92,7 @@ def test_frame_stacks_are_read_as_in_training(tmp_path):
             saved(tmp_path / f"in/{scene}/{name}.png", 1, torch.uint16)
     model = stirred(models.HighResNet(3, features=4))
     dataset = LazyDataset(tmp_path / "in", {"lrs": "LR*.png"}, depth=1)
-    predictor = on_cpu(model, {"lrs": dataset.scaling()["lrs"] | {"pattern": "LR*.png"}})
+    predictor = on_cpu(model, {"lrs": replace(dataset.specs()["lrs"], pattern="LR*.png")})
     paths = predict(predictor, tmp_path / "in", tmp_path / "out")
     paths += predict(predictor, tmp_path / "in/red/a[1]", tmp_path / "one.png")
     assert [path.stem for path in paths] == ["red_a[1]", "red_b", "one"]
@@ -142,7 +146,7 @@ def test_a_trained_range_holds_for_other_types_or_is_refused(tmp_path):
         def forward(self, image):
             return image**2
 
-    scaling = {"image": {"kind": "image", "dtype": "uint16", "max_value": 10000}}
+    scaling = {"image": FieldSpec("image", torch.uint16, 10000)}
     predictor, path = on_cpu(Square(), scaling), tmp_path / "a.tif"
     for dtype, value in (torch.int16, 5000), (torch.int32, 5000), (torch.float32, 0.5):
         files.write_image(path, torch.full((1, 4, 4), value, dtype=dtype))

@@ -138,13 +138,9 @@ class Dataset:
         if self._cache is not None:
             self._cache.clear()
 
-    def scaling(self) -> dict[str, dict[str, Any]]:
-        """For each field read from files: its kind, stored type and divisor, and any no-data."""
+    def specs(self) -> dict[str, FieldSpec]:
+        """What each field that is read from files holds. One with no-data has a `<field>_mask`."""
         return {}
-
-    def masked_fields(self) -> list[str]:
-        """The fields with no-data, for each of which entries hold a `<field>_mask`."""
-        return []
 
     def grey_fields(self, index: int) -> list[str]:
         """The fields of a sample whose file is grey, and was repeated to RGB."""
@@ -183,8 +179,7 @@ class Dataset:
 
 def specs_of(dataset: Samples) -> dict[str, FieldSpec]:
     """What a dataset says of the fields that it reads from files."""
-    scaling = dataset.scaling() if isinstance(dataset, Dataset) else {}
-    return {field: FieldSpec.from_json(how) for field, how in scaling.items()}
+    return dataset.specs() if isinstance(dataset, Dataset) else {}
 
 
 def pipelines(dataset: Samples) -> Iterator[tuple[Samples, list[Transform]]]:
@@ -259,13 +254,10 @@ class View(Dataset):
     def read_as_rgb(self, fields: Collection[str]) -> None:
         self._asked("read_as_rgb", fields)
 
-    def scaling(self) -> dict[str, dict[str, Any]]:
-        found = {f: how for each in reversed(self._asked("scaling")) for f, how in each.items()}
-        gaps = {f for each in self._asked("scaling") for f in each if each[f].get("nodata")}
-        return {f: how | {"nodata": True} if f in gaps else how for f, how in found.items()}
-
-    def masked_fields(self) -> list[str]:
-        return list(dict.fromkeys(itertools.chain(*self._asked("masked_fields"))))
+    def specs(self) -> dict[str, FieldSpec]:
+        every = [item for each in reversed(self._asked("specs")) for item in each.items()]
+        gaps = {field for field, spec in every if spec.nodata}
+        return {field: replace(spec, nodata=field in gaps) for field, spec in every}
 
     def grey_fields(self, index: int) -> list[str]:
         dataset, index = self._locate(index)

@@ -74,17 +74,17 @@ class _Graph(nn.Module):
         pictures: Pictures = {}
         groups = self.model.groups if isinstance(self.model, DSen2) else {1: []}
         coarse = {band: ratio for ratio, bands in groups.items() for band in bands}
-        for field, how in self.predictor.file_fields().items():
-            lead = [batch, how.get("channels") or 3, *([self.frames] if how.get("frames") else [])]
-            keys: list[tuple[str, ...]] = [(field, band) for band in how.get("bands") or ()]
+        for field, spec in self.predictor.file_fields().items():
+            lead = [batch, spec.channels or 3, *([self.frames] if spec.frames else [])]
+            keys: list[tuple[str, ...]] = [(field, band) for band in spec.bands or ()]
             for key in keys or [(field,)]:
                 fine = max(groups) // coarse.get(key[-1], 1)
                 values = torch.rand(*lead, height * fine, width * fine, generator=generator)
-                kind = how.get("kind", "image")
+                kind = spec.kind
                 pictures[key] = {"mask": values > 0.2, "labels": values.round().long()}.get(
                     kind, values
                 )
-            if how.get("frames"):
+            if spec.frames:
                 pictures["alphas",] = torch.ones(batch, self.frames)
         return pictures
 

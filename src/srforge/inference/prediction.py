@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from srforge.data import FieldSpec
 from srforge.errors import BadFileError
 from srforge.files import SUFFIXES, is_image
 from srforge.files.overwrite import is_foreign, refuse_overwriting
@@ -51,13 +52,19 @@ def predict(
     names = _Names(Path(destination).expanduser(), samples, single)
 
     def result_file(scene: Scene, band: tuple[str, ...], stack: ExitStack) -> ResultFile:
-        target = predictor.scaling.get(predictor.target or "", {})
+        target = predictor.specs.get(predictor.target or "")
         logits = isinstance(predictor.model, ChangeUNet) and not predictor.postprocessing
         if logits and not target:
-            target = {"kind": "mask"}
+            target = FieldSpec("mask")
         path, threshold = partial(names.path, scene.name, band), 0 if logits else 0.5
         return ResultFile(
-            path, scene.origins(band), scene.grid, target, threshold, stack, overwrite
+            path,
+            scene.origins(band),
+            scene.grid,
+            target or FieldSpec(),
+            threshold,
+            stack,
+            overwrite,
         )
 
     def replaced_paths(name: str) -> list[Path]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from srforge.data import Entry, as_batch, map_tensors, named_tensors
+from srforge.data import Entry, FieldSpec, as_batch, map_tensors, named_tensors
 from srforge.dataset.staged import leaves, nested
 from srforge.distributed import pick_device
 from srforge.errors import BadValueError
@@ -18,7 +18,6 @@ from srforge.models import (
     ChangeUNet,
     Compact,
     DSen2,
-    GANModel,
     HighResNet,
     RRDBNet,
     as_model,
@@ -57,12 +56,12 @@ class Predictor:
 
     Args:
         model: Any model or module. It is moved to `device`.
-        scaling: How the files of each field were read in training: a dataset's `scaling()`.
+        specs: How the files of each field were read in training: a dataset's `specs()`.
         transforms: The steps before the model.
         postprocessing: The steps after it.
         inputs: The fields that the first step reads. By default, the model's inputs.
         output: The field to return. By default, the model's first output.
-        target: The field of `scaling` that the output stands for, which says if it is classes.
+        target: The field of `specs` that the output stands for, which says if it is classes.
         tile: The side of a tile without its overlap, in pixels of the finest input. None chooses
             one that suits the model, and 0 runs whole images.
         self_ensemble: Average the results of all eight flips and turns.
@@ -72,7 +71,7 @@ class Predictor:
     def __init__(
         self,
         model: nn.Module,
-        scaling: Mapping[str, Mapping[str, Any]] | None = None,
+        specs: Mapping[str, FieldSpec] | None = None,
         *,
         transforms: Sequence[Step] = (),
         postprocessing: Sequence[Step] = (),
@@ -86,9 +85,9 @@ class Predictor:
         if tile is not None and (not isinstance(tile, int) or tile < 0):
             raise BadValueError(f"The tile size must be a number of pixels, or 0, not {tile!r}.")
         self.device = pick_device(device)
-        self.model = as_model(model.generator if isinstance(model, GANModel) else model)
+        self.model = as_model(model).predicting_part()
         self.model.to(self.device)
-        self.scaling = dict(scaling or {})
+        self.specs = dict(specs or {})
         self.transforms, self.postprocessing = list(transforms), list(postprocessing)
         self.inputs = list(inputs or self.model.input_fields())
         self.output, self.target = output or self.model.output_fields()[0], target
@@ -106,12 +105,12 @@ class Predictor:
         )
         return nested(whole.items())[self.output]
 
-    def file_fields(self) -> dict[str, dict[str, Any]]:
+    def file_fields(self) -> dict[str, FieldSpec]:
         """How to read each input from files: as in training, or else as the model implies."""
-        implied = _implied_reading(self.model) if not self.transforms else {}
+        implied = _implied_reading(self.model) if not self.transforms else FieldSpec()
         # The weights of frames come from counting them.
         fields = [field for field in self.inputs if field != "alphas"]
-        return {field: {**implied, **self.scaling.get(field, {})} for field in fields}
+        return {field: self.specs.get(field, implied) for field in fields}
 
     def pieces(
         self, grid: Grid, read: Reader, frames: int = 1
@@ -195,11 +194,12 @@ class Predictor:
         return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _implied_reading(model: nn.Module) -> dict[str, Any]:
-    """What a model alone says of its inputs, in the words of a dataset's `scaling()`."""
+def _implied_reading(model: nn.Module) -> FieldSpec:
+    """What a model alone says of its inputs."""
     if isinstance(model, DSen2):
-        return {"bands": [band for bands in model.groups.values() for band in bands], "channels": 1}
-    return {"channels": getattr(model, "channels", None), "frames": isinstance(model, HighResNet)}
+        return FieldSpec(channels=1, bands=tuple(b for each in model.groups.values() for b in each))
+    channels = getattr(model, "channels", None)
+    return FieldSpec(channels=channels, frames=isinstance(model, HighResNet))
 
 
 def is_pointwise(steps: Iterable[Step]) -> bool:

@@ -1,17 +1,17 @@
 """A result on its way to a file that is like its input: depth, alpha, no-data and coordinates."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from srforge import files
+from srforge.data import FieldSpec
 from srforge.errors import BadValueError
 from srforge.files.overwrite import refuse_overwriting, writing_result
 from srforge.inference import geotiff
@@ -39,7 +39,7 @@ class ResultFile:
         name: Callable[[str], Path],
         origins: list[list[Layer]],
         grid: Grid,
-        target: Mapping[str, Any],
+        target: FieldSpec,
         threshold: float,
         stack: ExitStack,
         overwrite: bool,
@@ -47,10 +47,10 @@ class ResultFile:
         self._name, self._origins, self._grid, self._stack = name, origins, grid, stack
         self._like = like = origins[0][0]
         self._target, self._threshold, self._overwrite = target, threshold, overwrite
-        self._classes = target.get("kind") in ("labels", "mask")
+        self._classes = target.kind in ("labels", "mask")
         self._dtype, self._max_value = like.info.dtype, like.max_value
-        if like.as_trained and target.get("kind") == "image":
-            self._dtype, self._max_value = getattr(torch, target["dtype"]), target["max_value"]
+        if like.as_trained and target.kind == "image" and target.dtype:
+            self._dtype, self._max_value = target.dtype, target.max_value
         self._nodata = like.info.nodata
         if self._nodata is not None and self._dtype != like.info.dtype:
             self._nodata = torch.nan if self._dtype.is_floating_point else 0
@@ -91,13 +91,13 @@ class ResultFile:
         """The most likely class, under the value that the training labels had for it."""
         if piece.is_floating_point() and piece.isnan().any():
             raise BadValueError(f"The model gave NaN for {self._like.info.path}.")
-        stored = {new: int(old) for old, new in (self._target.get("label_map") or {}).items()}
-        if self._target["kind"] == "mask":
+        stored = {new: int(old) for old, new in self._target.label_map.items()}
+        if self._target.kind == "mask":
             stored = {1: 255}
         used = {stored.get(label, label) for label in range(max(2, len(piece)))}
         if not piece.is_floating_point() and len(piece) == 1:
             labels = piece.long()
-        elif len(piece) == 1 or (self._target.get("channels") or 1) > 1:
+        elif len(piece) == 1 or (self._target.channels or 1) > 1:
             labels = (piece > self._threshold).long()
         else:
             labels = piece.argmax(0, keepdim=True)

@@ -4,8 +4,8 @@ import glob
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+from srforge.data import FieldSpec
 from srforge.dataset import LazyDataset, LazyMultiSpectralDataset
 from srforge.errors import BadFileError, BadValueError
 from srforge.files import is_image, list_folders, list_images, pair_by_name
@@ -16,9 +16,7 @@ Files = Mapping[tuple[str, ...], Sequence[Path]]
 Source = str | Path | Mapping[str, str | Path]
 
 
-def find_samples(
-    source: Source, fields: Mapping[str, Mapping[str, Any]]
-) -> tuple[dict[str, Files], bool]:
+def find_samples(source: Source, fields: Mapping[str, FieldSpec]) -> tuple[dict[str, Files], bool]:
     """The files of each sample by its name, and whether `source` is itself a single sample."""
     if isinstance(source, Mapping):
         if source.keys() != fields.keys():
@@ -28,14 +26,14 @@ def find_samples(
             )
         return _paired({field: _existing(source[field]) for field in fields})
     path = _existing(source)
-    stacked = any(how.get("frames") or how.get("bands") for how in fields.values())
+    stacked = any(spec.frames or spec.bands for spec in fields.values())
     if len(fields) == 1 and not stacked:
-        ((field, how),) = fields.items()
-        if not how.get("pattern") or not path.is_dir() or _holds_images(path):
+        ((field, spec),) = fields.items()
+        if not spec.pattern or not path.is_dir() or _holds_images(path):
             return _paired({field: path})
-    if stacked or all(how.get("pattern") for how in fields.values()):
+    if stacked or all(spec.pattern for spec in fields.values()):
         return _sample_folders(path, fields)
-    folders = {field: path / (how.get("folder") or field) for field, how in fields.items()}
+    folders = {field: path / (spec.folder or field) for field, spec in fields.items()}
     if not all(folder.is_dir() for folder in folders.values()):
         names = ", ".join(folder.name for folder in folders.values())
         raise BadFileError(
@@ -70,16 +68,14 @@ def _paired(paths: dict[str, Path]) -> tuple[dict[str, Files], bool]:
     return {stem: {(f,): [path] for f, path in pair.items()} for stem, pair in pairs}, False
 
 
-def _sample_folders(
-    root: Path, fields: Mapping[str, Mapping[str, Any]]
-) -> tuple[dict[str, Files], bool]:
+def _sample_folders(root: Path, fields: Mapping[str, FieldSpec]) -> tuple[dict[str, Files], bool]:
     """Samples laid out as in training: `root` is one sample's folder, or lies above such."""
     if not root.is_dir():
         raise BadFileError(
             f"The model reads several files for each result, so give it a folder, not {root}."
         )
-    mappings = {f: how.get("pattern") or how.get("bands") or "*" for f, how in fields.items()}
-    banded = any(how.get("bands") for how in fields.values())
+    mappings = {f: spec.pattern or spec.bands or "*" for f, spec in fields.items()}
+    banded = any(spec.bands for spec in fields.values())
     layout = LazyMultiSpectralDataset if banded else LazyDataset
     first = next(iter(mappings.values()))
     inner = first.rpartition("/")[0] if isinstance(first, str) else ""

@@ -4,13 +4,12 @@ import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from srforge import files
-from srforge.data import Entry
+from srforge.data import Entry, FieldSpec
 from srforge.dataset.staged import nested
 from srforge.errors import BadFileError
 from srforge.files.reader import verify_image
@@ -25,8 +24,8 @@ from srforge.transform.geometry import Grid
 class Layer:
     """One file. A georeferenced image stays on disk; any other is decoded whole, as stored."""
 
-    def __init__(self, path: Path, how: Mapping[str, Any], stack: ExitStack) -> None:
-        self.how, self.kind = how, how.get("kind", "image")
+    def __init__(self, path: Path, spec: FieldSpec, stack: ExitStack) -> None:
+        self.spec, self.kind = spec, spec.kind
         self.info = files.probe(path, self.kind, max_pixels=sys.maxsize)
         self.geo = open_georeferenced(self.info, stack)
         windowed = self.geo and self.kind == "image" and reads_alike(self.geo, self.info)
@@ -35,26 +34,27 @@ class Layer:
         raster = None if windowed else files.read_image(path, self.kind)
         self._pixels = raster.pixels if raster else None
         self._valid = raster.valid() if raster else None
-        self.channels = files.matched_channels(self.info, how.get("channels") or self.info.channels)
-        self.as_trained = how.get("dtype") in (None, str(self.info.dtype).removeprefix("torch."))
-        self.max_value = how.get("max_value") if self.as_trained or self._same_range() else None
+        self.channels = files.matched_channels(self.info, spec.channels or self.info.channels)
+        self.as_trained = spec.dtype in (None, self.info.dtype)
+        self.max_value = spec.max_value if self.as_trained or self._same_range() else None
         self.ratio = 1
 
     def _same_range(self) -> bool:
         """A range such as 10000 holds for any wide integers, but 8-bit files still span 255."""
-        trained = getattr(torch, self.how["dtype"])
+        trained = self.spec.dtype or self.info.dtype
         wide = all(t.itemsize > 1 and not t.is_floating_point for t in (trained, self.info.dtype))
-        return wide and self.how.get("max_value") != files.full_scale(trained)
+        return wide and self.spec.max_value != files.full_scale(trained)
 
     def _check_units(self, image: Tensor) -> None:
         """Refuse values that nothing has scaled, for a model that learnt on scaled ones."""
-        white = self.how.get("max_value") or 1
+        white = self.spec.max_value or 1
         if self.as_trained or white == 1 or files.full_scale(self.info.dtype, self.max_value) > 1:
             return
+        stored = str(self.spec.dtype).removeprefix("torch.")
         if (image > LARGEST_UNIT_VALUE).sum() > image.numel() / 100:
             raise BadFileError(
                 f"{self.info.path} holds values far above 1, but the model was trained on "
-                f"{self.how['dtype']} files divided by {white:g}. Save it as {self.how['dtype']}, "
+                f"{stored} files divided by {white:g}. Save it as {stored}, "
                 f"or as floats divided by {white:g}."
             )
 
@@ -93,11 +93,12 @@ class Layer:
         if valid is not None and not valid.all():
             values = values.masked_fill(~valid, 0)
             # A model that was trained or validated on zeros there must get them again.
-            if self.kind == "image" and not self.how.get("nodata", "kind" in self.how):
+            zeroed = bool(self.spec.dtype) if self.spec.nodata is None else self.spec.nodata
+            if self.kind == "image" and not zeroed:
                 values = continued(values, valid)
         values = values[:, *self._slices(inner)]
         if self.kind == "labels":
-            return files.to_labels(values, self.how.get("label_map"))
+            return files.to_labels(values, self.spec.label_map)
         self._check_units(values)
         return files.match_channels(values, self.channels, self.info)
 
@@ -106,14 +107,14 @@ class Scene:
     """The inputs of one prediction, on the grid that they share."""
 
     def __init__(
-        self, name: str, paths: Files, fields: Mapping[str, Mapping[str, Any]], stack: ExitStack
+        self, name: str, paths: Files, fields: Mapping[str, FieldSpec], stack: ExitStack
     ) -> None:
         self.name = name
         self.layers = {
             key: [Layer(path, fields[key[0]], stack) for path in frames]
             for key, frames in paths.items()
         }
-        self._stacks = [key for key in paths if fields[key[0]].get("frames")]
+        self._stacks = [key for key in paths if fields[key[0]].frames]
         self.frames = max(map(len, paths.values()))
         for key, (first, *others) in self.layers.items():
             for other in others:

@@ -34,6 +34,9 @@ class GANModel(Model):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.generator(*args, **kwargs)
 
+    def predicting_part(self) -> Model:
+        return self.generator.predicting_part()
+
     def run(self, entry: Entry) -> Entry:
         return self.generator(entry)
 

@@ -73,6 +73,10 @@ class Model(Bindable, nn.Module):
         """The fields that the model adds, its main result first."""
         return list(self.binding.calls[0].outputs)
 
+    def predicting_part(self) -> "Model":
+        """The network that predicts, and that model files hold: all of it, unless it says so."""
+        return self
+
     def trainable_params(self) -> list[nn.Parameter]:
         """What to optimise: the parameters that are not frozen."""
         return [parameter for parameter in self.parameters() if parameter.requires_grad]

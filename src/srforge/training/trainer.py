@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from srforge.distributed import World
 from srforge.errors import BadFileError, BadTypeError, DivergedError, check_whole, is_out_of_memory
 from srforge.metrics import Criterion, MetricScores
-from srforge.models import GANModel, as_model
+from srforge.models import as_model
 from srforge.tracking import Record
 from srforge.training import criteria
 from srforge.training.context import TrainerContext, on_host
@@ -81,7 +81,7 @@ class PyTorchTrainer:
         self.epoch, self.stopped = 0, False
         self.history: list[Record] = []
         self._history_lines: list[str] = []
-        self._network = model.generator if isinstance(model, GANModel) else self.model
+        self._network = self.model.predicting_part()
         self._average = None if ema is None else MovingAverage(self._network, ema)
         self._schedules = Schedules(lr_scheduler, lr_scheduler_interval)
         self._bests, self._epochs_trained = Bests(), 0

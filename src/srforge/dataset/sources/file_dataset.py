@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from srforge.data import Entry
+from srforge.data import Entry, FieldSpec
 from srforge.data.binding import is_built_in
 from srforge.dataset.base import Dataset, Transforms
 from srforge.dataset.sources.alignment import trimmed
@@ -114,9 +114,6 @@ class FileDataset(Dataset):
     def _file_images(self) -> Collection[str]:
         return self._header_scan.images
 
-    def masked_fields(self) -> list[str]:
-        return list(self._header_scan.masked)
-
     def grey_fields(self, index: int) -> list[str]:
         return list(self._header_scan.repeated.get(index, ()))
 
@@ -133,23 +130,21 @@ class FileDataset(Dataset):
             for cached in ("_header_scan", "_recipe"):
                 vars(self).pop(cached, None)
 
-    def scaling(self) -> dict[str, dict[str, Any]]:
-        described: dict[str, dict[str, Any]] = {}
-        for key, info in self._header_scan.typical.items():
-            reader = self._readers[key[0]]
-            image = reader.kind == "image"
-            how: dict[str, Any] = {
-                "kind": reader.kind,
-                "dtype": str(info.dtype).removeprefix("torch."),
-                "max_value": full_scale(info.dtype, reader.max_value) if image else None,
-                "channels": self._header_scan.channels[key],
-                "frames": key in self._stacks,
-                "label_map": {str(k): v for k, v in (reader.label_map or {}).items()},
-                "bands": [],
-                "nodata": key[0] in self._header_scan.masked,
-            }
-            described.setdefault(key[0], how)["bands"] += key[1:]
-        return described
+    def specs(self) -> dict[str, FieldSpec]:
+        scan, specs = self._header_scan, dict[str, FieldSpec]()
+        for key, info in scan.typical.items():
+            field, reader = key[0], self._readers[key[0]]
+            spec = specs.get(field) or FieldSpec(
+                reader.kind,
+                info.dtype,
+                full_scale(info.dtype, reader.max_value) if reader.kind == "image" else None,
+                scan.channels[key],
+                frames=key in self._stacks,
+                nodata=field in scan.masked,
+                label_map=dict(reader.label_map or {}),
+            )
+            specs[field] = replace(spec, bands=spec.bands + key[1:])
+        return specs
 
 
 def selected(names: Iterable[str], include: Patterns, exclude: Patterns) -> list[str]:

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from srforge.data import Entry
+from srforge.data import Entry, FieldSpec
 from srforge.dataset.base import Transforms
 from srforge.dataset.sources.file_dataset import FileDataset, Patterns, selected
 from srforge.dataset.sources.reading import field_readers
@@ -98,11 +97,9 @@ class ImageFolders(FileDataset):
         entry["lr"] = resize(hr, size=size, edges="clamp")
         return Staged(entry, {**staged.codings, ("lr",): coding})
 
-    def scaling(self) -> dict[str, dict[str, Any]]:
-        described = super().scaling()
-        if self._makes_lr and "hr" in described:
-            described["lr"] = dict(described["hr"])
-        return described
+    def specs(self) -> dict[str, FieldSpec]:
+        specs = super().specs()
+        return specs | {"lr": specs["hr"]} if self._makes_lr and "hr" in specs else specs
 
 
 def _whole_cells(entry: Entry, sizes: dict[str, tuple[int, int]], scale: int) -> Entry:

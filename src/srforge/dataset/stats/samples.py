@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from srforge.dataset.base import Dataset, Samples, is_fixed
+from srforge.dataset.base import Samples, is_fixed, specs_of
 from srforge.dataset.batching.draws import seeded
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadTypeError, BadValueError, MissingFieldError, check_whole, did_you_mean
@@ -113,7 +113,7 @@ def choose(dataset: Samples, max_samples: int | None, seed: int) -> Sequence[int
 
 def walk(dataset: Samples, indices: Sequence[int] | None = None) -> Iterator[Sample]:
     """Read each entry once, in order. Anything random is seeded, so every run gets one result."""
-    masked = dataset.masked_fields() if isinstance(dataset, Dataset) else ()
+    masked = [field for field, spec in specs_of(dataset).items() if spec.nodata]
 
     def read(index: int) -> Sample:
         entry = dataset[index]

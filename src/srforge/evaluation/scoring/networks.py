@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from srforge.data import Entry, as_batch, named_tensors
-from srforge.dataset import Dataset, EvaluationBatches
+from srforge.data import Entry, FieldSpec, as_batch, named_tensors
+from srforge.dataset import EvaluationBatches
+from srforge.dataset.base import specs_of
 from srforge.distributed import pick_device
 from srforge.evaluation.report.views import view_of
 from srforge.evaluation.results import (
@@ -22,7 +23,6 @@ from srforge.evaluation.results import (
     described,
 )
 from srforge.metrics import Criterion, MetricScores
-from srforge.metrics.classification.confusion import ConfusionMetric
 from srforge.ops.color import quantize
 from srforge.ops.fill import continued
 from srforge.ops.resize import resize
@@ -104,10 +104,10 @@ class _Trial:
         self.metrics = [metric for metric, _ in terms]
         self.lead = next((m for m in self.metrics if "y" in m.binding.fields()), None)
         self.reads = {} if self.lead is None else self.lead.binding.fields()
-        scaling = dataset.scaling() if isinstance(dataset, Dataset) else {}
+        target = specs_of(dataset).get(self.reads.get("y", ""), FieldSpec())
         self.classes = (
-            scaling.get(self.reads.get("y", ""), {}).get("kind") in ("labels", "mask")
-            or isinstance(self.lead, ConfusionMetric)
+            target.kind != "image"
+            or (self.lead is not None and self.lead.task == "binary")
             or (self.lead is not None and "y" in self.lead.labels)
         )
 

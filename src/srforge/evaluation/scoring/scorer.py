@@ -212,7 +212,7 @@ def _combined(protocol: str | None, scale: int | None, metrics: Any) -> Criterio
 def _reading(metrics: Sequence[Any]) -> Reading:
     """What the files are to these metrics, or to the ones that they wrap."""
     parts = [part for metric in metrics for part in metric.modules()]
-    if any(isinstance(part, Metric) and part.yes_or_no for part in parts):
+    if any(isinstance(part, Metric) and part.task == "binary" for part in parts):
         # A threshold above 1 speaks of the stored values.
         return "classes" if any(getattr(m, "threshold", 0) > 1 for m in metrics) else "yes or no"
     return "classes" if any(metric.labels for metric in metrics) else "image"

@@ -105,7 +105,7 @@ class Experiment(ConfigResolver):
     @property
     def network(self) -> Model:
         """The part of the model that predicts: all of it, but for a discriminator."""
-        return self.model.generator if isinstance(self.model, GANModel) else self.model
+        return self.model.predicting_part()
 
     @property
     def learning_rate(self) -> float:

@@ -70,8 +70,8 @@ def stores_integers(dataset: Samples) -> bool:
     """Whether training decodes the whole dataset at its start, from files of integers."""
     if not (isinstance(dataset, Dataset) and is_repeatable(dataset)):
         return False
-    types = [how["dtype"] for how in dataset.scaling().values()]
-    return bool(types) and not any("float" in dtype for dtype in types)
+    types = [spec.dtype for spec in dataset.specs().values()]
+    return bool(types) and all(dtype and not dtype.is_floating_point for dtype in types)
 
 
 @own_randomness()

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from srforge.config.tree import at, is_object, walk
-from srforge.dataset import Dataset
-from srforge.dataset.base import View, transforms_of
+from srforge.dataset.base import View, specs_of, transforms_of
 from srforge.distributed import World
 from srforge.errors import UserError
 from srforge.experiment.build.defaults import PREDICTION_KEYS
@@ -191,10 +190,9 @@ def _runnable(
 
 def _reading(experiment: Experiment, dataset: Any) -> dict[str, dict[str, Any]]:
     """The scaling of each field, with the pattern of its files or the name of its folder."""
-    reading = dataset.scaling() if isinstance(dataset, Dataset) else {}
-    trained_on = experiment.dataset(TRAINING)
-    for field, how in trained_on.scaling().items() if isinstance(trained_on, Dataset) else ():
-        if how.get("nodata") and field in reading:
+    reading = {field: spec.to_json() for field, spec in specs_of(dataset).items()}
+    for field, spec in specs_of(experiment.dataset(TRAINING)).items():
+        if spec.nodata and field in reading:
             reading[field]["nodata"] = True
     while isinstance(dataset, View):
         dataset = dataset.datasets[0]

@@ -11,6 +11,7 @@ from srforge.config.builder import Builder, Supplies
 from srforge.config.document import MAX_DEPTH, MAX_VALUES
 from srforge.config.source import KeyPath, Problems, Source
 from srforge.config.tree import at, is_object, walk
+from srforge.data import FieldSpec
 from srforge.data.growth import MAX_CHANNELS, Size
 from srforge.errors import BadFileError, UserError
 from srforge.experiment.build.editions import Edition
@@ -27,14 +28,14 @@ from srforge.models import Model, Pretrained, as_model
 class LoadedModel:
     """A trained model on the CPU in eval mode, with the steps before and after it.
 
-    `scaling` says how the files of each field were read, and `output` names the result.
+    `specs` says how the files of each field were read, and `output` names the result.
     """
 
     path: Path
     model: Model
     transforms: list[Any]
     postprocessing: list[Any]
-    scaling: dict[str, dict[str, Any]]
+    specs: dict[str, FieldSpec]
     output: str
     description: dict[str, Any]
 
@@ -59,7 +60,8 @@ def load_model(path: str | Path, trust: bool = False) -> LoadedModel:
         with builder.locating("model"):
             size = _checked_inputs(description.get("inputs") or model.input_fields(), scaling)
             Growth().through([*before, model, *after], size)
-    return LoadedModel(path, model.eval(), before, after, scaling, output, description)
+    specs = {field: FieldSpec.from_json(saved) for field, saved in scaling.items()}
+    return LoadedModel(path, model.eval(), before, after, specs, output, description)
 
 
 def _check_form(description: dict[str, Any], path: Path) -> None:

@@ -37,7 +37,7 @@ def load_predictor(
         loaded = load_model(path, trust)
         predictor = Predictor(
             loaded.model,
-            loaded.scaling,
+            loaded.specs,
             transforms=loaded.transforms,
             postprocessing=loaded.postprocessing,
             inputs=loaded.description.get("inputs"),

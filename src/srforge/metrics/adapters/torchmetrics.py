@@ -62,7 +62,8 @@ class TorchMetricAdapter(Adapter):
         self._squash = next(filter(None, map(_guessed_squash, inner.modules())), None)
         self.labels = ("y",) if any(map(_takes_classes, inner.modules())) else ()
         ignores = any(getattr(part, "ignore_index", None) is not None for part in inner.modules())
-        self.yes_or_no = self._squash == "Sigmoid" and not ignores
+        binary = self._squash == "Sigmoid" and not ignores
+        self.task = "binary" if binary else "classes" if self.labels else "image"
         for part in inner.modules():
             if self.recognises(part):  # Processes merge their scores once, outside the metric.
                 part.sync_on_compute = part.dist_sync_on_step = False

@@ -50,7 +50,7 @@ class ConfusionMetric(Metric):
     """
 
     soft = False
-    yes_or_no = True
+    task = "binary"
     maths: ClassVar[tuple[str, ...]] = ("predicted", "actual", "calculate_score", "check_values")
 
     def __init__(

@@ -69,7 +69,7 @@ class BinaryCrossEntropy(_CrossEntropy):
     `class_weights` is `[w₀, w₁]`. Soft targets are used as given. From logits nothing is clipped.
     """
 
-    yes_or_no = True
+    task = "binary"
 
     def __init__(
         self,
@@ -103,6 +103,7 @@ class CrossEntropy(_CrossEntropy):
     The mean is over the valid pixels, whatever their weights. Mask the pixels to ignore.
     """
 
+    task = "classes"
     labels = ("y",)
 
     def __init__(

@@ -57,8 +57,8 @@ class Metric(Bindable, Criterion):
     """The score that stands in for infinity at a perfect match, if the metric has one."""
     white: Any = None
     """The span from black to white in float images, if the score takes one for granted."""
-    yes_or_no: bool = False
-    """Whether it scores maps of two classes."""
+    task: Any = "image"
+    """What it scores: an `image`, a `binary` map of two classes, or a map of `classes`."""
     labels: tuple[str, ...] = ()
     """Inputs that hold class indices: they keep their type, and need not have the shape of `x`."""
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from srforge.data import Entry
 from srforge.errors import BadValueError, check_whole
 from srforge.metrics import Criterion, MetricScores
-from srforge.models import GANModel, Model
+from srforge.models import Model
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import current_terms, own_parameters, refuse_disconnected
 from srforge.training.hooks.hook import Hook, Hooks
@@ -273,7 +273,7 @@ class TrainingEpochRunner(EpochRunner):
 def _compile_for_this_epoch(ctx: RunnerContext) -> None:
     # Validation stays eager: images of many sizes would each be compiled. So does a
     # discriminator, whose gradient penalty needs a second derivative.
-    network = ctx.model.generator if isinstance(ctx.model, GANModel) else ctx.model
+    network = ctx.model.predicting_part()
     for module in network.modules():
         if isinstance(module, Model) and type(module).run is Model.run:
             ctx.cleanup.callback(setattr, module, "_compiled_call_impl", module._compiled_call_impl)
