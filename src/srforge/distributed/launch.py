@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from srforge.distributed.world import World, host_group
 from srforge.errors import BadValueError
+from srforge.torch_internals import abort_process_group
 
 
 def pick_device(device: str | torch.device | None = "auto") -> torch.device:
@@ -60,7 +61,7 @@ def _default_group(device: torch.device) -> Iterator[None]:
     importlib.import_module("torch.distributed.nn.functional")
     dist.init_process_group(dist.get_default_backend_for_device(device))
     # After an error the other ranks are elsewhere, and NCCL's orderly end would wait for them.
-    leave = dist.distributed_c10d._abort_process_group
+    leave = abort_process_group
     try:
         yield
         leave = dist.destroy_process_group

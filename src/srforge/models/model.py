@@ -1,7 +1,6 @@
 """`Model`: a module that can be called on tensors or on an Entry."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from srforge.data import Bindable, Binding, Entry, Parameters, map_tensors
 from srforge.errors import BadTypeError
 from srforge.ops.precision import full_precision
+from srforge.torch_internals import TransparentWrapper
 
 
 class Model(Bindable, nn.Module):
@@ -82,39 +82,19 @@ class Model(Bindable, nn.Module):
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
 
-class PlainModel(Model):
+class PlainModel(Model, TransparentWrapper):
     """A plain module as a `Model`, under the module's own names for parameters and buffers."""
-
-    wrapped: nn.Module
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.binding = Binding(type(module).__name__, "model", Parameters.of(module.forward))
-        # Registering the module as a child would prefix every name; share its tables instead.
-        tables = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-        vars(self).update({name: vars(module)[name] for name in tables}, wrapped=module)
-        self.training = module.training
+        self.wrap(module)
         for trait in ("scale", "channels", *Model.__annotations__):
             if isinstance(value := getattr(module, trait, None), int | float):
                 vars(self)[trait] = value
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.wrapped(*args, **kwargs)
-
-    def train(self, mode: bool = True) -> Self:
-        self.training = mode
-        self.wrapped.train(mode)
-        return self
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.wrapped.state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.wrapped._load_from_state_dict(*args, **kwargs)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.wrapped._apply(fn, recurse)
-        return self
 
 
 def as_model(module: nn.Module) -> Model:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from srforge.errors import BadValueError
 from srforge.ops.precision import working_dtype
-from srforge.ops.primitive import is_traced
+from srforge.torch_internals import is_traced
 
 _BT601_RED, _BT601_GREEN, _BT601_BLUE, _BT601_BLACK = 65.481, 128.553, 24.966, 16.0
 _BAND_VALUES = 1 << 20

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from srforge.errors import BadTypeError
+from srforge.torch_internals import get_fp32_precision, set_cudnn_allow_tf32, set_fp32_precision
 
 _WIDE_INTEGERS = {torch.int32, torch.int64, torch.uint32, torch.uint64}
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
@@ -54,18 +55,17 @@ def full_precision(wanted: bool) -> Iterator[None]:
     if not wanted or torch.compiler.is_compiling() or not torch.cuda.is_initialized():
         yield
         return
-    # The properties of `torch.backends` refuse to be set after `disable_global_flags`.
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    read, write = get_fp32_precision, set_fp32_precision
     effective, own = {flag: read(*flag) for flag in _TF32_FLAGS}, {}
     for flag in _TF32_FLAGS:
         own[flag] = read(*flag)
         write(*flag, "none")
-    torch._C._set_cudnn_allow_tf32(False)
+    set_cudnn_allow_tf32(False)
     write("cuda", "all", "ieee")
     try:
         yield
     finally:
-        torch._C._set_cudnn_allow_tf32(effective["cuda", "conv"] == "tf32")
+        set_cudnn_allow_tf32(effective["cuda", "conv"] == "tf32")
         for flag in _TF32_FLAGS:
             write(*flag, own[flag])
             if read(*flag) != effective[flag]:  # A flag that was never set inherits too.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from srforge.ops.precision import promote, working_dtype
+from srforge.torch_internals import is_traced_or_transformed
 
 # Noted here, since the kernels are imported later, and perhaps only in a forked process.
 IMPORTING_PROCESS = os.getpid()
@@ -100,7 +100,7 @@ def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleTy
     failed, and wherever PyTorch traces or transforms the computation, since it cannot see into one.
     """
     if (
-        is_traced()
+        is_traced_or_transformed()
         or type(x) not in _PLAIN_TENSORS
         or type(y) not in _PLAIN_TENSORS
         or (mask is not None and (type(mask) is not Tensor or mask.requires_grad))
@@ -111,8 +111,6 @@ def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleTy
         or x.numel() == 0
         or x.is_neg()
         or y.is_neg()
-        or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
     ):
         return None
     if x.is_cpu and y.is_cpu and (mask is None or mask.is_cpu):
@@ -120,11 +118,6 @@ def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleTy
     if x.is_cuda and x.device == y.device and (mask is None or mask.device == x.device):
         return load_kernel(name, x.get_device())
     return None
-
-
-def is_traced() -> bool:
-    """Whether PyTorch is recording the operations, for a compiler or for export."""
-    return torch.compiler.is_compiling() or torch._C._get_tracing_state() is not None
 
 
 @functools.cache

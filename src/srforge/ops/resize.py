@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from srforge.errors import BadTypeError, BadValueError, one_of
 from srforge.ops.color import round_half_up
-from srforge.ops.primitive import is_traced
+from srforge.torch_internals import is_traced
 
 Edges = Literal["mirror", "clamp"]
 

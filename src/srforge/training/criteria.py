@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from srforge.errors import BadTypeError, BadValueError
 from srforge.metrics import Criterion, LossCombiner, LossScheduler, Metric, MetricScores
 from srforge.metrics.adapters.adapter import Adapter
+from srforge.torch_internals import gradient_reaches
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def refuse_disconnected(scores: MetricScores, parameters: Sequence[Tensor]) -> N
         if not entry.weight or entry.aggregate == "custom":
             continue
         term = MetricScores({name: entry}).total_weighted().sum()
-        if not _reaches(term, parameters):
+        if not gradient_reaches(term, parameters):
             raise BadValueError(
                 f"{name} has a weight, but no gradient flows from it to the parameters being "
                 "optimised. Bind its io to an output of the model, make sure that nothing in "
@@ -96,22 +97,6 @@ def warn_of_free_uncertainty(criterion: Criterion) -> bool:
                 *(metric.name, field),
             )
             return True
-    return False
-
-
-def _reaches(term: Tensor, parameters: Sequence[Tensor]) -> bool:
-    # Reentrant activation checkpoints refuse autograd.grad, so the graph is walked instead.
-    wanted, seen = set(map(id, parameters)), set()
-    nodes = [term.grad_fn]
-    while nodes:
-        node = nodes.pop()
-        if node is not None and node not in seen:
-            if id(getattr(node, "variable", None)) in wanted:
-                return True
-            if type(node).__name__ == "CheckpointFunctionBackward":  # It hides its parameters.
-                return True
-            seen.add(node)
-            nodes += [source for source, _ in node.next_functions]
     return False
 
 

@@ -7,6 +7,7 @@ from torch.optim import lr_scheduler as torch_lr
 
 from srforge.errors import BadValueError
 from srforge.metrics import Criterion, LossScheduler
+from srforge.torch_internals import scheduler_members
 from srforge.training.schedule import Schedules, WarmupCosine
 
 _TRIAL = (
@@ -59,10 +60,11 @@ def refuse_idle_schedules(
 
 def _out_of_reach(scheduler: Any, ticks: int, steps: int) -> Iterator[tuple[int, str]]:
     """What the scheduler would not get to in `ticks` calls, in a run of `steps`, and when."""
-    first = 0
-    if isinstance(scheduler, torch_lr.MultiStepLR | torch_lr.SequentialLR):
-        sequence = isinstance(scheduler, torch_lr.SequentialLR)
-        first = _first(scheduler._milestones if sequence else scheduler.milestones)  # type: ignore[union-attr]
+    first, members = 0, scheduler_members(scheduler)
+    if members:
+        first = _first(start for _, start in members)
+    elif isinstance(scheduler, torch_lr.MultiStepLR):
+        first = _first(scheduler.milestones)
     elif isinstance(scheduler, torch_lr.StepLR):
         first = scheduler.step_size
     elif isinstance(scheduler, torch_lr.ConstantLR) and scheduler.factor != 1:
@@ -74,9 +76,7 @@ def _out_of_reach(scheduler: Any, ticks: int, steps: int) -> Iterator[tuple[int,
         # A part of a curve may be meant, but not a sliver, nor one that fits the steps instead.
         if length >= 100 * ticks or 5 * ticks <= length <= steps:
             yield round(length), "hardly begin a course that lasts until"
-    members = getattr(scheduler, "_schedulers", ())
-    starts = [0, *getattr(scheduler, "_milestones", [0] * len(members))]
-    for member, start in zip(members, starts, strict=False):
+    for member, start in members:
         for at, finding in _out_of_reach(member, ticks - start, steps) if start < ticks else ():
             yield start + at, finding
 

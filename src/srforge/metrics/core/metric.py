@@ -28,6 +28,7 @@ from srforge.metrics.core.traits import MASK, Inputs, Traits, constructor_option
 from srforge.metrics.core.units import Pair, check_same_units
 from srforge.ops.masking import valid_count, weigh
 from srforge.ops.precision import divide_or_zero, working_dtype
+from srforge.torch_internals import is_any_autocast_enabled
 
 
 def _not_written(self: "Metric", *args: Any, **kwargs: Any) -> Any:
@@ -213,7 +214,7 @@ class Metric(Bindable, Criterion):
 
     def score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         """The result for one band, or for all bands at once. Wrappers call this on their base."""
-        if torch._C._is_any_autocast_enabled():
+        if is_any_autocast_enabled():
             device = next(named_tensors(inputs))[1].device.type
             if torch.is_autocast_enabled(device):
                 with torch.autocast(device, enabled=False):

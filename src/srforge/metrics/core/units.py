@@ -15,6 +15,7 @@ from torch import Tensor
 
 from srforge.metrics.core.checks import Check, check_range, host_can_read
 from srforge.ops.masking import blank
+from srforge.torch_internals import is_in_func_transform
 
 # Float images overshoot 1 a little; values beyond this are on another scale.
 LARGEST_UNIT_VALUE = 10.0
@@ -101,7 +102,7 @@ def check_same_units(pair: Pair, owner: str) -> tuple[Check, ...]:
 
     Any other prediction passes, however bad, since a network that has diverged must be scored.
     """
-    if torch._C._are_functorch_transforms_active():  # Their tensors cannot be read.
+    if is_in_func_transform():  # Their tensors cannot be read.
         return ()
     x, y, mask, data_range = pair
     gains = (*_GAINS, data_range) if data_range and data_range > _LIKE_PEAKS else _GAINS

@@ -24,6 +24,7 @@ from numba.core import cgutils
 from srforge.ops.cpu.compiling import inline
 from srforge.ops.cpu.simd import LANES, Pointer, intrinsic, pointer
 from srforge.ops.primitive import IMPORTING_PROCESS
+from srforge.torch_internals import NATIVE_LIBRARY
 
 Workspace = Any
 """Two counters, of tasks and of threads, and then equal scratch space for each thread."""
@@ -64,7 +65,7 @@ def _pool_team(entry: int, data: int, threads: int, flags: int) -> None:
 @functools.cache
 def _openmp() -> int:
     """The address of `GOMP_parallel` in the library that torch uses, or 0."""
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    function = getattr(ctypes.CDLL(NATIVE_LIBRARY), "GOMP_parallel", None)
     return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
 
 

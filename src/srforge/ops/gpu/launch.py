@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from srforge.torch_internals import current_stream
+
 _REMEMBERED = 1024
 _compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -39,10 +41,6 @@ def launch(
         if len(_compiled) >= _REMEMBERED:
             _compiled.clear()
         _compiled[key] = compiled[(programs, 1, 1)]
-
-
-def current_stream(device: int | None) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)  # type: ignore[arg-type]
 
 
 def ceil_div(number: int, divisor: int) -> int:

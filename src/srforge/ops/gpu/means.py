@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from srforge.ops.error_sums import MOST_DECIBELS
-from srforge.ops.gpu.launch import current_stream
+from srforge.torch_internals import current_stream
 
 Block: TypeAlias = tl.tensor
 _BLOCK = tl.constexpr(256)

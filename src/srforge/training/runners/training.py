@@ -14,6 +14,7 @@ from srforge.data import Entry
 from srforge.errors import BadValueError, check_whole
 from srforge.metrics import Criterion, MetricScores
 from srforge.models import Model
+from srforge.torch_internals import compiled, registered_hooks
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import current_terms, own_parameters, refuse_disconnected
 from srforge.training.hooks.hook import Hook, Hooks
@@ -178,10 +179,7 @@ class TrainingEpochRunner(EpochRunner):
         if self.cuda_graph:
             return None
         hooks = [h for h in self._hooks.acting_in_steps() if not (is_steady(h) or is_replayable(h))]
-        optimizers = [
-            (type(o), o._optimizer_step_pre_hooks, o._optimizer_step_post_hooks)
-            for o in self.optimizers
-        ]
+        optimizers = [(type(each), registered_hooks(each)) for each in self.optimizers]
         parts = [ctx.model, self.criteria(criterion), self.postprocessor, optimizers]
         if name := type(hooks[0]).__name__ if hooks else unknown_code(parts):
             return (
@@ -276,5 +274,4 @@ def _compile_for_this_epoch(ctx: RunnerContext) -> None:
     network = ctx.model.predicting_part()
     for module in network.modules():
         if isinstance(module, Model) and type(module).run is Model.run:
-            ctx.cleanup.callback(setattr, module, "_compiled_call_impl", module._compiled_call_impl)
-            module.compile()
+            ctx.cleanup.enter_context(compiled(module))

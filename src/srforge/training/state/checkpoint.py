@@ -13,6 +13,7 @@ from torch import Tensor
 
 from srforge.errors import BadFileError, BadTypeError, is_out_of_memory
 from srforge.files.atomic import replacing
+from srforge.torch_internals import copy_layer_versions
 
 FORMAT_VERSION = 2
 LAST_CHECKPOINT = "checkpoint_last.pth"
@@ -31,8 +32,7 @@ def storable(value: Any, place: str = "state") -> Any:
     if isinstance(value, Mapping):
         items = {storable(k, place): storable(v, f"{place}.{k}") for k, v in value.items()}
         stored = type(value)(items) if type(value) in (Counter, OrderedDict) else items  # type: ignore[call-arg]
-        if hasattr(value, "_metadata"):  # The versions of a module's layers.
-            stored._metadata = value._metadata  # type: ignore[attr-defined]
+        copy_layer_versions(value, stored)
         return stored
     if type(value) in (list, tuple, set):
         return type(value)(storable(item, place) for item in value)

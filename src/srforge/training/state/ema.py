@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from srforge.errors import BadValueError
+from srforge.torch_internals import foreach_lerp_
 from srforge.training.context import RunnerContext
 from srforge.training.hooks.hook import Hook
 
@@ -40,7 +41,7 @@ class MovingAverage(Hook):
     def on_post_step(self, ctx: RunnerContext) -> None:
         self.steps += 1
         decay = min(self.decay, (1 + self.steps) / (10 + self.steps))
-        torch._foreach_lerp_(*self._pairs, 1 - decay)
+        foreach_lerp_(*self._pairs, 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

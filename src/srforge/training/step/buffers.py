@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from srforge.torch_internals import foreach_copy_
+
 
 @contextmanager
 def buffers_kept(model: nn.Module) -> Iterator[None]:
@@ -38,4 +40,4 @@ class BufferGuard:
         if not flag.is_cpu or flag.item():
             for buffers, before in zip(self._groups, self._before, strict=True):
                 kept = torch.where(flag.bool(), before, torch.cat(buffers))
-                torch._foreach_copy_(buffers, kept.split([len(buffer) for buffer in buffers]))
+                foreach_copy_(buffers, kept.split([len(buffer) for buffer in buffers]))

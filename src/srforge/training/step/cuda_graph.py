@@ -11,6 +11,7 @@ from torch import Tensor
 
 from srforge.data import Entry, is_built_in, map_tensors
 from srforge.metrics import MetricScores
+from srforge.torch_internals import registered_hooks
 from srforge.training.state.randomness import host_state, set_host_state
 from srforge.training.step.update import Update
 
@@ -42,7 +43,7 @@ def unknown_code(parts: Iterable[object], seen: set[int] | None = None) -> str |
         elif isinstance(part, partial):
             inside = [part.func]
         elif isinstance(part, Tensor):
-            inside = [part._backward_hooks]
+            inside = registered_hooks(part)
         elif callable(part) and not is_replayable(part):
             if not is_steady(part):
                 return getattr(part, "__name__", type(part).__name__)

@@ -12,6 +12,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from srforge.distributed import World
 from srforge.errors import BadTypeError
+from srforge.torch_internals import check_finite_and_unscale_, step_unless, update_loss_scale_
 
 # The rule of torch.amp.GradScaler, which keeps its verdict on the gradients to itself.
 FIRST_SCALE, GROWTH, BACKOFF, GROWTH_INTERVAL = 65536.0, 2.0, 0.5, 2000
@@ -130,28 +131,24 @@ class Update:
         overflowed = torch.zeros((), device=self.device)
         inverse = self.scale.reciprocal() if self.scaled else self.scale
         if gradients := self._gradients():
-            torch._amp_foreach_non_finite_check_and_unscale_(gradients, overflowed, inverse)
+            check_finite_and_unscale_(gradients, overflowed, inverse)
         return overflowed
 
     def step(self, overflowed: Tensor) -> Tensor:
         """Step unless `overflowed`. Returns `TAKEN`, `RESCALED` or `FAILED`, on the device."""
-        optimizer: Any = self.optimizer
+        optimizer = self.optimizer
         if type(optimizer) is SGD and self.is_fused:
             self._start_momentum()
         # A first step sets up the optimizer's state, which one skipped on the device would not.
         if not overflowed.is_cpu and self.is_fused and self.has_stepped:
-            optimizer.found_inf = overflowed
-            try:
-                optimizer.step()
-            finally:
-                del optimizer.found_inf
+            step_unless(optimizer, overflowed)
         elif not overflowed.item():
             optimizer.step()
             self.has_stepped = True
         if not self.scaled:
             return overflowed
         verdict = overflowed * torch.where(self.scale > LEAST_SCALE, RESCALED, FAILED)
-        torch._amp_update_scale_(
+        update_loss_scale_(
             self.scale, self._good_steps, overflowed, GROWTH, BACKOFF, GROWTH_INTERVAL
         )
         self.scale.clamp_(min=LEAST_SCALE)
