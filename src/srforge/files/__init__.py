@@ -2,18 +2,30 @@
 
 from srforge.files.channels import match_channels, matched_channels, split_alpha, to_grey
 from srforge.files.folders import SUFFIXES, is_image, list_folders, list_images, natural_key
-from srforge.files.pairing import pair_by_name
+from srforge.files.pairing import NoPartnerError, pair_by_name
+from srforge.files.place import Place, sidecars
 from srforge.files.raster import ImageInfo, Kind, Raster, valid_pixels
-from srforge.files.reader import MAX_PIXELS, probe, read_image
+from srforge.files.reader import MAX_PIXELS, ImageFile, open_image, probe, read_image
 from srforge.files.values import full_scale, to_float, to_labels, to_stored
-from srforge.files.writer import lossless_suffix, write_image
+from srforge.files.writer import (
+    create_image,
+    fitting_suffix,
+    lossless_suffix,
+    replaced_paths,
+    write_image,
+)
 
 __all__ = [
     "MAX_PIXELS",
     "SUFFIXES",
+    "ImageFile",
     "ImageInfo",
     "Kind",
+    "NoPartnerError",
+    "Place",
     "Raster",
+    "create_image",
+    "fitting_suffix",
     "full_scale",
     "is_image",
     "list_folders",
@@ -22,9 +34,12 @@ __all__ = [
     "match_channels",
     "matched_channels",
     "natural_key",
+    "open_image",
     "pair_by_name",
     "probe",
     "read_image",
+    "replaced_paths",
+    "sidecars",
     "split_alpha",
     "to_float",
     "to_grey",

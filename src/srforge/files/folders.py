@@ -6,27 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from srforge.errors import BadFileError
+from srforge.files.formats import FORMATS
 
-SUFFIXES = {
-    ".png": "PNG",
-    ".jpg": "JPEG",
-    ".jpeg": "JPEG",
-    ".tif": "TIFF",
-    ".tiff": "TIFF",
-    ".bmp": "BMP",
-    ".webp": "WebP",
-    ".jp2": "JPEG 2000",
-    ".j2k": "JPEG 2000",
-    ".npy": "NumPy",
-}
-"""The formats that are both read and written."""
+SUFFIXES = {suffix: each.name for each in FORMATS for suffix in each.suffixes}
+"""The suffixes that are both read and written."""
 
-# Images too, so that the reader reads them or refuses them by name, and no set loses them silently.
-_OTHER_SUFFIXES = {
-    *(".pbm", ".pgm", ".ppm", ".pnm", ".jpe", ".jfif", ".dib", ".jpf", ".jpx", ".gtiff"),
-    *(".gif", ".avif", ".heic", ".heif", ".jxl", ".exr", ".pfm", ".pam", ".tga", ".pcx"),
-}
-_LISTED = {*SUFFIXES, *_OTHER_SUFFIXES}
+_READ = [suffix for each in FORMATS for suffix in each.suffixes + each.read_suffixes]
+# Images too, so that the reader refuses them by name, and no set loses them silently.
+_UNREAD = (".gif", ".avif", ".heic", ".heif", ".jxl", ".exr", ".pfm", ".pam", ".tga", ".pcx")
+_LISTED = {*_READ, *_UNREAD}
 
 _DIGITS = re.compile(r"([0-9]+)")
 
@@ -65,7 +53,7 @@ def list_images(folder: str | Path) -> list[Path]:
     names = _names(folder, lambda entry: _is_image_name(entry.name) and not entry.is_dir())
     if not names:
         raise BadFileError(
-            f"The folder {folder} holds no images ({', '.join(SUFFIXES)}, .ppm, .pgm). "
+            f"The folder {folder} holds no images ({', '.join(_READ)}). "
             "Subfolders are not searched: name the folder that holds the files."
         )
     parts = list(map(_split, names))

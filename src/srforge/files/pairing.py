@@ -24,6 +24,10 @@ _ANY_PREFIX = re.compile(rf"[^\W\d_].*{_SEPARATOR}")
 _ANY_SUFFIX = re.compile(rf"(?:{_SEPARATOR}[^\W\d_]|{_SCALE}(?![0-9])).*", re.IGNORECASE)
 
 
+class NoPartnerError(BadFileError):
+    """Some files of one folder have no partner in another."""
+
+
 def pair_by_name(
     paths: Mapping[str, Iterable[str | Path]], allow_missing: bool = False
 ) -> dict[str, dict[str, Path]]:
@@ -52,7 +56,7 @@ def pair_by_name(
         problems += _unmatched(files[key], set(partners.values()), key, first)
     complete = {group[first].stem: group for group in groups.values() if len(group) == len(files)}
     if problems and not (allow_missing and complete):
-        raise BadFileError(
+        raise NoPartnerError(
             "\n".join(["Files pair by name, but some have no partner.", *problems])
             + "\nAdd, rename or remove them. Names may differ only by a prefix or suffix, such as "
             "_HR or x4, that all files of a folder share."

@@ -37,7 +37,10 @@ class ImageInfo:
 
 @dataclass(frozen=True)
 class Raster:
-    """A decoded file. `pixels` is `[C, H, W]`, unscaled, and often a view of interleaved values."""
+    """A decoded file or a window of it. `info` describes the whole file.
+
+    `pixels` is `[C, H, W]`, unscaled, and often a view of interleaved values.
+    """
 
     pixels: Tensor
     info: ImageInfo
@@ -48,6 +51,10 @@ class Raster:
     @property
     def nodata(self) -> float | None:
         return self.info.nodata
+
+    def window(self, rows: slice, columns: slice) -> "Raster":
+        band = None if self.mask_band is None else self.mask_band[:, rows, columns]
+        return Raster(self.pixels[:, rows, columns], self.info, self.stored[:, rows, columns], band)
 
     def valid(self) -> Tensor | None:
         """False at NaN and no-data; None if the file has no NaN, no-data value or mask band."""

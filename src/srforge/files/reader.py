@@ -2,111 +2,156 @@
 
 import os
 import re
-import sys
-from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, Self
 
 import numpy as np
 import torch
 
 from srforge.errors import BadFileError, BadValueError, one_of
-from srforge.files.formats import bmp, jpeg, jpeg2000, netpbm, npy, png, tiff, webp
-from srforge.files.formats.header import Header
+from srforge.files.formats import FORMATS
+from srforge.files.formats.header import Format, Header
+from srforge.files.place import Place, has_coordinates_beside, open_place
 from srforge.files.raster import ImageInfo, Kind, Raster, valid_pixels
 
-Result = TypeVar("Result")
-
 MAX_PIXELS = 2**30
-"""The most values (height × width × channels) that a file may claim, unless the limit is raised."""
+"""The most values (height × width × channels) that are decoded at once, unless it is raised."""
 
-_SIGNATURES: dict[bytes, Callable[[BinaryIO], Header]] = {
-    png.SIGNATURE: png.read_header,
-    rb"\xff\xd8\xff": jpeg.read_header,
-    rb"II[*+]\0|MM\0[*+]": tiff.read_header,
-    rb"BM": bmp.read_header,
-    rb"RIFF....WEBP": webp.read_header,
-    jpeg2000.BOXED + b"|" + jpeg2000.CODESTREAM: jpeg2000.read_header,
-    netpbm.SIGNATURE: netpbm.read_header,
-    rb"\x93NUMPY": npy.read_header,
-}
-_FORMATS = [(re.compile(signature, re.DOTALL), read) for signature, read in _SIGNATURES.items()]
+_ALL = slice(None)
+_SIGNATURES = [(re.compile(each.signature, re.DOTALL), each) for each in FORMATS]
+
+
+class ImageFile:
+    """An open file, of which only the header has been read. `open_image` gives one."""
+
+    def __init__(self, path: Path, kind: Kind, max_pixels: int | None) -> None:
+        one_of("The image reader", "kind", kind, ("image", "mask", "labels"))
+        self._kind, self._limit = kind, _limit() if max_pixels is None else max_pixels
+        self._whole: Raster | None = None
+        self._place: Place | None = None
+        try:
+            # A given size spares asking if it is a terminal.
+            self._file = path.open("rb", buffering=4096)
+        except OSError as error:
+            raise BadFileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        try:
+            self._format = _format_of(self._file)
+            self._header = self._format.read_header(self._file)
+            self.info = _describe(path, self._header, kind)
+        except Exception as error:
+            self._file.close()
+            raise _unreadable(path, error) from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+        if self._place:
+            self._place.dataset.close()
+
+    @cached_property
+    def place(self) -> Place | None:
+        """Where it lies on a map, if the file or one beside it says so."""
+        inside = self._header.has_coordinates()
+        if inside or (self._format.in_gdal and has_coordinates_beside(self.info.path)):
+            self._place = open_place(self.info)
+        return self._place
+
+    def read(self, rows: slice = _ALL, columns: slice = _ALL) -> Raster:
+        """The pixels of a window, or all. They may share memory with those of other calls.
+
+        Windows of a georeferenced image come from the disk, whatever its size. Anything else is
+        decoded once, within the pixel limit.
+        """
+        everything = rows == columns == _ALL
+        if self._whole is None:
+            if not everything and self._windows:
+                return self._windows.read(rows, columns)
+            self.check_size()
+            try:
+                self._whole = _raster(self._header, self.info, self._kind)
+            except Exception as error:
+                raise _unreadable(self.info.path, error) from error
+        return self._whole if everything else self._whole.window(rows, columns)
+
+    def check_size(self) -> None:
+        """Refuse a file that is too large to be decoded at once."""
+        header = self._header
+        if (count := header.height * header.width * header.channels) > self._limit:
+            raise BadFileError(
+                f"Cannot read {self.info.path}: it claims {header.width}×{header.height} pixels of "
+                f"{header.channels} channel(s), more than the limit of {self._limit:,} values. If "
+                f"that is right, set the environment variable SRFORGE_MAX_PIXELS={count}."
+            )
+
+    @cached_property
+    def _windows(self) -> Place | None:
+        """What reads windows from the disk, if that gives the same pixels as decoding."""
+        if self._kind != "image" or not self.place or not self.place.reads_alike():
+            return None
+        try:
+            self._header.verify()  # GDAL skips checksums, and only logs a damaged JPEG tile.
+        except Exception as error:
+            raise _unreadable(self.info.path, error) from error
+        return self.place
+
+
+def open_image(
+    path: str | Path, kind: Kind = "image", *, max_pixels: int | None = None
+) -> ImageFile:
+    """Open a file, for a `with` block. Its content tells the format, not its name.
+
+    Pixels come upright and in their stored type. An `"image"` has the colours of its palette, and
+    grey of 1, 2 or 4 bits is stretched to 8. A `"mask"` is True where the image is not zero or, in
+    a JPEG, is above half its peak. `"labels"` are the integers or palette indices as stored. Masks
+    and labels that were saved as RGB or with alpha come back as one channel.
+    """
+    return ImageFile(path if isinstance(path, Path) else Path(path), kind, max_pixels)
 
 
 def probe(path: str | Path, kind: Kind = "image", *, max_pixels: int | None = None) -> ImageInfo:
     """Describe what `read_image` would return, from the file's header."""
-    return _with_file(path, kind, max_pixels, lambda _, info: info)
+    with open_image(path, kind, max_pixels=max_pixels) as image:
+        image.check_size()
+        return image.info
 
 
 def read_image(path: str | Path, kind: Kind = "image", *, max_pixels: int | None = None) -> Raster:
-    """Decode a file, upright and in its stored type. Its content tells the format, not its name.
-
-    An `"image"` has the colours of its palette, and grey of 1, 2 or 4 bits is stretched to 8.
-    A `"mask"` is True where the image is not zero or, in a JPEG, is above half its peak. `"labels"`
-    are the integers or palette indices as stored. Masks and labels that were saved as RGB or with
-    alpha come back as one channel.
-    """
-
-    def read(header: Header, info: ImageInfo) -> Raster:
-        stored = _decode(header)
-        pixels = {"image": _colours, "mask": _mask, "labels": _one_channel}[kind](stored, header)
-        tensor, band = _planes(pixels), None
-        if header.decode_mask is not None:
-            band = _planes(_upright(header.decode_mask()[..., None] != 0, header))
-            tensor = tensor & band if kind == "mask" else tensor
-        same = pixels is stored or kind == "labels"
-        return Raster(tensor, info, tensor if same else _planes(stored), band)
-
-    return _with_file(path, kind, max_pixels, read)
+    """Decode a whole file, as `open_image` describes."""
+    with open_image(path, kind, max_pixels=max_pixels) as image:
+        return image.read()
 
 
 def verify_image(path: str | Path) -> None:
     """Refuse a damaged TIFF of any size, before another library reads it by windows."""
-    _with_file(path, "image", sys.maxsize, lambda header, _: header.verify())
+    with open_image(path) as image:
+        _ = image._windows
 
 
-def _planes(pixels: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(pixels.transpose(2, 0, 1))
+def _unreadable(path: Path, error: Exception) -> BadFileError:
+    """Each decoder has its own errors for damaged data, and none names the file."""
+    if isinstance(error, BadFileError):
+        return type(error)(f"Cannot read {path}: {error}")
+    if isinstance(error, MemoryError):
+        return BadFileError(f"Cannot read {path}: it does not fit in memory.")
+    return BadFileError(
+        f"Cannot read {path}: it is cut off or damaged ({error}). Replace or remove it."
+    )
 
 
-def _with_file(
-    path: str | Path, kind: Kind, max_pixels: int | None, use: Callable[[Header, ImageInfo], Result]
-) -> Result:
-    """Call `use` on the open file, turning any failure to read it into an error that names it."""
-    one_of("The image reader", "kind", kind, ("image", "mask", "labels"))
-    limit = _limit() if max_pixels is None else max_pixels
-    path = path if isinstance(path, Path) else Path(path)
-    try:
-        file = path.open("rb", buffering=4096)  # A given size spares asking if it is a terminal.
-    except OSError as error:
-        raise BadFileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    try:
-        with file:
-            header = _header(file)
-            _check_size(header, limit)
-            return use(header, _describe(path, header, kind))
-    except BadFileError as error:
-        raise BadFileError(f"Cannot read {path}: {error}") from None
-    except MemoryError as error:
-        raise BadFileError(f"Cannot read {path}: it does not fit in memory.") from error
-    except Exception as error:  # Each decoder has its own errors for damaged data.
-        raise BadFileError(
-            f"Cannot read {path}: it is cut off or damaged ({error}). Replace or remove it."
-        ) from error
-
-
-def _header(file: BinaryIO) -> Header:
+def _format_of(file: BinaryIO) -> Format:
     start = file.read(12)
     file.seek(0)
-    for signature, read_header in _FORMATS:
+    for signature, format in _SIGNATURES:
         if signature.match(start):
-            return read_header(file)
+            return format
     if not start:
         raise BadFileError("it is empty. Replace or remove it.")
+    *others, last = (each.name for each in FORMATS)
     raise BadFileError(
-        "it is not a PNG, JPEG, TIFF, BMP, WebP, JPEG 2000, PPM, PGM or .npy file. "
-        "Convert it to PNG or TIFF, or remove it."
+        f"it is not a {', '.join(others)} or {last} file. Convert it to PNG or TIFF, or remove it."
     )
 
 
@@ -115,18 +160,6 @@ def _limit() -> int:
     if not text.isdecimal():
         raise BadValueError(f"SRFORGE_MAX_PIXELS must be a whole number, not {text!r}.")
     return int(text)
-
-
-def _check_size(header: Header, limit: int) -> None:
-    count = header.height * header.width * header.channels
-    if min(header.height, header.width, header.channels) <= 0:
-        raise BadFileError("it holds no pixels. Replace or remove it.")
-    if count > limit:
-        raise BadFileError(
-            f"it claims {header.width}×{header.height} pixels of {header.channels} channel(s), "
-            f"more than the limit of {limit:,} values. If that is right, set the environment "
-            f"variable SRFORGE_MAX_PIXELS={count}."
-        )
 
 
 @cache
@@ -139,6 +172,8 @@ def _types(stored: np.dtype | type | str) -> tuple[np.dtype, torch.dtype]:
 
 def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
     height, width, channels, alpha = header.height, header.width, header.channels, header.alpha
+    if min(height, width, channels) <= 0:
+        raise BadFileError("it holds no pixels. Replace or remove it.")
     if header.orientation in (5, 6, 7, 8):
         height, width = width, height
     if kind == "labels" and header.lossy:
@@ -155,6 +190,21 @@ def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
     photograph = header.photograph and kind == "image"
     band = header.decode_mask is not None
     return ImageInfo(path, height, width, channels, dtype, header.nodata, alpha, photograph, band)
+
+
+def _raster(header: Header, info: ImageInfo, kind: Kind) -> Raster:
+    stored = _decode(header)
+    pixels = {"image": _colours, "mask": _mask, "labels": _one_channel}[kind](stored, header)
+    tensor, band = _planes(pixels), None
+    if header.decode_mask is not None:
+        band = _planes(_upright(header.decode_mask()[..., None] != 0, header))
+        tensor = tensor & band if kind == "mask" else tensor
+    same = pixels is stored or kind == "labels"
+    return Raster(tensor, info, tensor if same else _planes(stored), band)
+
+
+def _planes(pixels: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(pixels.transpose(2, 0, 1))
 
 
 def _decode(header: Header) -> np.ndarray:

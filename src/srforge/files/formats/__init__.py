@@ -1,1 +1,14 @@
-"""One module for each file format: what its header says, and how its pixels are decoded."""
+"""One module for each file format, and its record in `FORMATS`."""
+
+from srforge.files.formats import bmp, jpeg, jpeg2000, netpbm, npy, png, tiff, webp
+
+FORMATS = (
+    png.PNG,
+    jpeg.JPEG,
+    tiff.TIFF,
+    bmp.BMP,
+    webp.WEBP,
+    jpeg2000.JPEG2000,
+    netpbm.NETPBM,
+    npy.NPY,
+)

@@ -5,7 +5,7 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from srforge.files.formats.header import Header
+from srforge.files.formats.header import Format, Header, write_with_pillow
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -30,14 +30,7 @@ def read_header(file: BinaryIO) -> Header:
             return np.array(
                 Image.frombytes("P", image.size, file.read(), "raw", packing, *layout[1:])
             )
-        if codec != "raw" or layout[0] != "BGR":
-            return np.array(image).astype(np.uint8, copy=False)
-        _, stride, direction = layout
-        file.seek(offset)
-        rows = torch.from_numpy(np.fromfile(file, np.uint8, stride * height)).view(height, stride)
-        # Reversing each row's bytes and then its pixels makes BGR into RGB in two vectorised steps.
-        mirrored = rows[:, : 3 * width].flip((0, 1) if direction < 0 else (1,))
-        return mirrored.view(height, width, 3).flip(1).numpy()
+        return np.array(image).astype(np.uint8, copy=False)
 
     palette = None
     if image.mode == "P":
@@ -54,3 +47,15 @@ def read_header(file: BinaryIO) -> Header:
         palette=palette,
         bits=1 if image.mode == "1" else None,
     )
+
+
+BMP = Format(
+    "BMP",
+    (".bmp",),
+    b"BM",
+    read_header,
+    write_with_pillow,
+    read_suffixes=(".dib",),
+    dtypes=(torch.uint8,),
+    channels=(1, 3),
+)

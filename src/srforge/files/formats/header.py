@@ -1,14 +1,20 @@
-"""What every format tells the reader, and the steps that several formats share."""
+"""What a format tells the reader and the writer, and the steps that several formats share."""
 
 import logging
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import torch
+
+from srforge.files.raster import ImageInfo
 
 EXIF_ORIENTATION = 274
+
+WriteWindow = Callable[[torch.Tensor, slice, slice], None]
 
 
 class Header(NamedTuple):
@@ -17,7 +23,7 @@ class Header(NamedTuple):
     `decode` returns `[H, W]` or `[H, W, C]` as stored: before `orientation`, and as indices if
     there is a `palette` (`[N, 3 or 4]`, uint8). `bits` is set for grey of fewer than eight bits.
     `decode_mask` returns `[H, W]`, zero where there is no data. `verify` raises if the pixels are
-    damaged, without holding them all.
+    damaged, without holding them all. `has_coordinates` says whether GDAL may find any inside.
     """
 
     height: int
@@ -35,6 +41,45 @@ class Header(NamedTuple):
     lossy: bool = False
     decode_mask: Callable[[], np.ndarray] | None = None
     verify: Callable[[], None] = lambda: None
+    has_coordinates: Callable[[], bool] = lambda: False
+
+
+class Format(NamedTuple):
+    """All that is known of a file format.
+
+    Args:
+        suffixes: Those that are written, in lower case. `read_suffixes` are only listed and read.
+        signature: A regular expression for the start of a file, of which it sees 12 bytes.
+        write: Saves `(path, pixels, info, quality)`, with pixels `[H, W]` or `[H, W, C]`.
+        write_placed: Does what `create_image` does, for an image that has a place.
+        dtypes: The types that it is written in, and `channels` the counts. None is any.
+        bands: The last of two or four channels can be something other than alpha.
+        nodata: It records a no-data value.
+        lossy: Writing changes the pixels, as far as a quality says.
+        in_gdal: GDAL opens it, so a world file beside it gives it a place.
+    """
+
+    name: str
+    suffixes: tuple[str, ...]
+    signature: bytes
+    read_header: Callable[[BinaryIO], Header]
+    write: Callable[[Path, np.ndarray, ImageInfo, int | None], None] | None = None
+    write_placed: Callable[..., AbstractContextManager[WriteWindow]] | None = None
+    read_suffixes: tuple[str, ...] = ()
+    dtypes: tuple[torch.dtype, ...] | None = None
+    channels: tuple[int, ...] | None = None
+    largest_side: int = 2**31
+    bands: bool = False
+    nodata: bool = False
+    lossy: bool = False
+    in_gdal: bool = True
+
+
+def write_with_pillow(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) -> None:
+    """Save in the format of the suffix; without loss, unless it is JPEG."""
+    from PIL import Image
+
+    Image.fromarray(pixels).save(path, lossless=True, quality=quality or 50)
 
 
 def exif_orientation(block: bytes) -> int:

@@ -3,8 +3,15 @@
 from typing import BinaryIO
 
 import numpy as np
+import torch
 
-from srforge.files.formats.header import Header, exif_orientation, require_end
+from srforge.files.formats.header import (
+    Format,
+    Header,
+    exif_orientation,
+    require_end,
+    write_with_pillow,
+)
 from srforge.files.formats.jpeg_damage import decode_strictly
 
 
@@ -41,3 +48,17 @@ def read_header(file: BinaryIO) -> Header:
         orientation=exif_orientation(image.info["exif"]) if "exif" in image.info else 1,
         lossy=True,
     )
+
+
+JPEG = Format(
+    "JPEG",
+    (".jpg", ".jpeg"),
+    rb"\xff\xd8\xff",
+    read_header,
+    write_with_pillow,
+    read_suffixes=(".jpe", ".jfif"),
+    dtypes=(torch.uint8,),
+    channels=(1, 3),
+    largest_side=65500,
+    lossy=True,
+)

@@ -1,19 +1,21 @@
 """JPEG 2000, boxed or as a bare codestream. Pillow does not tell the depth of colour files."""
 
 import struct
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import torch
 
-from srforge.files.formats.header import Header, require_end
+from srforge.files.formats.header import Format, Header, require_end
+from srforge.files.raster import ImageInfo
 
-BOXED, CODESTREAM = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"
+_BOXED, _CODESTREAM = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"
 
 
 def read_header(file: BinaryIO) -> Header:
     position = 0
-    while (start := file.read(43))[:4] != CODESTREAM:
+    while (start := file.read(43))[:4] != _CODESTREAM:
         length, name, long_length = struct.unpack_from(">I4sQ", start)
         if name == b"jp2c":
             position += 16 if length == 1 else 8
@@ -43,4 +45,27 @@ def read_header(file: BinaryIO) -> Header:
         alpha=alpha,
         photograph=channels - alpha in (1, 3),
         bits={0: 1, 1: 2, 3: 4}.get(depth),
+        has_coordinates=lambda: position > 0,  # A bare codestream has no box for them.
     )
+
+
+def write(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) -> None:
+    import imagecodecs
+
+    pixels = pixels.ravel().reshape(pixels.shape)
+    container = path.suffix.lower()[1:]
+    path.write_bytes(
+        imagecodecs.jpeg2k_encode(pixels, codecformat=container, reversible=True, planar=False)
+    )
+
+
+JPEG2000 = Format(
+    "JPEG 2000",
+    (".jp2", ".j2k"),
+    _BOXED + b"|" + _CODESTREAM,
+    read_header,
+    write,
+    read_suffixes=(".jpf", ".jpx"),
+    dtypes=(torch.uint8, torch.uint16),
+    channels=(1, 2, 3, 4),
+)

@@ -5,9 +5,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from srforge.files.formats.header import Header
+from srforge.files.formats.header import Format, Header
 
-SIGNATURE = rb"P[1-6][\s#]"
 _COMMENT = rb"#[^\r\n]*+"
 _NUMBER = rb"(?:\s|%b)++([0-9]++)" % _COMMENT
 _LONGEST_HEADER = 1 << 16
@@ -38,3 +37,8 @@ def read_header(file: BinaryIO) -> Header:
         return (values ^ 1 if bilevel else values).reshape(height, width, channels)
 
     return Header(height, width, channels, dtype, decode, bits={1: 1, 3: 2, 15: 4}.get(peak))
+
+
+NETPBM = Format(
+    "Netpbm", (), rb"P[1-6][\s#]", read_header, read_suffixes=(".ppm", ".pgm", ".pbm", ".pnm")
+)

@@ -1,12 +1,14 @@
 """NumPy's `.npy`, which does not say which axis holds the channels."""
 
 import math
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from srforge.errors import BadFileError
-from srforge.files.formats.header import Header
+from srforge.files.formats.header import Format, Header
+from srforge.files.raster import ImageInfo
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:
@@ -50,3 +52,12 @@ def read_header(file: BinaryIO) -> Header:
     height, width = shape[1:] if axis == 0 else shape[:2]
     bits = 1 if dtype.kind == "b" else None
     return Header(height, width, shape[axis], dtype, decode, photograph=False, bits=bits)
+
+
+def write(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) -> None:
+    planes = np.atleast_3d(pixels).transpose(2, 0, 1)
+    with path.open("wb") as file:
+        np.save(file, planes if channel_axis(planes.shape) == 0 else planes[None])
+
+
+NPY = Format("NumPy", (".npy",), rb"\x93NUMPY", read_header, write, bands=True, in_gdal=False)

@@ -2,11 +2,14 @@
 
 import struct
 import zlib
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+import torch
 
-from srforge.files.formats.header import Header, exif_orientation, muted, require_end
+from srforge.files.formats.header import Format, Header, exif_orientation, muted, require_end
+from srforge.files.raster import ImageInfo
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _GREY, _PALETTE = 0, 3
@@ -86,3 +89,23 @@ def _palette(chunks: dict[bytes, bytes]) -> np.ndarray:
 
 def _chunk(name: bytes, body: bytes | bytearray) -> bytes:
     return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+
+
+def write(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) -> None:
+    import imagecodecs
+
+    # Unlike `ascontiguousarray`, this resets the strides of axes of length 1, as libpng needs.
+    pixels = pixels.ravel().reshape(pixels.shape)
+    # Run-length matching packs filtered photographs about as well as a full search.
+    path.write_bytes(imagecodecs.png_encode(pixels, strategy=imagecodecs.PNG.STRATEGY.RLE))
+
+
+PNG = Format(
+    "PNG",
+    (".png",),
+    SIGNATURE,
+    read_header,
+    write,
+    dtypes=(torch.uint8, torch.uint16),
+    channels=(1, 2, 3, 4),
+)

@@ -2,17 +2,23 @@
 
 from itertools import islice, takewhile
 from operator import add
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import torch
 
 from srforge.errors import BadFileError
-from srforge.files.formats.header import EXIF_ORIENTATION, Header, muted
+from srforge.files.formats.geotiff import write_placed
+from srforge.files.formats.header import EXIF_ORIENTATION, Format, Header, muted
 from srforge.files.formats.jpeg_damage import decode_strictly
+from srforge.files.raster import ImageInfo
 
 GDAL_NODATA = 42113
+# Pixel scale, tie points, transformation, key directory and rational polynomials.
+_GEO_TAGS = (33550, 33922, 34264, 34735, 50844)
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
-_LZW, _JPEG, _LERC = 5, (6, 7), 34887
+_JPEG, _LERC = (6, 7), 34887
 # JPEG, Deflate, PackBits and Zstandard, in which GDAL reads on past damage.
 _LENIENT_IN_GDAL = (*_JPEG, 8, 32946, 32773, 50000)
 # Adobe's segment, saying that the channels of a JPEG are not YCbCr.
@@ -69,6 +75,7 @@ def read_header(file: BinaryIO) -> Header:
         nodata=nodata,
         decode_mask=masks[0].asarray if masks else None,
         verify=verify,
+        has_coordinates=lambda: any(tag in page.tags for tag in _GEO_TAGS),
     )
 
 
@@ -92,16 +99,7 @@ def _decode_page(page: Any, file: BinaryIO) -> np.ndarray:
     """The first page as `[planes, 1, H, W, interleaved samples]`."""
     if not any(page.databytecounts):  # tifffile would take the header for a lone absent strip.
         return np.full(page.shaped, page.nodata, page.dtype)
-    if _has_gaps(page):
-        return _lerc(page, file)
-    plain = page.bitspersample == 8 * page.dtype.itemsize and all(page.databytecounts)
-    # libtiff unpacks LZW with half the work, which tifffile makes up only on several threads.
-    if plain and page.compression == _LZW and page.maxworkers <= 2:
-        import imagecodecs
-
-        file.seek(0)
-        return imagecodecs.tiff_decode(file.read(), 0).reshape(page.shaped)
-    return page.asarray(squeeze=False)
+    return _lerc(page, file) if _has_gaps(page) else page.asarray(squeeze=False)
 
 
 def _check_jpeg_segments(page: Any) -> None:
@@ -226,3 +224,36 @@ def _palette(page: Any) -> np.ndarray:
     colours = page.colormap.T
     # The entries should have 16 bits, but some writers store 8.
     return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
+
+
+def write(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) -> None:
+    import tifffile
+
+    rgb = info.channels - info.alpha == 3 and info.dtype != torch.bool
+    extra = "unassalpha" if info.alpha else "unspecified"
+    tifffile.imwrite(
+        path,
+        pixels,
+        photometric="rgb" if rgb else "minisblack",
+        planarconfig=None if info.channels == 1 else "contig",
+        extrasamples=[extra] * (info.channels - (3 if rgb else 1)),
+        compression="zlib",
+        compressionargs={"level": 1},
+        predictor=pixels.dtype.kind in "ui" and pixels.itemsize <= 4,
+        bigtiff=pixels.nbytes > 2**32 - 2**26,
+        metadata=None,
+        extratags=[] if info.nodata is None else [(GDAL_NODATA, "s", 0, str(info.nodata), True)],
+    )
+
+
+TIFF = Format(
+    "TIFF",
+    (".tif", ".tiff"),
+    rb"II[*+]\0|MM\0[*+]",
+    read_header,
+    write,
+    write_placed,
+    read_suffixes=(".gtiff",),
+    bands=True,
+    nodata=True,
+)

@@ -4,8 +4,9 @@ import struct
 from typing import BinaryIO
 
 import numpy as np
+import torch
 
-from srforge.files.formats.header import Header, exif_orientation
+from srforge.files.formats.header import Format, Header, exif_orientation, write_with_pillow
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -43,3 +44,15 @@ def _orientation(file: BinaryIO, end: int) -> int:
             return exif_orientation(file.read(min(length, end)))
         position += 8 + length + length % 2
     return 1
+
+
+WEBP = Format(
+    "WebP",
+    (".webp",),
+    b"RIFF....WEBP",
+    read_header,
+    write_with_pillow,
+    dtypes=(torch.uint8,),
+    channels=(3,),  # It has alpha, but drops it when it is opaque.
+    largest_side=16383,
+)
