@@ -1,5 +1,7 @@
 """Only pictures are cut, flipped or tiled, by every way that there is to do so."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -64,14 +66,91 @@ def matrix(*shape):
     return torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
 
+def orientations(image):
+    return [each.rot90(k, (-2, -1)) for each in (image, image.flip(-1)) for k in range(4)]
+
+
+def is_whole(moved, kernel):
+    return any(torch.equal(moved, each) for each in orientations(kernel))
+
+
 @every_way
-def test_kernels_stay_as_they_are_while_pictures_move(way):
+def test_kernels_stay_whole_while_pictures_move(way):
     kernels = {"kernel": matrix(1, 16, 16), "blurPSF": matrix(3, 32, 32), "kernel2": matrix(21, 21)}
-    sample = pair() | kernels | {"kernel_map": pair()["lr"], "code": matrix(5)}
+    codes = {"code": matrix(5), "kernel_code": matrix(1, 10)}
+    sample = pair() | kernels | codes | {"kernel_map": pair()["lr"]}
     batch = way(sample)
-    assert all(torch.equal(k, sample[name]) for name in [*kernels, "code"] for k in batch[name])
+    assert all(is_whole(k, sample[name]) for name in kernels for k in batch[name])
+    assert all(torch.equal(k, sample[name]) for name in codes for k in batch[name])
     assert torch.equal(batch.hr, enlarged(batch.lr)) and torch.equal(batch.kernel_map, batch.lr)
     assert not all(torch.equal(each, sample["lr"]) for each in batch.lr)
+
+
+@every_way
+@pytest.mark.parametrize("shape", [(5, 5), (3, 5), (1, 5)])
+def test_a_kernel_still_makes_its_pair(way, shape):
+    def blurred(image, kernel):
+        return torch.nn.functional.conv2d(image, kernel[None], padding="same")
+
+    hr, kernel = matrix(1, 32, 32), matrix(1, *shape)
+    for each in way({"hr": hr, "lr": blurred(hr, kernel), "kernel": kernel}).unbatch():
+        inside = (..., slice(2, -2), slice(2, -2))
+        torch.testing.assert_close(blurred(each.hr, each.kernel)[inside], each.lr[inside])
+
+
+@every_way
+@pytest.mark.parametrize(("large", "small"), [(50, 25), (51, 25), (35, 8)])
+def test_every_way_drops_the_pixels_that_a_reduction_left_over(way, large, small):
+    lr, ratio = matrix(1, small, small), large // small
+    hr = torch.nn.functional.pad(lr.kron(torch.ones(ratio, ratio)), (0, large % ratio) * 2)
+    batch = way({"hr": hr, "lr": lr})
+    assert torch.equal(batch.hr, batch.lr.kron(torch.ones(ratio, ratio)))
+
+
+@pytest.mark.parametrize(
+    ("sides", "size", "refusal"),
+    [
+        ((64, 21), 24, None),
+        ((64, 21), 63, None),
+        ((30, 20), 6, None),
+        ((64, 21), 64, "multiple of 3, like 63"),
+        ((64, 21), 66, "a is 63×63, too small.* to 63 or less"),
+        ((100, 49), 100, "do not line up"),
+    ],
+)
+def test_all_crops_take_and_refuse_the_same_sizes(sides, size, refusal):
+    sample = Entry("a", hr=matrix(1, sides[0], sides[0]), lr=matrix(1, sides[1], sides[1]))
+    small = 1 / 3 if sides[0] == 64 else sides[1] / sides[0]
+    for cut in (
+        lambda: first_batch([sample], patch_size=size),
+        lambda: first_batch(Own([sample]), patch_size=size),
+        lambda: RandomCrop(size)(sample),
+        lambda: PatchedDataset([sample], {"hr": size})[0],
+    ):
+        with pytest.raises(UserError, match=refusal) if refusal else nullcontext():
+            assert [cut()[f].shape[-1] for f in ("hr", "lr")] == [size, round(size * small)]
+
+
+@every_way
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"k_gt": torch.full((1, 16, 16), 1 / 256)},
+        {"meta": {"k": torch.full((1, 16, 16), 1 / 256)}},
+        {"k": torch.full((1, 2, 16, 16), 1 / 256)},
+        {"filter": torch.full((1, 32, 32), 1 / 1024)},
+        {"lr_transform": torch.eye(4)},
+    ],
+)
+def test_a_matrix_is_refused_though_its_name_or_size_would_pass(way, field):
+    with pytest.raises(UserError, match=f"'{next(iter(field))}.*image_fields"):
+        way(pair() | field)
+
+
+@every_way
+def test_a_dark_image_and_a_mask_of_one_pixel_are_no_kernels(way):
+    dot = (torch.arange(256) == 9).float().view(1, 16, 16)
+    way(pair() | {"lr": torch.full((1, 16, 16), 1 / 256), "lr_mask": dot})
 
 
 @every_way
@@ -125,7 +204,7 @@ def test_kernels_in_files(tmp_path):
     write_image(tmp_path / "bytes" / "a.png", torch.full((1, 5, 7), 51, dtype=torch.uint8))
     folders = {"hr": tmp_path / "hr", "kernel": tmp_path / "float", "psf": tmp_path / "bytes"}
     batch = first_batch(ImageFolders(folders, scale=2), patch_size=16)
-    assert torch.equal(batch.kernel[0], kernel)
+    assert is_whole(batch.kernel[0], kernel)
     assert torch.equal(batch.psf[0], torch.full((1, 5, 7), 0.2))
     with pytest.raises(UserError, match="k_kernel"):
         first_batch(ImageFolders({"hr": tmp_path / "hr", "k": tmp_path / "float"}), patch_size=16)
@@ -142,7 +221,7 @@ def test_a_kernel_that_a_transform_makes(reach):
         step.reach = reach
         return first_batch(Fixed([{"hr": matrix(1, 32, 32)}], step), patch_size=16)
 
-    assert torch.equal(degraded("kernel").kernel[0], matrix(1, 8, 8))
+    assert is_whole(degraded("kernel").kernel[0], matrix(1, 8, 8))
     with pytest.raises(UserError, match="k_kernel"):
         degraded("k")
 

@@ -94,7 +94,7 @@ def test_tiles_are_aligned_and_in_reading_order(sizes):
     [
         ({"hr": 5}, "multiple of 2"),
         ({"hr": 4, "lr": 4}, "different areas"),
-        ({"hr": 12}, "a is 14×10, smaller"),
+        ({"hr": 12}, "a is 14×10, too small"),
         ({"hrr": 4}, "Did you mean 'hr'"),
         ({"hr": 0}, "positive"),
     ],

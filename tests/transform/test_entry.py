@@ -69,7 +69,7 @@ def test_fields_limits_what_moves():
         t.RandomCrop(4)(entry)
 
 
-@pytest.mark.parametrize(("size", "cause"), [(8, "multiple of 6"), (24, "18×18 pixels of scene")])
+@pytest.mark.parametrize(("size", "cause"), [(8, "multiple of 6"), (24, "scene is 18×18, too")])
 def test_a_crop_that_does_not_fit_is_refused(size, cause):
     with pytest.raises(UserError, match=cause):
         t.RandomCrop(size)(scene(3, 3))

@@ -98,7 +98,7 @@ class Dataset:
         else:
             key = fingerprint(self._recipe, self._identity(index), watch_paths=True)
             staged = self._cache.get(key, lambda: self._compute(index, fixed), not self.random)
-        images = staged.images.union(self._file_images(), _declared_images(self))
+        images = staged.images.union(_declared_images(self))
         for transform in self.transforms:
             if hasattr(transform, "image_fields_after"):
                 images = transform.image_fields_after(images)
@@ -212,17 +212,18 @@ def is_fixed(dataset: Samples) -> bool:
     return dataset._fixed_transforms() == dataset.transforms and all(map(is_fixed, inner))
 
 
-def stage(dataset: Samples, index: int) -> Staged:
-    """`Dataset.staged`, for anything that can be indexed."""
+def stage(dataset: Samples, index: int, images: Collection[str] = ()) -> Staged:
+    """`Dataset.staged`, for anything that can be indexed. `images` are known to be such."""
     if _stages(dataset):
-        return dataset.staged(index)
-    files = dataset._file_images() if isinstance(dataset, Dataset) else ()
-    return Staged(as_entry(dataset[index])).with_images([*files, *_declared_images(dataset)])
+        staged = dataset.staged(index)
+        return replace(staged, images=staged.images.union(images)) if images else staged
+    return Staged(as_entry(dataset[index])).with_images([*images, *_declared_images(dataset)])
 
 
 def _declared_images(dataset: Samples) -> Collection[str]:
     declared = getattr(dataset, "image_fields", ())
-    return [declared] if isinstance(declared, str) else declared
+    files = dataset._file_images() if isinstance(dataset, Dataset) else ()
+    return [*files, *([declared] if isinstance(declared, str) else declared)]
 
 
 def _stages(dataset: Samples) -> TypeGuard[Dataset]:

@@ -9,11 +9,10 @@ from functools import cached_property
 from srforge.data import Entry
 from srforge.dataset.base import Samples, Transforms, View, check_samples, is_fixed, stage
 from srforge.dataset.batching.draws import seeded
-from srforge.dataset.sources.alignment import grid_of, sizes_to_cut
 from srforge.dataset.staged import Staged, dotted, leaves
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean
-from srforge.transform.geometry import Grid, crop
+from srforge.transform.geometry import Grid, crop, grid_of, patch_sides
 
 Size = int | Sequence[int]
 
@@ -39,7 +38,9 @@ class PatchedDataset(View):
                 f"field_sizes must map fields to tile sizes, as {{hr: 96}} does, "
                 f"not {field_sizes!r}."
             ).at(None, "params.field_sizes")
-        self.field_sizes = {dotted(key): _pair(size) for key, size in leaves(field_sizes)}
+        self.field_sizes = {
+            dotted(k): patch_sides(v, "field_sizes") for k, v in leaves(field_sizes)
+        }
         # Tiles are cut from finished samples, so the source's random transforms count too.
         self.random = self.random or not is_fixed(dataset)
         self._last: tuple[int, Staged] | None = None
@@ -79,7 +80,7 @@ class PatchedDataset(View):
     def _whole(self, index: int) -> Staged:
         if (last := self._last) is not None and last[0] == index:
             return last[1]
-        staged = stage(self.datasets[0], index)
+        staged = stage(self.datasets[0], index, self.field_sizes)
         if self.random:
             return Staged(staged.finished(), images=staged.images)
         self._last = index, staged  # Tiles are mostly read in order.
@@ -98,53 +99,28 @@ class PatchedDataset(View):
         row, column = divmod(index - self._starts[source], columns)
         tile = crop(staged.entry, grid, row * height, column * width, height, width)
         tile["name"] = f"{staged.entry.get('name') or source}_{row}_{column}"
-        return replace(staged, entry=tile, images=staged.images.union(self.field_sizes))
+        return replace(staged, entry=tile)
 
     def _tile(self, staged: Staged, index: int) -> tuple[Grid, tuple[int, int]]:
         """A sample's grid, and the size of a tile in its cells."""
         sample = staged.entry.get("name") or f"sample {index}"
         try:
-            sizes = sizes_to_cut(staged.entry, staged.images.union(self.field_sizes))
+            sizes = staged.sizes_to_cut()
+            grid, tiles = grid_of(sizes, sample), set()
+            for name, size in self.field_sizes.items():
+                ratios = [r for each, r in grid.ratios.items() if f"{each}.".startswith(f"{name}.")]
+                if not ratios:
+                    raise BadValueError(
+                        f"field_sizes names {name!r}, but the images of {sample} are "
+                        f"{', '.join(sizes)}.{did_you_mean(name, sizes)}"
+                    )
+                tiles.add(grid.cells(size, sample, f"field_sizes.{name}", max(ratios)))
+            if len(tiles) > 1:
+                listed = ", ".join(f"{name} is {w}×{h}" for name, (h, w) in sizes.items())
+                raise BadValueError(
+                    f"The field_sizes cover different areas of {sample}, where {listed}. "
+                    "Give them in those ratios, or give only one."
+                )
         except UserError as error:
-            raise error.at(self) from None
-        for name in self.field_sizes:
-            if not any(each == name or each.startswith(f"{name}.") for each in sizes):
-                raise self._refusal(
-                    f"field_sizes names {name!r}, but the images of {sample} are "
-                    f"{', '.join(sizes) or 'none'}.{did_you_mean(name, sizes)}"
-                )
-        grid, tiles = grid_of(sizes, sample), set()
-        for name, (height, width) in self.field_sizes.items():
-            ratio = max(r for each, r in grid.ratios.items() if f"{each}.".startswith(f"{name}."))
-            if height % ratio or width % ratio:
-                raise self._refusal(
-                    f"The tile of {name!r} must be a multiple of {ratio}, to cover whole pixels "
-                    f"of the coarser fields of {sample}."
-                )
-            tiles.add((height // ratio, width // ratio))
-        tile = tiles.pop()
-        if tiles:
-            listed = ", ".join(f"{name} is {w}×{h}" for name, (h, w) in sizes.items())
-            raise self._refusal(
-                f"The field_sizes cover different areas of {sample}, where {listed}. "
-                "Give them in those ratios, or give only one."
-            )
-        if tile[0] > grid.height or tile[1] > grid.width:
-            height, width = max(sizes.values())
-            raise self._refusal(
-                f"{sample} is {width}×{height}, smaller than one tile. Lower field_sizes, or "
-                "leave the sample out."
-            )
-        return grid, tile
-
-    def _refusal(self, message: str) -> BadValueError:
-        return BadValueError(message).at(self, "params.field_sizes")
-
-
-def _pair(size: Size) -> tuple[int, int]:
-    sides = tuple(size) if isinstance(size, Sequence) else (size, size)
-    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
-        raise BadValueError(
-            f"A tile's size is a positive whole number or [height, width], not {size!r}."
-        ).at(None, "params.field_sizes")
-    return sides[0], sides[1]
+            raise error.at(self, "params.field_sizes") from None
+        return grid, tiles.pop()

@@ -13,7 +13,12 @@ from srforge.errors import BadTypeError
 from srforge.files import to_float
 from srforge.transform.entry import RandomGeometry
 from srforge.transform.geometry import is_batch
-from srforge.transform.pictures import evident_pictures
+from srforge.transform.pictures import (
+    refuse_unclear_fields,
+    sample_sizes,
+    unclear_fields,
+    without_kernels,
+)
 
 Transform = Callable[[Entry], Mapping[str, Any]]
 Key = tuple[Any, ...]  # (field,) or (field, band)
@@ -43,8 +48,16 @@ class Staged:
 
     def with_images(self, fields: Iterable[str] = ()) -> "Staged":
         """Note these fields as images, and those that show it now but may not once they are cut."""
-        images = self.images.union(fields)
-        return replace(self, images=images | evident_pictures({**self.entry, "name": ""}, images))
+        images, sizes = self.images.union(fields), without_kernels(sample_sizes(self.entry))
+        unclear = unclear_fields({**self.entry, "name": ""}, sizes, images)
+        return replace(self, images=images.union(sizes.keys() - unclear))
+
+    def sizes_to_cut(self) -> dict[str, tuple[int, int]]:
+        """The height and width of each picture. A field that may be none is refused."""
+        sizes = without_kernels(sample_sizes(self.entry))
+        sample = {**self.entry, "name": str(self.entry.get("name") or "")}  # Never a batch.
+        refuse_unclear_fields(sample, sizes, self.images)
+        return sizes
 
     def decoded(self) -> Entry:
         """The entry in its final types. It shares no tensor with what is kept."""

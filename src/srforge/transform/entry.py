@@ -1,6 +1,7 @@
 """Transforms of whole entries: their fields, bands, frames and geometry."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +11,14 @@ from torch import Tensor
 from srforge.data import Entry, FieldSpec, map_tensors
 from srforge.errors import BadValueError, MissingFieldError, did_you_mean
 from srforge.transform.base import EntryTransform, Link
-from srforge.transform.geometry import (
-    Grid,
-    crop,
-    flip_rotate,
-    is_batch,
-    map_pictures,
-    spatial_sizes,
+from srforge.transform.geometry import Sizes, crop, grid_of, is_batch, patch_sides, spatial_sizes
+from srforge.transform.pictures import (
+    picture_sizes,
+    refuse_unclear_fields,
+    trimmed,
+    turned,
+    without_kernels,
 )
-from srforge.transform.pictures import picture_sizes, refuse_unclear_fields
 
 
 class _Rearrangement(EntryTransform):
@@ -220,17 +220,14 @@ class RandomGeometry(EntryTransform):
         """`images` are the fields that the dataset knows to be images."""
         if self.fields is None:
             try:
-                refuse_unclear_fields(entry, images)
+                refuse_unclear_fields(entry, picture_sizes(entry), images)
             except BadValueError as error:
                 raise BadValueError(f"{error} Or list the images in fields.").at(self) from None
         return super().__call__(entry)
 
     def transform(self, entry: Entry) -> Entry:
-        if self.fields is None:
-            sizes = picture_sizes(entry)
-        else:
-            masks = [mask for field in self.fields if (mask := f"{field}_mask") in entry]
-            sizes = spatial_sizes(entry, [*self.fields, *masks])
+        masks = [mask for field in self.fields or () if (mask := f"{field}_mask") in entry]
+        sizes = spatial_sizes(entry, None if self.fields is None else [*self.fields, *masks])
         if not is_batch(entry):
             return self._move(entry, sizes, in_batch=False)
         fields = [f for f in entry if any(n == f or n.startswith(f"{f}.") for n in sizes)]
@@ -238,7 +235,7 @@ class RandomGeometry(EntryTransform):
         entry.update(Entry.collate([self._move(each, sizes, in_batch=True) for each in samples]))
         return entry
 
-    def _move(self, sample: Entry, sizes: dict[str, tuple[int, int]], in_batch: bool) -> Entry:
+    def _move(self, sample: Entry, sizes: Sizes, in_batch: bool) -> Entry:
         raise NotImplementedError
 
 
@@ -250,30 +247,22 @@ class RandomCrop(RandomGeometry):
 
     def __init__(self, size: int | Sequence[int], fields: Sequence[str] | None = None) -> None:
         super().__init__(fields)
-        self.size = size
-        self._sides = [size, size] if isinstance(size, int) else list(size)
-        fits = len(self._sides) == 2 and all(isinstance(s, int) and s > 0 for s in self._sides)
-        self._require(fits, "size", "a positive side or [height, width]")
+        self.size, self._sides = size, patch_sides(size, "size")
 
-    def _move(self, sample: Entry, sizes: dict[str, tuple[int, int]], in_batch: bool) -> Entry:
-        owner = str(sample.name or "the entry")
+    def _move(self, sample: Entry, sizes: Sizes, in_batch: bool) -> Entry:
+        owner = sample.name or "the entry"
         try:
-            grid = Grid.of(sizes, owner)
-            height, width = map(grid.cells, self._sides)
+            grid = grid_of(sizes if self.fields else without_kernels(sizes), owner)
+            height, width = grid.cells(self._sides, owner, "size")
         except BadValueError as error:
             raise error.at(self, "params.size") from None
-        self._require(
-            height <= grid.height and width <= grid.width,
-            "size",
-            f"within the {grid.width * grid.finest}×{grid.height * grid.finest} pixels of {owner}",
-        )
         top = int(torch.randint(grid.height - height + 1, ()))
         left = int(torch.randint(grid.width - width + 1, ()))
         return crop(sample, grid, top, left, height, width)
 
 
 class RandomFlipRotate(RandomGeometry):
-    """Give every picture the same one of the eight flips and quarter turns.
+    """Give every picture and blur kernel the same one of the eight flips and quarter turns.
 
     `rotate=False` leaves only the flips, as does a batch of pictures that are not square.
     """
@@ -282,7 +271,7 @@ class RandomFlipRotate(RandomGeometry):
         super().__init__(fields)
         self.rotate = rotate
 
-    def _move(self, sample: Entry, sizes: dict[str, tuple[int, int]], in_batch: bool) -> Entry:
-        turn = self.rotate and not (in_batch and any(h != w for h, w in sizes.values()))
-        code = int(torch.randint(8 if turn else 4, ()))
-        return map_pictures(lambda _, picture: flip_rotate(picture, code), sample, sizes)
+    def _move(self, sample: Entry, sizes: Sizes, in_batch: bool) -> Entry:
+        with suppress(BadValueError):  # Unrelated sizes may be for a later step to resize.
+            sample = trimmed(sample, sizes)
+        return turned(sample, sizes, int(torch.randint(8 if self.rotate else 4, ())), in_batch)

@@ -12,6 +12,11 @@ from torch import Tensor
 from srforge.data import Entry, named_tensors
 from srforge.errors import BadValueError
 
+Sizes = Mapping[str, tuple[int, int]]
+
+# 100 and 49 pixels are a mistake, not a scale of 100/49.
+_LARGEST_DENOMINATOR = 10
+
 
 def is_batch(entry: Mapping[str, Any]) -> bool:
     """Whether an entry is a batch, which four axes alone do not tell from a frame stack.
@@ -51,17 +56,12 @@ class Grid:
 
     @classmethod
     def of(cls, sizes: Mapping[str, Sequence[int]], owner: str = "the entry") -> "Grid":
-        """The grid of pictures that cover the same ground. `owner` is named in errors."""
+        """The grid of pictures that cover just the same ground. `owner` is named in errors."""
         if not sizes:
             raise BadValueError(f"There is no image in {owner}.")
-        finest = max(sizes, key=lambda name: sizes[name][0])
-        height, width = sizes[finest]
-        for name, (h, w) in sizes.items():
-            if h * width != w * height or not h * w:
-                raise BadValueError(
-                    f"In {owner}, {name} is {w}×{h} and {finest} is {width}×{height}, so their "
-                    "pixels do not line up. Crop them to sizes that differ by one scale."
-                )
+        height, width = max(sizes.values(), key=lambda size: size[0])
+        if any(h * width != w * height or not h * w for h, w in sizes.values()):
+            raise _out_of_line(sizes, owner)
         cell = math.lcm(*(Fraction(h, height).denominator for h, _ in sizes.values()))
         ratios = {name: h * cell // height for name, (h, _) in sizes.items()}
         return cls(height // cell, width // cell, ratios)
@@ -71,16 +71,67 @@ class Grid:
         """Pixels along one side of a cell in the picture with the most."""
         return max(self.ratios.values())
 
-    def cells(self, pixels: int) -> int:
-        """The cells that make up `pixels` of the finest picture."""
-        if pixels <= 0 or pixels % self.finest:
-            shown = ", ".join(f"{name} {ratio}" for name, ratio in self.ratios.items())
-            nearest = max(1, round(pixels / self.finest)) * self.finest
+    def cells(
+        self, patch: tuple[int, int], owner: object, option: str, ratio: int | None = None
+    ) -> tuple[int, int]:
+        """The cells of a patch, which counts pixels of the finest picture or of one of `ratio`."""
+        ratio = ratio or self.finest
+        for side in patch:
+            if side % ratio:
+                shown = ", ".join(f"{name} {each}" for name, each in self.ratios.items())
+                raise BadValueError(
+                    f"A patch of {side} pixels does not cover whole pixels of every field of "
+                    f"{owner} (their resolutions relate as {shown}). Use a multiple of {ratio}, "
+                    f"like {max(1, round(side / ratio)) * ratio}."
+                )
+        height, width = self.height * ratio, self.width * ratio
+        if patch[0] > height or patch[1] > width:
+            most = min(height, width) if patch[0] == patch[1] else [height, width]
             raise BadValueError(
-                f"A patch of {pixels} pixels does not cover whole pixels of every field (their "
-                f"resolutions relate as {shown}). Use a multiple of {self.finest}, like {nearest}."
+                f"{owner} is {width}×{height}, too small for a patch of {patch[1]}×{patch[0]}. "
+                f"Lower {option} to {most} or less, or leave the sample out with the dataset's "
+                "exclude option."
             )
-        return pixels // self.finest
+        return patch[0] // ratio, patch[1] // ratio
+
+
+def grid_of(sizes: Sizes, owner: object = "the sample") -> Grid:
+    """The grid that every crop and flip goes by.
+
+    A picture `r` times finer than the coarsest may have `r - 1` pixels left over from a reduction.
+
+    >>> grid_of({"hr": (256, 512), "lr": (85, 170)})
+    Grid(height=85, width=170, ratios={'hr': 3, 'lr': 1})
+    """
+    height, width = min(sizes.values(), default=(0, 0))
+    if height and width:
+        ratios = {name: min(h // height, w // width) for name, (h, w) in sizes.items()}
+        if all(
+            r and (sizes[n][0] // r, sizes[n][1] // r) == (height, width) for n, r in ratios.items()
+        ):
+            return Grid(height, width, ratios)
+    grid = Grid.of(sizes, str(owner))
+    if min(grid.ratios.values()) > _LARGEST_DENOMINATOR:
+        raise _out_of_line(sizes, owner)
+    return grid
+
+
+def _out_of_line(sizes: Mapping[str, Sequence[int]], owner: object) -> BadValueError:
+    listed = ", ".join(f"{name} is {w}×{h}" for name, (h, w) in sizes.items())
+    return BadValueError(
+        f"In {owner}, {listed}, so their pixels do not line up. Crop them to sizes that differ by "
+        "one scale."
+    )
+
+
+def patch_sides(size: int | Sequence[int], option: str) -> tuple[int, int]:
+    """The height and width that an option gives as one side or as two."""
+    sides = tuple(size) if isinstance(size, Sequence) else (size, size)
+    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+        raise BadValueError(
+            f"{option} needs a positive whole number or [height, width], not {size!r}."
+        ).at(None, f"params.{option}")
+    return sides[0], sides[1]
 
 
 def map_pictures(

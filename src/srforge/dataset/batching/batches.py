@@ -17,7 +17,6 @@ from srforge.dataset.batching.cutting import Cutter, upload
 from srforge.dataset.batching.draws import DRAW, draw_epoch, own_randomness, reseed, seeded
 from srforge.dataset.batching.gather import Gatherer, Layout, common_layout
 from srforge.dataset.batching.store import Store, machine_memory
-from srforge.dataset.sources.alignment import sizes_to_cut
 from srforge.dataset.staged import Staged, leaves
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadValueError, UserError, check_whole
@@ -78,7 +77,7 @@ class TrainingBatches:
         one_pass = math.ceil(len(dataset) / world_size)
         self._count = one_pass if steps_per_epoch is None else steps_per_epoch * batch_size
         budget = machine_memory() / 2 / world_size if memory_budget is None else memory_budget
-        self._read = partial(_stage_with_images, dataset, image_fields)
+        self._read = partial(stage, dataset, images=image_fields)
         indices = range(len(dataset))
         self._make_store = partial(_store, dataset, self._read, indices, budget, spill_dir)
         self._source: Gatherer | _OneByOne | None = None
@@ -105,7 +104,7 @@ class TrainingBatches:
         store = self._make_store()
         if store is not None:
             if (self.patch_size or self.augment) and not (first := store.staged(0)).pending:
-                sizes_to_cut(first.entry, first.images)
+                first.sizes_to_cut()
             layout = common_layout(store, self.patch_size)
             if isinstance(layout, Layout):
                 self._source = Gatherer(store, layout, self.device, self.channels_last)
@@ -277,11 +276,6 @@ class EvaluationBatches:
 def _shapes(entry: Entry) -> object:
     tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in named_tensors(entry)}
     return tensors, {key for key, _ in leaves(entry)}
-
-
-def _stage_with_images(dataset: Samples, images: Collection[str], index: int) -> Staged:
-    staged = stage(dataset, index)
-    return staged.with_images(images) if images else staged
 
 
 def _store(

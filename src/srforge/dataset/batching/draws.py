@@ -37,12 +37,6 @@ def corners() -> np.ndarray:
     return np.stack(np.divmod(moved[:, [0, 2, 1]], 2), axis=-1)
 
 
-def shape_keeping(codes: np.ndarray) -> np.ndarray:
-    """Codes for an oblong image: the four that do not exchange its sides, equally often."""
-    upright = np.flatnonzero(corners()[:, 0, 1] == corners()[:, 1, 1])
-    return np.where(np.isin(codes, upright), codes, upright[codes % 4])
-
-
 @contextmanager
 def own_randomness() -> Iterator[None]:
     """Leave the global generators of torch, NumPy and Python as they were."""

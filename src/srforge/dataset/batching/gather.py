@@ -11,13 +11,12 @@ from torch import Tensor
 
 from srforge.data import Entry
 from srforge.dataset.batching.cutting import patch_cells, upload
-from srforge.dataset.batching.draws import corners, shape_keeping
+from srforge.dataset.batching.draws import corners
 from srforge.dataset.batching.store import Slot, Store
-from srforge.dataset.sources.alignment import grid_of
 from srforge.dataset.staged import Key, Staged, dotted, leaves, nested
 from srforge.errors import UserError
-from srforge.transform.geometry import Grid
-from srforge.transform.pictures import listed_images
+from srforge.transform.geometry import Grid, flip_rotate, grid_of
+from srforge.transform.pictures import listed_images, orientations, sample_sizes, turning
 
 # Values cut at once: few enough for the cache of a CPU, enough to hide the launches on a GPU.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 20, 1 << 24
@@ -130,6 +129,8 @@ class Gatherer:
                 self.fields[key] = _Field(values, layout.ratios[dotted(key)], layout.patch)
             else:
                 self.fields[key] = torch.stack(values) if isinstance(first, Tensor) else values
+        self._kernels = turning(sample_sizes(store.samples[0].entry))  # Pictures are slots there.
+        self._orientations = orientations({**self._kernels, "": layout.patch})
         self._values = sum(each.values for each in self.fields.values() if isinstance(each, _Field))
 
     def batches(self, draws: np.ndarray, batch_size: int) -> Iterator[Entry]:
@@ -148,11 +149,10 @@ class Gatherer:
         self._passes += 1
 
     def _cut(self, draws: np.ndarray) -> list[tuple[Key, Any]]:
-        index, codes = np.ascontiguousarray(draws["index"]), draws["code"]
+        index, codes = np.ascontiguousarray(draws["index"]), draws["code"] % self._orientations
         shares = np.stack([draws["top"], draws["left"]], axis=1)
         cell = (shares * self.layout.room[index]).astype(np.int64)
-        square = self.layout.patch[0] == self.layout.patch[1]
-        turn = corners()[codes if square else shape_keeping(codes)]
+        turn = corners()[codes]
         cut: list[tuple[Key, Any]] = []
         for key, source in self.fields.items():
             if isinstance(source, _Field):
@@ -161,7 +161,10 @@ class Gatherer:
                 layout = torch.channels_last if last else torch.contiguous_format
                 cut.append((key, patches.contiguous(memory_format=layout)))
             elif isinstance(source, Tensor):
-                cut.append((key, upload(source[index.tolist()], self.device)))
+                chosen = source[index.tolist()]
+                if dotted(key) in self._kernels:
+                    chosen = torch.stack(list(map(flip_rotate, chosen, codes.tolist())))
+                cut.append((key, upload(chosen, self.device)))
             else:
                 cut.append((key, [source[i] for i in index.tolist()]))
         self.store.release()

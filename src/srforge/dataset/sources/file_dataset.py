@@ -14,13 +14,13 @@ from torch import Tensor
 from srforge.data import Entry, FieldSpec
 from srforge.data.binding import is_built_in
 from srforge.dataset.base import Dataset, Transforms
-from srforge.dataset.sources.alignment import trimmed
 from srforge.dataset.sources.header_scan import Files, HeaderScan
 from srforge.dataset.sources.reading import FieldReader
 from srforge.dataset.staged import Coding, Key, Staged, dotted, nested
 from srforge.errors import BadValueError, UserError
 from srforge.files import full_scale
 from srforge.transform.data.values import Pointwise
+from srforge.transform.pictures import trimmed
 
 Patterns = str | Sequence[str] | None
 

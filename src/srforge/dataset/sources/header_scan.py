@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from srforge.dataset.sources.alignment import grid_of
 from srforge.dataset.sources.reading import FieldReader
 from srforge.dataset.staged import Key, dotted
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError, UserError
 from srforge.files import ImageInfo, full_scale, matched_channels, probe, read_image
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
+from srforge.transform.geometry import grid_of
 from srforge.transform.pictures import LARGEST_KERNEL, is_kernel
 
 Files = Mapping[Key, Sequence[Path]]
