@@ -6,6 +6,7 @@ import zlib
 import imagecodecs
 import numpy as np
 import pytest
+import rasterio
 import simplejpeg
 import skimage.data
 import tifffile
@@ -120,7 +121,6 @@ def test_a_jpeg_of_twelve_bits_inside_tiff_still_reads(tmp_path):
     ],
 )
 def test_predict_refuses_damage_that_gdal_reads_past(tmp_path, options):
-    rasterio = pytest.importorskip("rasterio")
     path, options = tmp_path / "a.tif", {"count": 3, "dtype": "uint8", **options}
     place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 0, 0, -10, 0)}
     with rasterio.open(path, "w", "GTiff", 283, 301, **place, **options) as file:

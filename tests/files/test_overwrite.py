@@ -5,7 +5,13 @@ from pathlib import Path
 import pytest
 
 from srforge.errors import BadFileError
-from srforge.files.overwrite import RECORD, OverwriteError, refuse_overwriting, writing_result
+from srforge.files.overwrite import (
+    RECORD,
+    InputFiles,
+    OverwriteError,
+    refuse_overwriting,
+    writing_result,
+)
 
 
 def write(path, text="result", overwrite=False):
@@ -66,3 +72,14 @@ def test_a_folder_is_never_replaced_and_failures_name_the_result(tmp_path):
     write(tmp_path / "a")
     with pytest.raises(BadFileError, match=r"Cannot write .*b\.csv"):
         write(tmp_path / "a/b.csv")
+
+
+def test_an_input_is_known_under_any_name(tmp_path):
+    for name in "input", "other":
+        (tmp_path / name).write_text("same")
+    (tmp_path / "link").hardlink_to(tmp_path / "input")
+    inputs = InputFiles([tmp_path / "input", tmp_path / "absent"])
+    for name in "other", "absent":
+        inputs.refuse(tmp_path / name)
+    with pytest.raises(BadFileError, match="link is an input"):
+        inputs.refuse(tmp_path / "link")

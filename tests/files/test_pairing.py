@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from srforge.errors import BadFileError
-from srforge.files import pair_by_name
+from srforge.files import NoPartnerError, pair_by_name
 
 
 def pair(ours, theirs, **options):
@@ -127,3 +127,11 @@ def test_a_hundred_thousand_files_pair_in_seconds():
     pairs = pair_by_name(paths)
     assert time.process_time() - start < 20
     assert [group["LR"] for group in pairs.values()] == paths["LR"]
+
+
+def test_no_partner_is_told_from_other_faults_by_its_type():
+    with pytest.raises(NoPartnerError):
+        pair_by_name({"hr": ["a.png", "b.png"], "lr": ["a.png"]})
+    with pytest.raises(BadFileError) as caught:
+        pair_by_name({"hr": ["a.png", "a.jpg"], "lr": ["a.png"]})
+    assert not isinstance(caught.value, NoPartnerError)

@@ -6,6 +6,7 @@ import zlib
 import imagecodecs
 import numpy as np
 import pytest
+import rasterio
 import tifffile
 import torch
 from PIL import Image, ImageOps
@@ -61,7 +62,6 @@ def test_tiff_samples(sample_data, caplog):
 @pytest.mark.parametrize("name", ["float_nan", "float_raster_with_nodata", "rgb1"])
 @pytest.mark.filterwarnings("ignore")
 def test_validity_agrees_with_gdal(sample_data, name):
-    rasterio = pytest.importorskip("rasterio")
     path = sample_data / "formats" / "tiff" / f"{name}.tif"
     with rasterio.open(path) as source:
         expected = source.read_masks() > 0
@@ -192,7 +192,6 @@ def test_lzw_in_any_type_and_layout(tmp_path, dtype, options, capfd):
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.filterwarnings("ignore")
 def test_overviews_are_not_bands(tmp_path, count):
-    rasterio = pytest.importorskip("rasterio")
     bands = noise(count, 64, 48)
     with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 48, 64, count, dtype="uint8") as file:
         file.write(bands)
@@ -202,7 +201,6 @@ def test_overviews_are_not_bands(tmp_path, count):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_sparse_lerc_file(tmp_path):
-    rasterio = pytest.importorskip("rasterio")
     options = {"dtype": "float32", "nodata": -9, "sparse_ok": True, "compress": "lerc"}
     with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 1, 32, 1, blockysize=16, **options) as to:
         to.write(np.ones((1, 16, 1), np.float32), window=((0, 16), (0, 1)))
@@ -211,7 +209,6 @@ def test_a_sparse_lerc_file(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_absent_tiles_of_a_sparse_file_are_no_data(tmp_path):
-    rasterio = pytest.importorskip("rasterio")
     options = {"dtype": "float32", "nodata": -3.4e38, "sparse_ok": True}
     rasterio.open(tmp_path / "a.tif", "w", "GTiff", 8, 8, 2, **options).close()
     assert not read_image(tmp_path / "a.tif").valid().any()
@@ -412,7 +409,6 @@ def test_a_bmp_with_more_bits_than_its_palette_needs(tmp_path):
 
 def gdal_file(path, bands, driver="GTiff", **options):
     """Write with GDAL, and return what GDAL reads, with its mask."""
-    rasterio = pytest.importorskip("rasterio")
     count, height, width = bands.shape
     with rasterio.open(path, "w", driver, width, height, count, dtype=bands.dtype, **options) as to:
         to.write(bands)
@@ -513,3 +509,12 @@ def test_the_bands_of_a_tiff_are_not_guessed(tmp_path):
     for options in ({"planarconfig": "separate"}, {"metadata": {"axes": "CYX"}}):
         tifffile.imwrite(path, cube, **options)
         assert np.array_equal(read(path), cube)
+
+
+def test_lerc_under_an_awkward_name_and_with_damage(tmp_path):
+    path, bands = tmp_path / "zdjęcie: [1] #2?!.tif", noise(40, 50).astype(np.float32)
+    tifffile.imwrite(path, bands, compression="lerc")
+    assert np.array_equal(read(path)[0], bands)
+    path.write_bytes(path.read_bytes()[:-600] + bytes(600))
+    with pytest.raises(BadFileError, match=r"\.tif.*damaged"):
+        read_image(path)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import rasterio
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -56,7 +57,6 @@ def test_alpha_is_neither_dropped_nor_mixed_in(tmp_path, suffix):
 
 @pytest.mark.filterwarnings("ignore")
 def test_gdal_sees_four_bands_and_the_no_data_value(tmp_path):
-    rasterio = pytest.importorskip("rasterio")
     pixels = torch.randint(-9999, 9999, (4, 5, 6), dtype=torch.int16)
     write_image(tmp_path / "a.tif", pixels, nodata=-9999)
     with rasterio.open(tmp_path / "a.tif") as file:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from srforge.errors import BadFileError
+
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
@@ -20,3 +22,16 @@ def replacing(path: str | Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def creating(path: Path) -> Iterator[Path]:
+    """`replacing` for a path that a user named: its folders are made, and a failure names it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temporary:
+            yield temporary
+    except OSError as error:
+        raise BadFileError(
+            f"Cannot write {path}: {error.strerror or error}. Check the folder and its free space."
+        ) from error

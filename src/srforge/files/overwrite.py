@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from srforge.errors import BadFileError
-from srforge.files.atomic import replacing
+from srforge.files.atomic import creating
 
 RECORD = ".srforge-results"
 
@@ -24,6 +24,25 @@ class OverwriteError(BadFileError):
     """A result would replace a file that SR-Forge did not write, or that has changed since."""
 
     remedy_option = "--overwrite"
+
+
+class InputFiles:
+    """What a command reads, under any name or link. Not even `overwrite` lets it be replaced."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._identities = {_identity(path) for path in paths if path.exists()}
+
+    def __contains__(self, path: Path) -> bool:
+        return path.exists() and _identity(path) in self._identities
+
+    def refuse(self, path: Path) -> None:
+        if path in self:
+            raise BadFileError(f"{path} is an input, so it will not be replaced. Name another.")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def refuse_overwriting(paths: Iterable[Path], overwrite: bool) -> None:
@@ -48,17 +67,11 @@ def refuse_overwriting(paths: Iterable[Path], overwrite: bool) -> None:
 def writing_result(path: str | Path, overwrite: bool) -> Iterator[Path]:
     """Yield a temporary path, which becomes our result `path` if the block succeeds."""
     path = Path(path)
-    try:
+    with creating(path) as temporary:
         refuse_overwriting([path], overwrite)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
-            yield temporary
-            # First, so that an interruption leaves no result of ours unlisted.
-            record_result(path, temporary)
-    except OSError as error:
-        raise BadFileError(
-            f"Cannot write {path}: {error.strerror or error}. Check the folder and its free space."
-        ) from error
+        yield temporary
+        # First, so that an interruption leaves no result of ours unlisted.
+        record_result(path, temporary)
 
 
 def is_foreign(path: Path) -> bool:

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from srforge.errors import BadFileError, BadValueError
-from srforge.files.atomic import replacing
+from srforge.errors import BadValueError
+from srforge.files.atomic import creating
 from srforge.files.formats import FORMATS
 from srforge.files.formats.header import Format, WriteWindow
 from srforge.files.overwrite import refuse_overwriting, writing_result
@@ -60,7 +60,7 @@ def write_image(
     nodata: float | None = None,
     alpha: bool | None = None,
     quality: int | None = None,
-    writing: Callable[[Path], AbstractContextManager[Path]] = replacing,
+    writing: Callable[[Path], AbstractContextManager[Path]] = creating,
 ) -> None:
     """Save `[C, H, W]` or `[H, W]` pixels as they are, in the format that the suffix names.
 
@@ -90,14 +90,8 @@ def write_image(
         raise BadValueError(
             f"Cannot write {path}: {format.name} is written without loss, so it takes no quality."
         )
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with writing(path) as temporary:
-            _encode(temporary, pixels, info, format, quality)
-    except OSError as error:
-        raise BadFileError(
-            f"Cannot write {path}: {error.strerror or error}. Check the folder and its free space."
-        ) from error
+    with writing(path) as temporary:
+        _encode(temporary, pixels, info, format, quality)
 
 
 def replaced_paths(path: Path, place: Place | None = None) -> list[Path]:
@@ -129,21 +123,20 @@ def _checked_format(info: ImageInfo, place: Place | None = None) -> Format:
             f"Use one of {', '.join(_FORMATS)}."
         )
     if problem := _problem(format, info, place):
-        remedy = f"Use {fitting_suffix(info)}"
-        raise BadValueError(f"Cannot write {info.path}: {problem.replace('{use}', remedy)}")
+        raise BadValueError(f"Cannot write {info.path}: {problem}")
     return format
 
 
 def _problem(format: Format, info: ImageInfo, place: Place | None) -> str | None:
     """Why the format cannot keep such an image, and what to do."""
     name, channels = format.name, info.channels
-    dtype = torch.uint8 if info.dtype == torch.bool and channels == 1 else info.dtype
     if place and not format.write_placed:
         return f"{name} cannot keep the coordinates of {place.info.path}. Name a .tif file."
-    if dtype not in (format.dtypes or [dtype]) or channels not in (format.channels or [channels]):
+    if not format.holds(info):
+        other = ".png" if _FORMATS[".png"].holds(info) else ".tif"
         return (
             f"{name} cannot hold {channels} channel(s) of {info.dtype}. "
-            "{use}, or convert with files.to_stored."
+            f"Use {other}, or convert with files.to_stored."
         )
     if info.alpha and channels not in (2, 4):
         return f"an image with alpha has 2 or 4 channels, not {channels}."

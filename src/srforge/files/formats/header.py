@@ -74,6 +74,12 @@ class Format(NamedTuple):
     lossy: bool = False
     in_gdal: bool = True
 
+    def holds(self, info: ImageInfo) -> bool:
+        """Whether it is written in that type and number of channels. A mask counts as bytes."""
+        dtype = torch.uint8 if info.dtype == torch.bool and info.channels == 1 else info.dtype
+        channels = info.channels
+        return dtype in (self.dtypes or [dtype]) and channels in (self.channels or [channels])
+
 
 def write_with_pillow(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) -> None:
     """Save in the format of the suffix; without loss, unless it is JPEG."""

@@ -1,5 +1,6 @@
 """TIFF and GeoTIFF."""
 
+import warnings
 from itertools import islice, takewhile
 from operator import add
 from pathlib import Path
@@ -47,13 +48,10 @@ def read_header(file: BinaryIO) -> Header:
                     pass
 
     def decode() -> np.ndarray:
-        for each in pages:
-            _check_jpeg_segments(each)
-        if len(pages) > 1:
-            planes = [_lerc(p, file)[0, 0, ..., 0] if _has_gaps(p) else p.asarray() for p in pages]
-            return np.moveaxis(np.stack(planes), 0, 0 if rows_are_pages else 2)
-        pixels = _decode_page(page, file)
-        return pixels[0, 0] if len(pixels) == 1 else pixels[:, 0, :, :, 0].transpose(1, 2, 0)
+        if len(pages) == 1:
+            return _decode_page(page, file)
+        planes = [_decode_page(each, file)[..., 0] for each in pages]
+        return np.moveaxis(np.stack(planes), 0, 0 if rows_are_pages else 2)
 
     colours = 3 if page.photometric in (_RGB, _YCBCR) else 1
     alpha = shape[2] == colours + 1 and tuple(page.extrasamples) in ((1,), (2,))
@@ -96,10 +94,15 @@ def _rows_are_pages(tiff: Any, pages: int, height: int, width: int) -> bool:
 
 
 def _decode_page(page: Any, file: BinaryIO) -> np.ndarray:
-    """The first page as `[planes, 1, H, W, interleaved samples]`."""
+    """One page as `[H, W, C]`."""
+    _check_jpeg_segments(page)
     if not any(page.databytecounts):  # tifffile would take the header for a lone absent strip.
-        return np.full(page.shaped, page.nodata, page.dtype)
-    return _lerc(page, file) if _has_gaps(page) else page.asarray(squeeze=False)
+        pixels = np.full(page.keyframe.shaped, page.keyframe.nodata, page.dtype)
+    elif page.compression == _LERC and page.dtype.kind == "f":
+        return _decode_lerc(page, file)
+    else:
+        pixels = page.asarray(squeeze=False)
+    return pixels[0, 0] if len(pixels) == 1 else pixels[:, 0, :, :, 0].transpose(1, 2, 0)
 
 
 def _check_jpeg_segments(page: Any) -> None:
@@ -123,29 +126,15 @@ def _check_jpeg_segments(page: Any) -> None:
     page.decode = decode
 
 
-def _has_gaps(page: Any) -> bool:
-    """LERC stores NaN as a mask, which tifffile drops."""
-    return page.compression == _LERC and page.dtype.kind == "f"
+def _decode_lerc(page: Any, file: BinaryIO) -> np.ndarray:
+    """LERC stores NaN as a mask, which tifffile drops and GDAL applies."""
+    import rasterio
 
-
-def _lerc(page: Any, file: BinaryIO) -> np.ndarray:
-    """A page with its NaN. libtiff would keep them too, but refuses absent tiles."""
-    import imagecodecs
-
-    pixels = np.full(page.shaped, page.nodata, page.dtype)
-    for index, (start, size) in enumerate(zip(page.dataoffsets, page.databytecounts, strict=True)):
-        if not size:
-            continue
-        file.seek(start)
-        values, valid = imagecodecs.lerc_decode(file.read(size), masks=True)
-        if valid is not None:
-            values[~valid] = np.nan
-            if valid.ndim == 3:  # With a mask for each band, the bands come first.
-                values = np.moveaxis(values, 0, 2)
-        _, (plane, _, top, left, _), (_, rows, columns, _) = page.decode(None, index)
-        place = pixels[plane, 0, top : top + rows, left : left + columns]
-        place[:] = np.atleast_3d(values)[: place.shape[0], : place.shape[1]]
-    return pixels
+    with (
+        warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning),
+        rasterio.open(f"GTIFF_DIR:off:{page.offset}:{Path(file.name).absolute()}") as dataset,
+    ):
+        return dataset.read().transpose(1, 2, 0)
 
 
 def _pages(tiff: Any, file: BinaryIO) -> list[Any]:
