@@ -1,3 +1,4 @@
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -156,3 +157,35 @@ def test_a_sample_does_not_depend_on_the_folder_that_its_field_is_named_after(
         png(f"x/{name}.png", (2, 2))
         ImageFolders({"x": "x"}, always_mask=["x"], cache_dir="cache")[0]
     assert len(list(Path("cache").iterdir())) == 1
+
+
+STEP = """
+from srforge.transform import DataTransform
+
+class Step(DataTransform):
+    random = False
+
+    def transform(self, image):
+        return image {}
+"""
+
+
+def test_a_cache_follows_the_source_that_runs_and_not_the_file_as_it_is_now(tmp_path):
+    def imported(text):
+        (tmp_path / "own.py").write_text(text)
+        return runpy.run_path(str(tmp_path / "own.py"))["Step"]().set_io(ON_X)
+
+    def result(step):
+        return Constant(torch.tensor(6), step, tmp_path / "cache")[0].x
+
+    assert result(imported(STEP.format("+ 1"))) == 7
+    assert result(imported("UNUSED = 1\n" + STEP.format("+ 1"))) == 7 and len(LOADS) == 1
+    old, new = imported(STEP.format("+ 20")), imported(STEP.format("* 100"))
+    assert [result(old), result(new)] == [26, 600]
+
+
+def test_a_cache_tells_two_lambdas_on_one_line_apart(tmp_path):
+    steps = [lambda entry: {"x": entry.x + 1}, lambda entry: {"x": entry.x - 1}]
+    for step in steps:
+        step.random = False
+    assert [Constant(torch.tensor(6), step, tmp_path)[0].x for step in steps] == [7, 5]

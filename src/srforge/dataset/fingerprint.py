@@ -1,13 +1,17 @@
-"""A digest of objects, their code and the files they name, which is the same in every process."""
+"""A digest of objects, their source and the files they name, which is the same in every process."""
 
-import dis
 import functools
 import hashlib
+import inspect
+import linecache
+import marshal
 import os
+import re
+import tokenize
 import types
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib.metadata import version
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -75,10 +79,8 @@ def _contents(value: Any) -> list[Any] | None:
         return [(repr(key).encode(), item) for key, item in value.items()]
     if isinstance(value, list | tuple | np.ndarray):
         return list(value)
-    if isinstance(value, types.CodeType):
-        return [value.co_code, value.co_consts, " ".join(value.co_names).encode()]
     if isinstance(value, types.FunctionType):
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, _context(value)]
+        return _function(value)
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
@@ -105,25 +107,42 @@ def _members(cls: type) -> dict[str, Any]:
     }
 
 
-def _context(function: types.FunctionType) -> list[Any]:
-    """What a function takes from around it: its closure, and its module's constants and helpers."""
-    around = [cell.cell_contents for cell in function.__closure__ or ()]
-    for name in _names_in(function.__code__):
+def _function(function: types.FunctionType) -> list[Any]:
+    """Its source, its defaults, its closure, and the constants and helpers of its module."""
+    code, source = function.__code__, _source(function.__code__)
+    text = source.encode() if source else marshal.dumps(code, 2)  # This version is repeatable.
+    parts = [text, function.__defaults__, function.__kwdefaults__]
+    parts += [cell.cell_contents for cell in function.__closure__ or ()]
+    for name in (name for inner in _within(code) for name in inner.co_names):
         value = function.__globals__.get(name)
-        if isinstance(value, _DATA) or getattr(value, "__module__", None) == function.__module__:
-            around.append(value)
-    return around
+        own = isinstance(value, _DATA) or getattr(value, "__module__", None) == function.__module__
+        # An attribute of that name is no global, and appending to a log does not read it.
+        if own and (not source or re.search(rf"(?<![\w.]){name}\b(?!\.append\b)", source)):
+            parts.append(value)
+    return parts
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    """The globals that code reads, in its comprehensions and inner functions too."""
-    for step, following in pairwise(dis.get_instructions(code)):
-        # Appending to a list, such as a log, does not read it.
-        if step.opname == "LOAD_GLOBAL" and following.argval != "append":
-            yield step.argval
+def _source(code: types.CodeType) -> str | None:
+    """The text of running code. None if it has no file, or the file was edited after its import."""
+    with suppress(OSError, SyntaxError, tokenize.TokenError):
+        source = inspect.getsource(code)
+        compiled = _compiled("".join(linecache.getlines(code.co_filename)))
+        if code in compiled and code.co_name != "<lambda>":  # Two lambdas may share a line.
+            return source
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(text: str) -> list[types.CodeType]:
+    return list(_within(compile(text, "", "exec", dont_inherit=True)))
+
+
+def _within(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Code, and that of its comprehensions and inner functions."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from _within(constant)
 
 
 def _stamps(text: str) -> Iterator[str]:
