@@ -15,6 +15,7 @@ from srforge.dataset.cache import DiskCache
 from srforge.dataset.fingerprint import fingerprint
 from srforge.dataset.staged import Staged, Transform, apply, as_entry, narrowed
 from srforge.errors import BadTypeError, BadValueError, UserError
+from srforge.transform.lineage import images_after
 
 Transforms = Transform | Sequence[Transform] | None
 
@@ -98,10 +99,7 @@ class Dataset:
         else:
             key = fingerprint(self._recipe, self._identity(index), watch_paths=True)
             staged = self._cache.get(key, lambda: self._compute(index, fixed), not self.random)
-        images = staged.images.union(_declared_images(self))
-        for transform in self.transforms:
-            if hasattr(transform, "image_fields_after"):
-                images = transform.image_fields_after(images)
+        images = images_after(self.transforms, staged.images.union(_declared_images(self)))
         pending = staged.pending + self.transforms[len(fixed) :]
         return replace(staged, pending=pending).with_images(images)
 

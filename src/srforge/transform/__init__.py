@@ -1,67 +1,12 @@
 """Steps that change an entry: in a dataset, after a model or between models."""
 
+from srforge.transform import data, entry
 from srforge.transform.base import DataTransform, EntryTransform, Inverse
-from srforge.transform.data import (
-    Clamp,
-    CropBorder,
-    Destandardize,
-    Divide,
-    GaussianBlur,
-    GaussianNoise,
-    IgnoreValue,
-    JpegCompression,
-    MakeShapeDivisibleBy,
-    Multiply,
-    Quantize,
-    Resize,
-    SelectChannels,
-    Sigmoid,
-    Softmax,
-    Standardize,
-    Threshold,
-    ToFloat,
-    ToLuma,
-)
-from srforge.transform.entry import (
-    ChooseClearestImages,
-    CopyFields,
-    RandomCrop,
-    RandomFlipRotate,
-    RemoveFields,
-    RenameFields,
-    SelectBands,
-    StackBands,
-)
 
-__all__ = [
-    "ChooseClearestImages",
-    "Clamp",
-    "CopyFields",
-    "CropBorder",
-    "DataTransform",
-    "Destandardize",
-    "Divide",
-    "EntryTransform",
-    "GaussianBlur",
-    "GaussianNoise",
-    "IgnoreValue",
-    "Inverse",
-    "JpegCompression",
-    "MakeShapeDivisibleBy",
-    "Multiply",
-    "Quantize",
-    "RandomCrop",
-    "RandomFlipRotate",
-    "RemoveFields",
-    "RenameFields",
-    "Resize",
-    "SelectBands",
-    "SelectChannels",
-    "Sigmoid",
-    "Softmax",
-    "StackBands",
-    "Standardize",
-    "Threshold",
-    "ToFloat",
-    "ToLuma",
-]
+# A transform is exported once, by the module that the manual lists it under.
+from srforge.transform.data import *  # noqa: F403
+from srforge.transform.entry import *  # noqa: F403
+
+__all__ = ["DataTransform", "EntryTransform", "Inverse"]
+__all__ += data.__all__
+__all__ += entry.__all__

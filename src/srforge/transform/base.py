@@ -1,13 +1,15 @@
 """The two kinds of transform that users extend."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from srforge.data import Bindable, Binding, Call, Entry, FieldSpec, Parameters, map_tensors
-from srforge.data.binding import is_built_in
+from srforge.data.growth import Size
 from srforge.errors import BadTypeError, BadValueError
 from srforge.transform.geometry import is_batch
 
@@ -20,6 +22,11 @@ class Link(NamedTuple):
     result: str
     sources: tuple[str, ...]
     changes: bool = True
+    """False for a copy, or a new name."""
+    picture: bool = False
+    """Whether the result is sure to be an image, and no kernel."""
+    call: int = 0
+    """The links of one call hold at once. A later call reads what an earlier one wrote."""
 
 
 class Use(NamedTuple):
@@ -53,7 +60,8 @@ class Transform:
         return type(self).__name__
 
     def __repr__(self) -> str:
-        return f"{self.label}({', '.join(f'{k}={v!r}' for k, v in self._options().items())})"
+        options = (f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_" and k != "binding")
+        return f"{self.label}({', '.join(options)})"
 
     def role_in(self, use: Use) -> Role | None:
         return self.role
@@ -66,6 +74,10 @@ class Transform:
         """What it makes of a field."""
         return spec
 
+    def grown(self, size: Size) -> Size:
+        """The largest that it can make a picture. Only a step that enlarges need write this."""
+        return size._replace(channels=self.written(FieldSpec()).channels or size.channels)
+
     def links(self) -> Sequence[Link] | None:
         """The fields that it writes. None says that it may change any."""
         return None
@@ -76,14 +88,11 @@ class Transform:
 
     def same_as(self, other: object) -> bool:
         """Whether the other does the same, to whatever fields."""
-        return type(other) is type(self) and Transform.__repr__(self) == Transform.__repr__(other)
+        return isinstance(other, Transform) and _equal(self._effect(), other._effect())
 
-    def _options(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k[0] != "_" and k != "binding"}
-
-    def image_fields_after(self, images: frozenset[str]) -> frozenset[str]:
-        """The fields known to be images after this step, given those known before it."""
-        return images
+    def _effect(self) -> object:
+        """All that decides its result."""
+        return type(self), {name: value for name, value in vars(self).items() if name != "binding"}
 
     def _require(self, holds: object, option: str, wanted: str) -> None:
         """Refuse the value of an option, which is already stored, unless `holds`."""
@@ -132,24 +141,21 @@ class DataTransform(Transform, Bindable):
         calls = (f"{call.inputs} -> {', '.join(call.outputs)}" for call in self.binding.calls)
         return f"{super().__repr__()}[{'; '.join(calls)}]"
 
-    def image_fields_after(self, images: frozenset[str]) -> frozenset[str]:
-        if self.reach is None and not is_built_in(self):
-            return images
-        # A second result may well be the kernel that made the first.
-        calls = [call for call in self.binding.calls if len(call.outputs) == 1]
-        return images.union(*({*call.outputs} - {*call.inputs.values()} for call in calls))
-
     def required_inputs(self, call: Call) -> dict[str, str]:
         """The field of each parameter that one call cannot do without."""
         optional = self.binding.parameters.defaults.keys() - call.inputs.keys()
         return {k: field for k, field in self.binding.fields(call).items() if k not in optional}
 
     def links(self) -> list[Link]:
-        return [
-            Link(result, tuple(self.required_inputs(call).values()))
-            for call in self.binding.calls
-            for result in call.outputs
-        ]
+        links, pictorial = [], self.reach is not None or self.keeps_units
+        for number, call in enumerate(self.binding.calls):
+            reads, alone = tuple(self.required_inputs(call).values()), len(call.outputs) == 1
+            for result in call.outputs:
+                # Of several results, one may be a kernel, and one in place is its own version.
+                sources = reads if alone else tuple(sorted(reads, key=result.__ne__))
+                picture = pictorial and alone and result not in reads
+                links.append(Link(result, sources, picture=picture, call=number))
+        return links
 
     def for_band(self, band: str) -> "DataTransform":
         """The transform to run on one band. Override it where bands are treated differently."""
@@ -200,6 +206,13 @@ class Inverse(DataTransform):
             raise BadValueError(f"{transform!r} has no inverse.").at(None, "params.transform")
         self.of, self._inverse = transform, inverse
         self.random, self.reach, self.per_frame = inverse.random, inverse.reach, inverse.per_frame
+        self.uniform = inverse.uniform
+
+    def inverse(self) -> DataTransform | None:
+        return self._inverse.inverse()
+
+    def _effect(self) -> object:
+        return self._inverse._effect()
 
     def for_band(self, band: str) -> DataTransform:
         return self._inverse.for_band(band)
@@ -223,3 +236,15 @@ class EntryTransform(Transform):
                 f"not {type(result).__name__}."
             ).at(self)
         return Entry(result)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    """`==`, also for what holds arrays or transforms."""
+    if isinstance(first, Transform):
+        return first.same_as(second)
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return _equal([*first.items()], [*second.items()])
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_equal, first, second))
+    arrays = Tensor | np.ndarray
+    return bool(operator.eq(*(v.tolist() if isinstance(v, arrays) else v for v in (first, second))))

@@ -20,6 +20,17 @@ from srforge.transform.pictures import (
     without_kernels,
 )
 
+__all__ = [
+    "ChooseClearestImages",
+    "CopyFields",
+    "RandomCrop",
+    "RandomFlipRotate",
+    "RemoveFields",
+    "RenameFields",
+    "SelectBands",
+    "StackBands",
+]
+
 
 class _Rearrangement(EntryTransform):
     random = False
@@ -47,9 +58,6 @@ class _FieldMapping(_Rearrangement):
 
     def links(self) -> list[Link]:
         return [Link(new, (old,), changes=False) for old, new in self.mapping.items()]
-
-    def image_fields_after(self, images: frozenset[str]) -> frozenset[str]:
-        return images | {new for old, new in self.mapping.items() if old in images}
 
 
 class RenameFields(_FieldMapping):
@@ -102,13 +110,13 @@ class SelectBands(_Rearrangement):
         self._require(self.bands != [], "bands", "one or more names")
 
     def links(self) -> list[Link]:
-        return [Link(f"{self.output}{end}", (f"{self.field}{end}",)) for end in ("", "_mask")]
+        return [Link(self.output + end, (self.field + end,), picture=True) for end in ("", "_mask")]
 
     def options_for(self, names: Mapping[str, str]) -> dict[str, Any]:
         return {"field": names.get(self.output, self.output), "output": None}
 
-    def image_fields_after(self, images: frozenset[str]) -> frozenset[str]:
-        return images | {self.output}
+    def written(self, spec: FieldSpec) -> FieldSpec:
+        return replace(spec, bands=tuple(self.bands or spec.bands))
 
     def transform(self, entry: Entry) -> Entry:
         held = self._read(entry, self.field, "field")

@@ -1,6 +1,7 @@
 """Follow a field back through transforms, by what they declare."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,21 @@ def declared(step: Any) -> Transform:
     return step if isinstance(step, Transform) else _Undeclared(step)
 
 
+def _calls(step: Transform) -> list[dict[str, Link]]:
+    """The links of each call in turn, by their results."""
+    groups = itertools.groupby(step.links() or (), lambda link: link.call)
+    return [{link.result: link for link in links} for _, links in groups]
+
+
+def images_after(steps: Iterable[Any], images: frozenset[str]) -> frozenset[str]:
+    """The fields that are known as images at some point of these steps, given those before."""
+    for step in steps:
+        for link in declared(step).links() or ():
+            if link.picture or (not link.changes and link.sources[0] in images):
+                images |= {link.result}
+    return images
+
+
 @dataclass(frozen=True)
 class Lineage:
     """The field that a field starts as, and the steps that may change it, in their order.
@@ -44,12 +60,12 @@ class Lineage:
     def of(cls, field: str, steps: Iterable[Any]) -> "Lineage":
         passed, ancestors = list[Transform](), {field}
         for step in map(declared, reversed(list(steps))):
-            links = step.links()
-            made = {field: Link(field, (field,))} if links is None else {k.result: k for k in links}
-            ancestors = {f for a in ancestors for f in (made[a].sources if a in made else [a])}
-            if link := made.get(field):
-                field = next(iter(link.sources), field)
-                passed += [step] * link.changes
+            unknown = step.links() is None
+            for made in [{field: Link(field, (field,))}] if unknown else reversed(_calls(step)):
+                ancestors = {f for a in ancestors for f in (made[a].sources if a in made else [a])}
+                if link := made.get(field):
+                    field = next(iter(link.sources), field)
+                    passed += [step] * link.changes
         return cls(field, tuple(reversed(passed)), frozenset(ancestors))
 
     def specs(self, stored: FieldSpec) -> list[FieldSpec]:
@@ -74,7 +90,7 @@ class Lineage:
             return []
         pending: list[Transform] = []
         for step, before, after in zip(self.steps, specs, specs[1:], strict=False):
-            if before.channel_names != after.channel_names and not _all_uniform(pending):
+            if before.channel_names != after.channel_names and not all(p.uniform for p in pending):
                 raise UnknownUnitsError(f"{step.label} regroups standardised channels")
             if pending and step.same_as(pending[-1].inverse()):
                 pending.pop()
@@ -86,7 +102,3 @@ class Lineage:
                     "class; if it does, a method `inverse` that returns the reverse transform)"
                 )
         return pending
-
-
-def _all_uniform(steps: Sequence[Transform]) -> bool:
-    return all(step.uniform for step in steps)

@@ -4,16 +4,16 @@ import math
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from srforge.data import Entry, map_tensors, named_tensors
 from srforge.dataset.base import Dataset, Samples, check_samples, is_repeatable, stage
-from srforge.dataset.batching.cutting import Cutter, upload
+from srforge.dataset.batching.cutting import Cutter, laid_out, upload
 from srforge.dataset.batching.draws import DRAW, draw_epoch, own_randomness, reseed, seeded
 from srforge.dataset.batching.gather import Gatherer, Layout, common_layout
 from srforge.dataset.batching.store import Store, machine_memory
@@ -150,11 +150,7 @@ class _BatchMaker:
                 samples.append(self.cutter(self.read(int(draw["index"])), draw))
         if self.store is not None:
             self.store.release()
-        return map_tensors(self._laid_out, Entry.collate(samples))
-
-    def _laid_out(self, batch: Tensor) -> Tensor:
-        last = self.channels_last and batch.ndim == 4
-        return batch.contiguous(memory_format=torch.channels_last) if last else batch.contiguous()
+        return map_tensors(partial(laid_out, last=self.channels_last), Entry.collate(samples))
 
     def __getitem__(self, draws: np.ndarray) -> Entry | UserError:
         try:
@@ -242,17 +238,9 @@ class EvaluationBatches:
             yield map_tensors(partial(upload, device=self.device), Entry.collate(group))
 
     def _groups(self) -> Iterator[list[Entry]]:
-        group: list[Entry] = []
-        for entry in self._entries():
-            if group and _shapes(entry) != _shapes(group[0]):
+        for _, alike in groupby(self._entries(), _shapes):
+            while group := list(islice(alike, self.batch_size)):
                 yield group
-                group = []
-            group.append(entry)
-            if len(group) == self.batch_size:
-                yield group
-                group = []
-        if group:
-            yield group
 
     def _entries(self) -> Iterator[Entry]:
         if self.keep and self._store is None:

@@ -24,6 +24,12 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def laid_out(batch: Tensor, last: bool) -> Tensor:
+    """A dense batch: with `last`, channels-last if it holds plain images."""
+    last = last and batch.ndim == 4
+    return batch.contiguous(memory_format=torch.channels_last) if last else batch.contiguous()
+
+
 def patch_cells(sizes: Sizes, patch_size: int, name: object) -> tuple[Grid, int]:
     """The grid of a sample, and the side of a patch in its cells."""
     if not sizes:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from srforge.data import Entry
-from srforge.dataset.batching.cutting import patch_cells, upload
+from srforge.dataset.batching.cutting import laid_out, patch_cells, upload
 from srforge.dataset.batching.draws import corners
 from srforge.dataset.batching.store import Slot, Store
 from srforge.dataset.staged import Key, Staged, dotted, leaves, nested
@@ -157,9 +157,7 @@ class Gatherer:
         for key, source in self.fields.items():
             if isinstance(source, _Field):
                 patches = source.cut(index, cell, turn, self.device)
-                last = self.channels_last and patches.ndim == 4
-                layout = torch.channels_last if last else torch.contiguous_format
-                cut.append((key, patches.contiguous(memory_format=layout)))
+                cut.append((key, laid_out(patches, self.channels_last)))
             elif isinstance(source, Tensor):
                 chosen = source[index.tolist()]
                 if dotted(key) in self._kernels:

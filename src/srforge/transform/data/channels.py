@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from srforge.data import FieldSpec
-from srforge.data.growth import Size
 from srforge.data.spec import LUMA
 from srforge.errors import BadValueError
 from srforge.ops.color import luma
@@ -30,9 +29,6 @@ class SelectChannels(Pointwise):
     def written(self, spec: FieldSpec) -> FieldSpec:
         names = tuple(f"{spec.channel_names or 'channel'}[{index}]" for index in self.channels)
         return replace(spec, channels=len(names), channel_names=names)
-
-    def grown(self, size: Size) -> Size:
-        return size._replace(channels=len(self.channels))
 
     def transform(self, image: Tensor) -> Tensor:
         count = image.shape[-3]
@@ -88,6 +84,9 @@ class _WithStatistics(Pointwise):
         if self._bands:
             return {band: each._stats() for band, each in self._bands.items()}
         return {"mean": self.mean, "std": self.std}
+
+    def _effect(self) -> object:
+        return type(self), self._stats()
 
     def for_band(self, band: str) -> DataTransform:
         if self._bands and band not in self._bands:

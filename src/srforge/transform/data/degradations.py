@@ -20,6 +20,7 @@ class _Degradation(DataTransform):
 
     per_frame = True
     role = "degrade"
+    keeps_units = True
 
     def _set_strength(self, option: str, probability: float, lowest: float, highest: float) -> None:
         given = getattr(self, option)

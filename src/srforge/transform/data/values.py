@@ -10,7 +10,7 @@ from torch import Tensor
 from srforge.data import Call, FieldSpec
 from srforge.files import to_float
 from srforge.ops.color import quantize
-from srforge.transform.base import DataTransform
+from srforge.transform.base import DataTransform, Link
 
 
 class Pointwise(DataTransform):
@@ -146,6 +146,13 @@ class IgnoreValue(Pointwise):
             for call in self.binding.calls
         )
         return self
+
+    def links(self) -> list[Link]:
+        masks = {call.outputs[1] for call in self.binding.calls}
+        return [
+            link._replace(sources=(link.result, *link.sources)) if link.result in masks else link
+            for link in super().links()
+        ]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = super().__call__(*args, **kwargs)
