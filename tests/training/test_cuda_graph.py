@@ -24,7 +24,7 @@ from srforge.training import (
     WarmupCosine,
     seed_everything,
 )
-from srforge.training.step.cuda_graph import unknown_code
+from srforge.training.step.replayable import unknown_code
 from tests.training.toys import SCORED, Scale, batch, critic, network, scale_trainer
 
 on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -60,6 +60,9 @@ def test_the_code_of_users_is_found_wherever_it_hides():
         assert unknown_code([part]) == "mine"
     assert unknown_code([models.as_model(nn.Sequential(Scale()))]) == "Scale"
     assert unknown_code([Counting()]) == "Counting"
+    changing = transform.Clamp()
+    changing.replayable = False
+    assert unknown_code([changing]) == "Clamp"
 
     class Mine(transform.DataTransform):
         def transform(self, image):

@@ -109,6 +109,8 @@ def test_a_run_that_diverged_is_saved_and_says_so_each_time(tmp_path, loss, rate
     [
         ((0.018, 0.018, 0.5), (0.4, 0.4, 0.5), True),  # From 34 dB to 14.
         ((0.9, 0.45, 0.11), (144, 0.75, 0.11), True),  # Probabilities, sure and wrong.
+        ((0.82, 0.43, 0.11), (23, 0.39, 0.11), True),  # Sure, and no better than chance.
+        ((0.74, 0.43, 0.1), (90, 0.084, 0.084), True),  # Sure that nothing has changed.
         ((0.02, 0.02, 0.5), (0.13, 0.13, 0.5), False),  # A rough first step.
         ((0.45, 0.45, 0.5), (0.6, 0.6, 0.5), False),  # The same from random weights.
         ((-30, 0.02, 0.5), (-22, 0.06, 0.5), False),  # A GAN gives up PSNR.

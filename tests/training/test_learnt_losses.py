@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
+from srforge.errors import BadValueError
 from srforge.metrics import L1, CorrectedLoss, GANGeneratorLoss, LossCombiner, LossScheduler, Metric
 from srforge.metrics.adapters import adapt
 from srforge.models import GANModel
@@ -74,14 +75,47 @@ def test_it_resumes_with_its_optimizer_state(tmp_path):
     assert resumed.s.item() == unbroken.s.item() < 0.7
 
 
-def test_a_checkpoint_whose_optimizer_lacks_it_resumes(tmp_path):
-    earlier, loss = adam_trainer(tmp_path, L1()), Learnt()
-    earlier.train(1, STEP, STEP)
+def test_a_checkpoint_whose_optimizer_lacks_it_resumes_as_it_was_made(tmp_path):
+    adam_trainer(tmp_path, L1()).train(1, STEP, STEP)
     state = torch.load(tmp_path / "checkpoint_last.pth") | {"criteria": {"0.s": torch.ones(())}}
     torch.save(state, tmp_path / "checkpoint_last.pth")
-    trainer = adam_trainer(tmp_path, loss)
-    assert trainer.train(2, STEP, STEP) == 1
-    assert (trainer.model.w.item(), loss.s.item()) == pytest.approx((0.8, 0.9))
+    for epochs, loss in ((2, Learnt()), (3, Learnt())):
+        trainer = adam_trainer(tmp_path, loss)
+        assert trainer.train(epochs, STEP, STEP) == 1
+        assert (trainer.model.w.item(), loss.s.item()) == pytest.approx((1 - epochs / 10, 1))
+
+
+class Features(Metric):
+    best_min = True
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Conv2d(1, 1, 1, bias=False)
+        self.gains = nn.ParameterList([torch.ones(())])
+        nn.init.ones_(self.net.weight)
+
+    def pointwise(self, x, y):
+        return self.gains[0] * (self.net(x) - self.net(y)).abs()
+
+
+@pytest.mark.parametrize("wrap", [lambda loss: loss, lambda loss: LossCombiner([L1(), loss])])
+def test_a_network_in_a_loss_must_be_frozen_or_declared_to_learn(wrap):
+    with pytest.raises(BadValueError, match=r"Features\.net\.weight.*trains_networks = True"):
+        scale_trainer(wrap(Features())).train(1, STEP, STEP)
+    frozen, learning = Features(), Features()
+    frozen.net.requires_grad_(False)
+    learning.trains_networks = True
+    for loss, weight in ((frozen, 1), (learning, 0.9)):
+        scale_trainer(wrap(loss)).train(1, STEP, STEP)
+        assert (loss.net.weight.item(), loss.gains[0].item()) == pytest.approx((weight, 0.9))
+
+
+def test_a_run_that_began_with_an_unfrozen_network_goes_on_without_training_it(tmp_path):
+    earlier, loss = Features(), Features()
+    earlier.net.requires_grad_(False)
+    adam_trainer(tmp_path, earlier).train(1, STEP, STEP)
+    assert adam_trainer(tmp_path, loss).train(2, STEP, STEP) == 1
+    assert loss.net.weight.item() == 1
 
 
 def test_a_group_that_the_user_made_for_it_is_kept():

@@ -15,7 +15,7 @@ from srforge.dataset import EvaluationBatches
 from srforge.errors import is_out_of_memory
 from srforge.metrics import PSNR, MetricScores
 from srforge.tiling import run_in_tiles, tiles
-from srforge.training import Hook, ValidationEpochRunner
+from srforge.training import Hook, PyTorchModelSaver, ValidationEpochRunner
 from srforge.training.step.cuda_graph import CudaGraphStep, Outcome
 from srforge.training.step.update import Update
 from tests.training.toys import Scale, assert_same_run, batch, scale_trainer, train_everything
@@ -114,6 +114,35 @@ def test_an_epoch_whose_validation_fails_is_not_trained_again(tmp_path, epoch):
     assert watch.trained == list(range(epoch + 1, 4))
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
     assert not (tmp_path / "run" / "checkpoint_unvalidated.pth").exists()
+
+
+class Meddle(Hook):
+    """Changes the weights during validation, and notes whether the epoch is on disk by then."""
+
+    def __init__(self, folder, fails=False):
+        self.path, self.fails = folder / "checkpoint_unvalidated.pth", fails
+
+    def on_epoch_end(self, ctx):
+        self.saved = self.path.exists()
+        if self.fails and not ctx.training:
+            ctx.model.w.zero_()
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(("at_risk", "ahead"), [(60, False), (0, True)])
+def test_only_a_long_epoch_is_saved_ahead_of_its_validation(tmp_path, monkeypatch, at_risk, ahead):
+    monkeypatch.setattr("srforge.training.hooks.saver.SECONDS_AT_RISK", at_risk)
+
+    def train(epochs, hook):
+        trainer = scale_trainer(hooks=[PyTorchModelSaver(tmp_path), hook])
+        trainer.train(epochs, [batch(1)], [batch(1)])
+        return trainer.model.w.item()
+
+    train(1, watch := Meddle(tmp_path))
+    assert watch.saved == ahead
+    with pytest.raises(KeyboardInterrupt):
+        train(2, Meddle(tmp_path, fails=True))
+    assert watch.path.exists() and train(2, watch) == pytest.approx(0.8)
 
 
 def test_a_graph_gives_up_its_memory_before_a_short_batch_runs(monkeypatch):

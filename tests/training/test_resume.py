@@ -1,5 +1,6 @@
 """Stopping a run in every way, and going on as if nothing had happened."""
 
+import json
 import logging
 import math
 import os
@@ -15,6 +16,7 @@ import torch
 from torch.optim import lr_scheduler
 from torch.utils._pytree import tree_leaves
 
+from srforge.data import Entry
 from srforge.errors import BadFileError, BadTypeError
 from srforge.files.weights import read_description, read_weights
 from srforge.metrics import L1
@@ -31,6 +33,7 @@ from srforge.training import (
 )
 from tests.training.toys import (
     SCORED,
+    ByEpoch,
     Crash,
     assert_same_run,
     batch,
@@ -80,7 +83,7 @@ def test_a_resumed_run_is_bit_identical(tmp_path, adversarial, precision):
 class Assassin(Hook):
     """Sends SIGKILL after a share of the function calls that an epoch, or its saving, makes.
 
-    The first epoch of a sitting measures that number, and the second is hit.
+    The first epoch of a process measures that number, and the second is hit.
     """
 
     def __init__(self, share, during_save):
@@ -275,7 +278,7 @@ class Payload:
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("damage", "message"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:500]), "damaged"),
         (lambda path: path.write_bytes(b""), "damaged"),
@@ -284,9 +287,9 @@ class Payload:
         (lambda path: torch.save(torch.load(path) | {"model": {}}, path), "does not fit"),
     ],
 )
-def test_a_bad_checkpoint_is_refused_and_kept(tmp_path, spoil, message):
+def test_a_bad_checkpoint_is_refused_and_kept(tmp_path, damage, message):
     halving_trainer(tmp_path).train(1, STEP, STEP)
-    spoil(tmp_path / "checkpoint_last.pth")
+    damage(tmp_path / "checkpoint_last.pth")
     before = files_of(tmp_path)
     with pytest.raises(BadFileError, match=message):
         halving_trainer(tmp_path).train(2, STEP, STEP)
@@ -302,6 +305,50 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     assert trainer.model.w.item() == pytest.approx(0.8125)
     averages = [record["validation"]["L1"] for record in read_history(tmp_path)]
     assert averages == pytest.approx([0.91, 0.856, 0.8281, 0.81406])
+
+
+@pytest.mark.parametrize(("later", "best"), [(7, 0), (5, 2)])
+def test_the_best_model_of_format_1_is_scored_again_in_the_units_of_files(tmp_path, later, best):
+    def train(epochs, steps):
+        plateau = lambda o: lr_scheduler.ReduceLROnPlateau(o, patience=1)  # noqa: E731
+        stop = ValidationLossDidNotImprove(2)
+        trainer = halving_trainer(tmp_path, schedule=plateau, stop_condition=stop)
+        trainer.validation_epoch_runner.to_file_units = steps
+        # The error is w + offset, and w falls by 0.1 in each epoch.
+        offsets = [2.1, 4, later / 2 - 0.7, 9]
+        loader = ByEpoch(Entry(batch(1), y=torch.full((1, 1, 1, 1), -each)) for each in offsets)
+        trainer.train(epochs, STEP, loader)
+        return trainer
+
+    def double(entry):
+        seen.append(entry.x.item())
+        return Entry(entry, x=2 * entry.x, y=2 * entry.y)
+
+    train(2, [])
+    path, seen = tmp_path / "checkpoint_last.pth", []
+    torch.save(torch.load(path) | {"format_version": 1}, path)
+    assert not train(3, [double]).stopped
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["best_epoch"] == best
+    assert summary["best_losses"]["total"] == pytest.approx(min(6, later))
+    assert summary["best_per_metric"]["L1"] == pytest.approx(
+        {"value": min(6, later), "epoch": best}
+    )
+    assert read_weights(tmp_path)["w"].item() == pytest.approx(0.9 - best / 10)
+    assert seen == pytest.approx([0.8, 0.9, 0.7])  # The trial, the best model and epoch 2.
+    train(4, [double])
+    assert seen[3:] == pytest.approx([0.7, 0.6])
+
+
+def test_format_1_keeps_its_patience_if_the_scores_are_the_same(tmp_path):
+    def train(epochs):
+        trainer = halving_trainer(tmp_path, stop_condition=ValidationLossDidNotImprove(2))
+        return trainer.train(epochs, STEP, totals(1, 2, 2, 2))
+
+    train(2)
+    path = tmp_path / "checkpoint_last.pth"
+    torch.save(torch.load(path) | {"format_version": 1}, path)
+    assert train(4) == 1
 
 
 def test_a_model_file_of_format_1_loads():

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from srforge.data import Entry
@@ -14,10 +13,8 @@ from srforge.distributed import World
 from srforge.metrics import MetricScores
 from srforge.models import Model
 from srforge.tracking import Record, TrackerGroup
+from srforge.training.state.run_state import RunState
 from srforge.training.step.epoch_scores import EpochScores
-
-if TYPE_CHECKING:
-    from srforge.training.trainer import PyTorchTrainer
 
 
 @dataclass(slots=True)
@@ -58,6 +55,7 @@ class TrainerContext:
     """The state of a run.
 
     Attributes:
+        trainer: The `PyTorchTrainer`.
         epoch: The epoch that has just finished; at `on_training_began`, the first to come.
         epochs: The number of epochs asked for.
         history: A record of each finished epoch, earlier calls included.
@@ -67,7 +65,7 @@ class TrainerContext:
         cleanup: Closed when training ends, however it ends.
     """
 
-    trainer: "PyTorchTrainer"
+    trainer: RunState
     model: Model
     optimizer: Optimizer
     epoch: int
@@ -81,11 +79,3 @@ class TrainerContext:
     training_scores: MetricScores = field(default_factory=MetricScores)
     validation_scores: MetricScores = field(default_factory=MetricScores)
     tracker: TrackerGroup = field(default_factory=TrackerGroup)
-
-
-def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested scalar tensors as Python numbers."""
-    return {
-        key: value.item() if isinstance(value, Tensor) else on_host(value)
-        for key, value in values.items()
-    }

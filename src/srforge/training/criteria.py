@@ -1,7 +1,8 @@
 """What the trainer asks of a criterion: its schedule, and whether it can be trained on."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -32,15 +33,26 @@ def switch_epochs(criteria: Iterable[Criterion]) -> list[int]:
     return sorted({0}.union(*(scheduler.schedule for scheduler in _schedulers(criteria))))
 
 
-def current_terms(criterion: Criterion) -> Iterator[tuple[Metric, float]]:
+def current_terms(*criteria: Criterion) -> list[tuple[Metric, float]]:
     """The metrics that are in force, each with the weight by which it enters the total."""
-    if isinstance(criterion, LossScheduler | LossCombiner):
-        members = [criterion.current_loss] if isinstance(criterion, LossScheduler) else criterion
-        for member in members:
-            yield from ((m, weight * criterion.weight) for m, weight in current_terms(member))
-    else:
-        for metric, weight in criterion.terms():
-            yield metric, 0.0 if metric.aggregate == "custom" else weight
+    terms = []
+    for criterion in criteria:
+        if isinstance(criterion, LossScheduler | LossCombiner):
+            members = (
+                [criterion.current_loss] if isinstance(criterion, LossScheduler) else criterion
+            )
+            terms += [(m, weight * criterion.weight) for m, weight in current_terms(*members)]
+        else:
+            terms += [(m, 0.0 if m.aggregate == "custom" else w) for m, w in criterion.terms()]
+    return terms
+
+
+def fields_read(metrics: Iterable[Metric]) -> set[str]:
+    return {field for metric in metrics for field in metric.binding.fields().values()}
+
+
+def finalizers(criteria: Iterable[Criterion]) -> dict[str, Any]:
+    return {name: f for criterion in criteria for name, f in criterion.finalizers().items()}
 
 
 def total_terms(criterion: Criterion) -> list[tuple[str, float]]:
@@ -49,16 +61,35 @@ def total_terms(criterion: Criterion) -> list[tuple[str, float]]:
     return [(places[id(metric)], weight) for metric, weight in current_terms(criterion) if weight]
 
 
-def own_parameters(module: nn.Module, prefix: str = "loss") -> Iterator[tuple[str, Tensor]]:
-    """The parameters of a criterion that are there to be learnt.
+def own_parameters(
+    module: nn.Module, prefix: str = "loss", networks: bool = True
+) -> Iterator[tuple[str, Tensor]]:
+    """The parameters of a criterion that may be there to be learnt.
 
     A network that is another library's, or that its metric has put in eval mode, is a fixed judge.
+    Without `networks`, so is any other whose metric does not declare `trains_networks = True`.
     """
-    if not isinstance(module, Adapter):
+    if isinstance(module, Adapter):
+        return
+    networks = networks or getattr(module, "trains_networks", False)
+    if networks or isinstance(module, Criterion | nn.ParameterList | nn.ParameterDict):
         yield from module.named_parameters(prefix, recurse=False)
-        for name, child in module.named_children():
-            if child.training or not module.training or isinstance(child, Criterion):
-                yield from own_parameters(child, f"{prefix}.{name}")
+    for name, child in module.named_children():
+        if child.training or not module.training or isinstance(child, Criterion):
+            yield from own_parameters(child, f"{prefix}.{name}", networks)
+
+
+def refuse_unclear_networks(criterion: Criterion, held: Container[Tensor]) -> None:
+    """Refuse a network in a loss that is neither fixed nor among the `held` parameters."""
+    for metric in criterion.metrics():
+        for name, parameter in own_parameters(metric, metric.name):
+            if parameter.requires_grad and parameter not in held:
+                raise BadValueError(
+                    f"{metric.name} holds a network that is neither frozen nor trained ({name}). "
+                    "If it judges images, training it would make the loss vanish: call "
+                    "requires_grad_(False) on it. If it is meant to learn, set "
+                    "trains_networks = True on the class that holds it."
+                ).at(metric, "_target")
 
 
 def refuse_undifferentiable(criterion: Criterion) -> None:
@@ -84,20 +115,21 @@ def refuse_disconnected(scores: MetricScores, parameters: Sequence[Tensor]) -> N
             )
 
 
-def warn_of_free_uncertainty(criterion: Criterion) -> bool:
-    """Warn, and return True, if nothing stops a model from declaring everything uncertain."""
-    weighted = [(m, m.binding.fields()) for m, weight in current_terms(criterion) if weight]
-    data_terms = [(m, f["log_var"]) for m, f in weighted if _is_uncertainty(m)]
-    restrained = {field for m, f in weighted if not _is_uncertainty(m) for field in f.values()}
-    for metric, field in data_terms:
-        if field not in restrained:
-            log.warning(
-                "%s is the only kind of weighted term that reads %r, so the model can make the "
-                "loss vanish by declaring everything uncertain. Add a Regularizer on that field.",
-                *(metric.name, field),
-            )
-            return True
-    return False
+def warn_of_free_uncertainty(criterion: Criterion) -> None:
+    """Warn if, at some stage, nothing stops a model from declaring everything uncertain."""
+    for epoch in switch_epochs([criterion]):
+        follow_schedules([criterion], epoch)
+        weighted = [metric for metric, weight in current_terms(criterion) if weight]
+        restrained = fields_read(metric for metric in weighted if not _is_uncertainty(metric))
+        for metric in filter(_is_uncertainty, weighted):
+            if (field := metric.binding.fields()["log_var"]) not in restrained:
+                log.warning(
+                    "%s is the only kind of weighted term that reads %r, so the model can make the "
+                    "loss vanish by declaring everything uncertain. Add a Regularizer on that "
+                    "field.",
+                    *(metric.name, field),
+                )
+                return
 
 
 def _is_uncertainty(metric: Metric) -> bool:

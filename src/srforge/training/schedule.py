@@ -132,9 +132,11 @@ class Schedules(Hook):
         for scheduler in self.per_step:
             scheduler.step()
 
-    def end_epoch(self, verdict: Verdict) -> None:
+    def end_epoch(self) -> None:
         for scheduler in self.per_epoch:
             scheduler.step()
+
+    def step_plateaus(self, verdict: Verdict) -> None:
         for plateau in self._plateaus:
             if verdict.restarted:
                 plateau.best, plateau.num_bad_epochs, plateau.cooldown_counter = math.inf, 0, 0

@@ -8,17 +8,16 @@ from collections.abc import Sequence, Sized
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from srforge.distributed import World
-from srforge.errors import BadFileError, BadTypeError, DivergedError, check_whole, is_out_of_memory
+from srforge.errors import BadTypeError, check_whole, is_out_of_memory
 from srforge.metrics import Criterion, MetricScores
 from srforge.models import as_model
 from srforge.tracking import Record
 from srforge.training import criteria
-from srforge.training.context import TrainerContext, on_host
-from srforge.training.divergence import Fit, divergence, fit_of, mean_fit
+from srforge.training.context import TrainerContext
+from srforge.training.divergence import DivergenceCheck
 from srforge.training.hooks.hook import Hook, Hooks, checked_hooks
 from srforge.training.hooks.saver import PyTorchModelSaver
 from srforge.training.runners.runner import EpochRunner, Loader
@@ -26,17 +25,17 @@ from srforge.training.runners.training import TrainingEpochRunner
 from srforge.training.schedule import Schedules
 from srforge.training.schedule_checks import refuse_idle_schedules
 from srforge.training.signals import sigterm_as_exit
-from srforge.training.state.best import Bests
-from srforge.training.state.checkpoint import storable
-from srforge.training.state.ema import MovingAverage
-from srforge.training.state.randomness import RandomStreams, seed_everything
+from srforge.training.state.best import Bests, Verdict, on_host
+from srforge.training.state.ema import MovingAverage, with_weights
+from srforge.training.state.randomness import RandomStreams, separate_ranks
+from srforge.training.state.run_state import RunState
 from srforge.training.stop import StopCondition
-from srforge.training.trial import Tried, try_loader, try_stages
+from srforge.training.trial import try_loader
 
 log = logging.getLogger(__name__)
 
 
-class PyTorchTrainer:
+class PyTorchTrainer(RunState):
     """Trains a model. With a `PyTorchModelSaver` among its hooks, it resumes from that folder.
 
     Args:
@@ -67,30 +66,24 @@ class PyTorchTrainer:
         check_schedules: bool = True,
     ) -> None:
         _check_parts(training_epoch_runner, validation_epoch_runner, stop_condition)
+        super().__init__(training_epoch_runner.device)
         self.model = as_model(model)
         self.training_epoch_runner = training = training_epoch_runner
-        self.validation_epoch_runner = validation = validation_epoch_runner
+        self.validation_epoch_runner = validation_epoch_runner
         self.training_criterion = criteria.checked_criterion(training_criterion, "The loss")
         self.validation_criterion = criteria.checked_criterion(validation_criterion, "Validation")
-        for criterion in training.criteria(training_criterion):
+        self._trained = training.criteria(training_criterion)
+        for criterion in self._trained:
             criteria.refuse_undifferentiable(criterion)
         training.adopt_parameters(self.model, training_criterion)
         self.check_schedules = check_schedules
         self.lr_scheduler, self.stop_condition = lr_scheduler, stop_condition
         self.hooks = checked_hooks(hooks)
-        self.epoch, self.stopped = 0, False
-        self.history: list[Record] = []
-        self._history_lines: list[str] = []
         self._network = self.model.predicting_part()
         self._average = None if ema is None else MovingAverage(self._network, ema)
         self._schedules = Schedules(lr_scheduler, lr_scheduler_interval)
-        self._bests, self._epochs_trained = Bests(), 0
-        self._tried: Tried | None = None
-        self._start: Fit | None = None
-        self._divergence: str | None = None
-        self._streams = RandomStreams(training.device)
-        self._criteria = nn.ModuleList(training.criteria(training_criterion))
-        self._hooks = Hooks([*self.hooks, *training.hooks, *validation.hooks])
+        self._bests, self._divergence, self._epochs_trained = Bests(), DivergenceCheck(), 0
+        self._connect()
 
     def train(self, epochs: int, training_loader: Loader, validation_loader: Loader) -> int:
         """Train until `epochs` have been done in all. Returns how many this call added.
@@ -98,110 +91,166 @@ class PyTorchTrainer:
         A run that has diverged raises `DivergedError`, once everything is saved.
         """
         check_whole("Training", "epochs", epochs, 1)
-        saver, known = self._connect(training_loader, validation_loader), self._epochs_trained
+        self._connect(training_loader, validation_loader)
+        self._epochs_trained = 0
         try:
-            self._train(epochs, training_loader, validation_loader, saver)
-            return self._epochs_trained - known
+            return self._train(epochs, training_loader, validation_loader)
         except Exception as error:
             # Other processes could not be told to go back to the checkpoint.
-            retry = saver and World.current().size == 1 and is_out_of_memory(error)
+            retry = self._saver and World.current().size == 1 and is_out_of_memory(error)
             if not (retry and getattr(training_loader, "keep_on_host", bool)()):
                 raise
         log.info("The network needs the GPU's memory, so the images go back to the host.")
-        self._train(epochs, training_loader, validation_loader, saver)
-        return self._epochs_trained - known
+        return self._train(epochs, training_loader, validation_loader)
 
-    def _train(
-        self,
-        epochs: int,
-        training_loader: Loader,
-        validation_loader: Loader,
-        saver: PyTorchModelSaver | None,
-    ) -> None:
-        world, runner = World.current(), self.training_epoch_runner
-        with sigterm_as_exit(), saver.folder if saver else nullcontext(), ExitStack() as cleanup:
-            runner.prepare(self.model, self.training_criterion)
-            if not (saver and saver.restore(self)) and not self.epoch:
-                self._separate_ranks(world)
-            first = self.epoch
-            if first >= epochs or self.stopped:
-                self._refuse_diverged()
-                return
-            start = self.check(training_loader, validation_loader)
-            batches = len(training_loader) if isinstance(training_loader, Sized) else None
-            unvalidated = saver.unvalidated(first) if saver else None
-            if unvalidated:
-                self.load_state_dict(unvalidated)
-            elif not first:
-                self.check_precision()
-                if self.check_schedules and epochs > 1:
-                    # A script may well call this again, with more epochs.
-                    self.refuse_idle_schedules(epochs, batches, slack=2)
-            self._start = self._start or start
-            world.broadcast([*self.model.parameters(), *self.model.buffers()])
-            self._schedules.plan(epochs, first + bool(unvalidated), self._steps(batches))
-            folder = saver.folder.path if saver else None
-            given = (runner.optimizer, first, epochs, self.history, world, cleanup, folder)
-            ctx = TrainerContext(self, self.model, *given, self._bests.summary)
-            try:
-                # An unbroken run would not make these hooks' random draws a second time.
-                with self._streams.rewound() if first or unvalidated else nullcontext():
-                    self._hooks("on_training_began", ctx)
-                if saver:
-                    storable(self._hooks.state_dict(), "hooks")
-                while self.epoch < epochs and not self.stopped:
-                    ctx.epoch = self.epoch
-                    if unvalidated:
-                        record, unvalidated = self._recall_training(ctx, unvalidated), None
-                    else:
-                        record = self._train_epoch(ctx, training_loader, saver)
-                    self._finish_epoch(ctx, validation_loader, record)
-                    self._epochs_trained += 1
-                self._hooks("on_training_ended", ctx)
-            except (KeyboardInterrupt, SystemExit):
-                if saver and world.is_main:
-                    log.warning("Interrupted. The same command resumes the run in %s.", folder)
-                raise
-        self._refuse_diverged()
-
-    def check(self, training_loader: Loader, validation_loader: Loader) -> Fit | None:
-        """Try batches of each loader at every stage of its criterion. Nothing is changed.
-
-        Returns how well the model does on a training batch.
-        """
+    def check(self, training_loader: Loader, validation_loader: Loader) -> None:
+        """Try batches of each loader at every stage of its criterion. Nothing is changed."""
         self._connect(training_loader, validation_loader)
         runners = self.training_epoch_runner, self.validation_epoch_runner
         with self._streams.rewound():
             tried = try_loader(runners[0], self.model, training_loader, self.training_criterion)
             other = try_loader(runners[1], self.model, validation_loader, self.validation_criterion)
-        self._tried = tried if tried and mean_fit([tried.fit]) else None
-        # One batch of patches may happen to be black.
-        blank = max((each.fit.blank for each in (tried, other) if each), default=0.0)
-        start = mean_fit(World.current().gather(tried and tried.fit._replace(blank=blank)))
-        for epoch in criteria.switch_epochs(self._criteria):  # type: ignore[arg-type]
-            criteria.follow_schedules([self.training_criterion], epoch)
-            if criteria.warn_of_free_uncertainty(self.training_criterion):
-                break
+        self._divergence.note_trial(tried, other)
+        criteria.warn_of_free_uncertainty(self.training_criterion)
         criteria.follow_schedules([self.training_criterion], self.epoch)
-        return start
 
-    def check_precision(self) -> None:
-        """Refuse a precision in which the model does not work."""
-        self.training_epoch_runner.check_precision(self.model)
+    def check_new_run(self) -> None:
+        """Refuse a precision in which the model fails, and a loss that may train its own judge."""
+        self.training_epoch_runner.check_new_run(self.model, self.training_criterion)
         self.validation_epoch_runner.check_precision(self._network)
 
     def refuse_idle_schedules(self, epochs: int, batches: int | None, slack: int = 1) -> None:
         """Refuse a schedule that could not act in `slack` times `epochs`, of `batches` each."""
-        trained = self.training_epoch_runner.criteria(self.training_criterion)
-        every = [*trained, self.validation_criterion]
+        every = [*self._trained, self.validation_criterion]
         refuse_idle_schedules(self._schedules, every, epochs, self._steps(batches), slack)
 
     def kept_weights(self) -> dict[str, Tensor]:
         """What a model file holds: the generator's weights, averaged if there is an `ema`."""
-        return self._network.state_dict() | (self._average.averages if self._average else {})
+        return self._network.state_dict() | self._averages()
 
-    def _connect(self, *loaders: Loader) -> PyTorchModelSaver | None:
-        """Hand the hooks to the runners, and find the saver."""
+    def _train(self, epochs: int, training: Loader, validation: Loader) -> int:
+        world, runner, saver = World.current(), self.training_epoch_runner, self._saver
+        with sigterm_as_exit(), saver.folder if saver else nullcontext(), ExitStack() as cleanup:
+            runner.prepare(self.model, self.training_criterion)
+            stored_format = saver.restore(self) if saver else None
+            if not self.epoch:
+                separate_ranks(world.rank, 0)
+            if self.epoch < epochs and not self.stopped:
+                self.check(training, validation)
+                unvalidated = saver.unvalidated(self.epoch) if saver else None
+                if unvalidated:
+                    self.load_state_dict(unvalidated)
+                elif saver and stored_format == 1:
+                    self._rescore_best(saver.best_weights(), validation)
+                self._plan(epochs, self.epoch + bool(unvalidated), training)
+                world.broadcast([*self.model.parameters(), *self.model.buffers()])
+                folder = saver.folder.path if saver else None
+                given = (runner.optimizer, self.epoch, epochs, self.history, world, cleanup, folder)
+                ctx = TrainerContext(self, self.model, *given, self._bests.summary)
+                self._run_epochs(ctx, training, validation, unvalidated)
+        self._divergence.raise_if_diverged(self._bests.summary["best_epoch"])
+        return self._epochs_trained
+
+    def _plan(self, epochs: int, epochs_trained: int, training: Loader) -> None:
+        batches = len(training) if isinstance(training, Sized) else None
+        if not epochs_trained:
+            self.check_new_run()
+            if self.check_schedules and epochs > 1:
+                # A script may well call this again, with more epochs.
+                self.refuse_idle_schedules(epochs, batches, slack=2)
+        self._schedules.plan(epochs, epochs_trained, self._steps(batches))
+
+    def _run_epochs(
+        self, ctx: TrainerContext, training: Loader, validation: Loader, unvalidated: Any
+    ) -> None:
+        self._divergence.begin()
+        # An unbroken run would not make these hooks' random draws a second time.
+        with self._streams.rewound() if self.epoch or unvalidated else nullcontext():
+            self._hooks("on_training_began", ctx)
+        while self.epoch < ctx.epochs and not self.stopped:
+            ctx.epoch = self.epoch
+            with ExitStack() as guard:
+                if unvalidated:
+                    record, unvalidated = self._recall_training(ctx, unvalidated), None
+                else:
+                    record = self._train_epoch(ctx, training, guard)
+                with with_weights(self._network, self._averages()):
+                    ctx.validation_scores = self.validation_epoch_runner.run_epoch(
+                        self.model, validation, self.epoch, self.validation_criterion
+                    )
+            self._finish_epoch(ctx, record)
+            self._epochs_trained += 1
+        self._hooks("on_training_ended", ctx)
+
+    def _train_epoch(self, ctx: TrainerContext, training: Loader, guard: ExitStack) -> Record:
+        """Train, and have the result saved if `guard` is left by an error."""
+        started = time.perf_counter()
+        ctx.training_scores = self.training_epoch_runner.run_epoch(
+            self.model, training, self.epoch, self.training_criterion
+        )
+        record: Record = {"epoch": self.epoch, "lr": float(self._schedules.lr)}
+        record["seconds"] = time.perf_counter() - started
+        ctx.world.broadcast([*self.model.buffers(), *self._averages().values()])
+        record["training"] = on_host(ctx.training_scores.as_raw_flat_dict())
+        if self._saver:
+            trained = {"record": json.dumps(record), "scores": ctx.training_scores.state()}
+            state = self.state_dict() | trained
+            guard.enter_context(self._saver.validating(state, record["seconds"]))
+        return record
+
+    def _recall_training(self, ctx: TrainerContext, state: dict[str, Any]) -> Record:
+        """What `_train_epoch` left in an earlier call."""
+        if ctx.world.is_main:
+            log.info("Epoch %d was trained before, and is now validated.", self.epoch)
+        criteria.follow_schedules(self._trained, self.epoch)
+        finalizers = criteria.finalizers(self._trained)
+        # The code that finishes a hook's own pooled score is not stored.
+        scores = state["scores"].items()
+        known = {n: s for n, s in scores if n in finalizers or s["aggregate"] == "macro"}
+        ctx.training_scores = MetricScores.from_states([known], finalizers)
+        return json.loads(state["record"])
+
+    def _finish_epoch(self, ctx: TrainerContext, record: Record) -> None:
+        record["validation"] = on_host(ctx.validation_scores.as_raw_flat_dict())
+        self.history.append(record)
+        self._schedules.end_epoch()
+        ctx.is_best = self._judge(ctx.epoch, ctx.validation_scores).is_best
+        self.epoch, self._divergence.finding = ctx.epoch + 1, None
+        if self.stopped or self.epoch >= ctx.epochs:
+            with self._streams.rewound():
+                self._divergence.end(self.training_epoch_runner, self.model, self._trained[0])
+            criteria.follow_schedules(self._trained, ctx.epoch)
+        self._hooks("on_trainer_epoch_finished", ctx)
+        if self.stopped:
+            log.info("The stop condition ended training after epoch %d.", ctx.epoch)
+
+    def _judge(self, epoch: int, scores: MetricScores) -> Verdict:
+        """Show validation scores to all that follow them: the best, plateaus and stopping."""
+        verdict = self._bests.update(epoch, scores, criteria.total_terms(self.validation_criterion))
+        self._schedules.step_plateaus(verdict)
+        if self.stop_condition is not None:
+            if verdict.restarted:
+                self.stop_condition.restart()
+            self.stopped = bool(self.stop_condition(epoch, verdict.total))
+        return verdict
+
+    def _rescore_best(self, weights: dict[str, Tensor] | None, validation: Loader) -> None:
+        """The scores of format 1 may be in other units, so its best model is validated again."""
+        epoch, scores = self._bests.summary["best_epoch"], None
+        if weights and epoch is not None:
+            with self._streams.rewound(), with_weights(self._network, weights):
+                scores = self.validation_epoch_runner.run_epoch(
+                    self.model, validation, epoch, self.validation_criterion, hooks=False
+                )
+        if scores is None:
+            self._bests.forget()
+        elif not self._bests.is_same_as_best(scores):
+            log.info("Validation is now in other units, so epoch %d was scored again.", epoch)
+            self._bests.forget()
+            self._judge(epoch, scores)
+
+    def _connect(self, *loaders: Loader) -> None:
+        """Share hooks with the runners, and find the saver and the loaders' generators."""
         training, validation = self.training_epoch_runner, self.validation_epoch_runner
         own = [self._schedules] if self._average is None else [self._schedules, self._average]
         training.trainer_hooks, validation.trainer_hooks = [*self.hooks, *own], self.hooks
@@ -209,146 +258,29 @@ class PyTorchTrainer:
         savers = [hook for hook in hooks if isinstance(hook, PyTorchModelSaver)]
         # Saving comes last, when nothing more can change the epoch's state.
         self._hooks = Hooks([*(hook for hook in hooks if hook not in savers), *savers])
+        self._saver = savers[0] if savers else None
         self._streams = RandomStreams(training.device, loaders)
-        return savers[0] if savers else None
-
-    def _separate_ranks(self, world: World) -> None:
-        """Processes that were seeded alike must not draw the same dropout and noise."""
-        if not world.is_main:
-            seed_everything(hash((torch.initial_seed(), world.rank, self.epoch)) % 2**63)
 
     def _steps(self, batches: int | None) -> int | None:
         accumulated = self.training_epoch_runner.gradient_accumulation_steps
         return batches and math.ceil(batches / accumulated)
 
-    def _train_epoch(
-        self, ctx: TrainerContext, training: Loader, saver: PyTorchModelSaver | None
-    ) -> Record:
-        epoch, started = self.epoch, time.perf_counter()
-        ctx.training_scores = self.training_epoch_runner.run_epoch(
-            self.model, training, epoch, self.training_criterion
-        )
-        record: Record = {"epoch": epoch, "lr": float(self._schedules.lr)}
-        record["seconds"] = time.perf_counter() - started
-        averages = self._average.averages.values() if self._average else ()
-        ctx.world.broadcast([*self.model.buffers(), *averages])
-        record["training"] = on_host(ctx.training_scores.as_raw_flat_dict())
-        if saver:
-            trained = {"record": json.dumps(record), "scores": ctx.training_scores.state()}
-            saver.save_unvalidated(self.state_dict() | trained)
-        return record
-
-    def _recall_training(self, ctx: TrainerContext, state: dict[str, Any]) -> Record:
-        """What `_train_epoch` left in an earlier call."""
-        if ctx.world.is_main:
-            log.info("Epoch %d was trained before, and is now validated.", self.epoch)
-        trained = self.training_epoch_runner.criteria(self.training_criterion)
-        criteria.follow_schedules(trained, self.epoch)
-        finalizers = {name: f for each in trained for name, f in each.finalizers().items()}
-        # The code that finishes a hook's own pooled score is not stored.
-        scores = state["scores"].items()
-        known = {n: s for n, s in scores if n in finalizers or s["aggregate"] == "macro"}
-        ctx.training_scores = MetricScores.from_states([known], finalizers)
-        return json.loads(state["record"])
-
-    def _finish_epoch(self, ctx: TrainerContext, validation: Loader, record: Record) -> None:
-        epoch = self.epoch
-        with self._average.applied() if self._average else nullcontext():
-            ctx.validation_scores = self.validation_epoch_runner.run_epoch(
-                self.model, validation, epoch, self.validation_criterion
-            )
-        record["validation"] = on_host(ctx.validation_scores.as_raw_flat_dict())
-        self.history.append(record)
-        total_terms = criteria.total_terms(self.validation_criterion)
-        if total_terms and self.validation_epoch_runner.to_file_units:
-            total_terms.append(("file units", 1.0))
-        verdict = self._bests.update(epoch, ctx.validation_scores, total_terms)
-        self._schedules.end_epoch(verdict)
-        if self.stop_condition is not None:
-            if verdict.restarted:
-                self.stop_condition.restart()
-            self.stopped = bool(self.stop_condition(epoch, verdict.total))
-        self.epoch, ctx.is_best = epoch + 1, verdict.is_best
-        last = self.stopped or self.epoch >= ctx.epochs
-        self._divergence = self._find_divergence() if last else None
-        self._hooks("on_trainer_epoch_finished", ctx)
-        if self.stopped:
-            log.info("The stop condition ended training after epoch %d.", epoch)
-
-    def _find_divergence(self) -> str | None:
-        runner, criterion = self.training_epoch_runner, self.training_criterion
-        world, end = World.current(), None
-        if self._start is None or not any(world.gather(self._tried is not None)):
-            return None
-        if self._tried is not None:
-            with self._streams.rewound():
-                *_, first_stage = try_stages(runner, self.model, self._tried.batch, criterion)
-            end = fit_of(first_stage, criterion)
-            criteria.follow_schedules(runner.criteria(criterion), self.epoch - 1)
-        return divergence(self._start, mean_fit(world.gather(end)))
-
-    def _refuse_diverged(self) -> None:
-        best = self._bests.summary["best_epoch"]
-        if best is None:
-            raise DivergedError(
-                "No epoch had a finite validation score, so there is no best model. Either the "
-                "run diverged, and needs a lower learning rate, or the validation data holds NaN, "
-                "which y_mask can mask. Mend that in a new run."
-            )
-        if self._divergence:
-            raise DivergedError(
-                f"The run diverged: {self._divergence}. Its best epoch was {best}, which may be "
-                "of no use either. Start a new run with a lower learning rate (training.lr), or "
-                "with the hook GradientClip."
-            )
+    def _averages(self) -> dict[str, Tensor]:
+        return self._average.averages if self._average else {}
 
     def _parts(self) -> dict[str, Any]:
         parts = {
             "model": self.model,
-            "criteria": self._criteria,
+            "criteria": nn.ModuleList(self._trained),
             "runner": self.training_epoch_runner,
             "schedules": self._schedules,
             "ema": self._average,
             "stop_condition": self.stop_condition,
             "bests": self._bests,
+            "divergence": self._divergence,
             "hooks": self._hooks,
         }
         return {name: part for name, part in parts.items() if part is not None}
-
-    def state_dict(self) -> dict[str, Any]:
-        """Everything that the next epoch depends on. Every process must call this."""
-        # As text, each record is encoded once, and not walked again by every later checkpoint.
-        self._history_lines += map(json.dumps, self.history[len(self._history_lines) :])
-        return {
-            "epochs_done": self.epoch,
-            "stopped": self.stopped,
-            "history": "\n".join(self._history_lines),
-            "start": self._start and list(self._start),
-            "divergence": self._divergence,
-            "random": World.current().gather(self._streams.state_dict()),
-        } | {name: part.state_dict() for name, part in self._parts().items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in self._parts().items():
-            try:
-                part.load_state_dict(state[name])
-            except (KeyError, ValueError, RuntimeError) as error:
-                if is_out_of_memory(error):
-                    raise
-                raise BadFileError(
-                    f"The checkpoint does not fit this trainer's {name} ({error}). Resume with the "
-                    "settings that made it, or train in another folder."
-                ) from error
-        self.epoch, self.stopped = state["epochs_done"], state["stopped"]
-        self._start = Fit(*state["start"]) if state.get("start") else None
-        self._divergence = state.get("divergence")
-        self._history_lines = state["history"].splitlines()
-        self.history = list(map(json.loads, self._history_lines))
-        world, streams = World.current(), state["random"]
-        if world.rank < len(streams):
-            self._streams.load_state_dict(streams[world.rank])
-        else:
-            self._separate_ranks(world)
 
 
 def _check_parts(training: object, validation: object, stop_condition: object) -> None:

@@ -12,7 +12,6 @@ from srforge.metrics import Criterion
 from srforge.models import Model
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import follow_schedules, switch_epochs
-from srforge.training.divergence import Fit, fit_of
 from srforge.training.hooks.hook import overrides
 from srforge.training.runners.runner import EpochRunner, Loader
 from srforge.training.step.buffers import buffers_kept
@@ -23,10 +22,11 @@ _PATCHES_SOUGHT = 1024
 
 
 class Tried(NamedTuple):
-    """A batch that had something to score, and how well the model did on it."""
+    """A batch, and what came of it at the criterion's first stage."""
 
     batch: Batch
-    fit: Fit
+    ctx: RunnerContext
+    criterion: Criterion
 
 
 def try_loader(
@@ -52,7 +52,7 @@ def try_loader(
                 counted = [(name, e) for name, e in ctx.scores if e.weight] or ctx.scores
                 found |= {name: found.get(name) or e.left_out < e.size for name, e in counted}
                 if batch is not None and not ctx.epoch and not ctx.scores.is_empty():
-                    tried = Tried(batch, fit_of(ctx, criterion))
+                    tried = Tried(batch, ctx, criterion)
             shared = world.gather(None if batch is None else found)
             if all(each is None for each in shared):
                 break

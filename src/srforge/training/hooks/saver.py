@@ -5,12 +5,14 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import Tensor
 
 from srforge.distributed import World
 from srforge.errors import BadFileError
 from srforge.files.atomic import replacing
-from srforge.files.weights import BEST_MODEL, LAST_MODEL, save_model
+from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_weights, save_model
 from srforge.tracking import strict_json
 from srforge.training.context import TrainerContext
 from srforge.training.hooks.hook import Hook
@@ -19,14 +21,16 @@ from srforge.training.state.checkpoint import (
     LAST_CHECKPOINT,
     UNVALIDATED_CHECKPOINT,
     read_checkpoint,
+    storable,
     write_checkpoint,
 )
 from srforge.training.state.run_folder import SUMMARY, RunFolder
-
-if TYPE_CHECKING:
-    from srforge.training.trainer import PyTorchTrainer
+from srforge.training.state.run_state import RunState
 
 log = logging.getLogger(__name__)
+
+# A process that is killed can save nothing, so training that took longer is saved ahead.
+SECONDS_AT_RISK = 60
 
 
 class PyTorchModelSaver(Hook):
@@ -46,63 +50,84 @@ class PyTorchModelSaver(Hook):
         self.folder = directory if isinstance(directory, RunFolder) else RunFolder(directory)
         self.description = description
 
-    def restore(self, trainer: "PyTorchTrainer") -> bool:
-        """Give the trainer the folder's last checkpoint. False if there is none."""
+    def restore(self, trainer: RunState) -> int | None:
+        """Give the trainer the folder's last checkpoint, if there is one. Returns its format."""
         world = World.current()
         state = world.on_main(self.folder.checkpoint)
         if state is None:
-            return False
+            return None
         trainer.load_state_dict(state)
 
         def complete() -> None:
             path, summary = self.folder.path / SUMMARY, state["bests"]["summary"]
             if not path.exists() or path.read_bytes() != _summary_file(trainer, summary):
-                with self._reporting_failure():
-                    self._derive_files(trainer, summary)
+                self._derive_files(trainer, summary)
 
         world.on_main(complete)
-        return True
+        return state["format_version"]
 
-    def save_unvalidated(self, state: Mapping[str, Any]) -> None:
-        """Keep an epoch's training until its validation is over, which may run out of memory."""
-
-        def save() -> None:
-            with self._reporting_failure():
-                write_checkpoint(self.folder.path / UNVALIDATED_CHECKPOINT, state)
-
-        World.current().on_main(save)
+    @contextmanager
+    def validating(self, state: dict[str, Any], seconds: float) -> Iterator[None]:
+        """Keep the state after `seconds` of training, if the validation in the block fails."""
+        path, unsaved = self.folder.path / UNVALIDATED_CHECKPOINT, World.current().is_main
+        if unsaved and seconds > SECONDS_AT_RISK:
+            self._write(path, state)
+            unsaved = False
+        # Hooks may change these in place during validation.
+        copies = {key: storable(state[key], key, copy=unsaved) for key in ("model", "hooks")}
+        try:
+            yield
+        except BaseException:
+            if unsaved:
+                self._write(path, state | copies)
+            raise
 
     def unvalidated(self, epoch: int) -> dict[str, Any] | None:
-        """What `save_unvalidated` was given in this epoch, if the run ended there."""
+        """What `validating` has kept of this epoch, if the run ended there."""
         path = self.folder.path / UNVALIDATED_CHECKPOINT
         state = World.current().on_main(lambda: read_checkpoint(path) if path.exists() else None)
         return state if state and state["epochs_done"] == epoch else None
 
+    def best_weights(self) -> dict[str, Tensor] | None:
+        """Those of the best model, unless someone has removed its file."""
+        path = self.folder.path / BEST_MODEL
+        return World.current().on_main(lambda: read_weights(path) if path.exists() else None)
+
     def on_training_began(self, ctx: TrainerContext) -> None:
         if ctx.epoch:
             log.info("Resuming the run in %s at epoch %d.", self.folder.path, ctx.epoch)
+        storable(ctx.trainer.state_dict())  # Refused now, it does not cost an epoch.
+
+        @ctx.cleanup.push
+        def explain(_: object, error: BaseException | None, __: object) -> None:
+            if isinstance(error, KeyboardInterrupt | SystemExit) and ctx.world.is_main:
+                log.warning("Interrupted. The same command resumes the run in %s.", ctx.run_folder)
 
     def on_trainer_epoch_finished(self, ctx: TrainerContext) -> None:
         state = ctx.trainer.state_dict()
 
         def save() -> None:
-            with self._reporting_failure():
-                write_checkpoint(self.folder.path / LAST_CHECKPOINT, state)
-                self._derive_files(ctx.trainer, ctx.summary)
+            self._write(self.folder.path / LAST_CHECKPOINT, state)
+            self._derive_files(ctx.trainer, ctx.summary)
 
         ctx.world.on_main(save)
         ctx.tracker.set_summary(ctx.summary)
 
-    def _derive_files(self, trainer: "PyTorchTrainer", summary: Mapping[str, Any]) -> None:
+    def _write(self, path: Path, state: Mapping[str, Any]) -> None:
+        with self._reporting_failure():
+            write_checkpoint(path, state)
+
+    def _derive_files(self, trainer: RunState, summary: Mapping[str, Any]) -> None:
         folder = self.folder.path
-        save_model(folder / LAST_MODEL, trainer.kept_weights(), self.description)
-        if summary["best_epoch"] == trainer.epoch - 1:
-            for last, best in ((LAST_CHECKPOINT, BEST_CHECKPOINT), (LAST_MODEL, BEST_MODEL)):
-                with replacing(folder / best) as temporary:
-                    shutil.copyfile(folder / last, temporary)
-        (folder / UNVALIDATED_CHECKPOINT).unlink(missing_ok=True)
-        with replacing(folder / SUMMARY) as temporary:
-            temporary.write_bytes(_summary_file(trainer, summary))
+        with self._reporting_failure():
+            save_model(folder / LAST_MODEL, trainer.kept_weights(), self.description)
+            if summary["best_epoch"] == trainer.epoch - 1:
+                for last, best in ((LAST_CHECKPOINT, BEST_CHECKPOINT), (LAST_MODEL, BEST_MODEL)):
+                    with replacing(folder / best) as temporary:
+                        shutil.copyfile(folder / last, temporary)
+            (folder / UNVALIDATED_CHECKPOINT).unlink(missing_ok=True)
+            with replacing(folder / SUMMARY) as temporary:
+                temporary.write_bytes(_summary_file(trainer, summary))
 
     @contextmanager
     def _reporting_failure(self) -> Iterator[None]:
@@ -115,5 +140,5 @@ class PyTorchModelSaver(Hook):
             ) from error
 
 
-def _summary_file(trainer: "PyTorchTrainer", summary: Mapping[str, Any]) -> bytes:
+def _summary_file(trainer: RunState, summary: Mapping[str, Any]) -> bytes:
     return (strict_json({**summary, "last_epoch": trainer.epoch - 1}, indent=2) + "\n").encode()

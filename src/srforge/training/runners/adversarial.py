@@ -12,7 +12,12 @@ from srforge.errors import BadTypeError, BadValueError, MissingFieldError, did_y
 from srforge.metrics import Criterion, MetricScores
 from srforge.models import GANModel, Model
 from srforge.training.context import RunnerContext
-from srforge.training.criteria import checked_criterion, current_terms, refuse_disconnected
+from srforge.training.criteria import (
+    checked_criterion,
+    current_terms,
+    fields_read,
+    refuse_disconnected,
+)
 from srforge.training.hooks.hook import Hook
 from srforge.training.runners.runner import Postprocessor
 from srforge.training.runners.training import TrainingEpochRunner
@@ -85,10 +90,10 @@ class GANTrainingRunner(TrainingEpochRunner):
         return self.updates[criterion is self.d_criterion]
 
     def _active_updates(self, criterion: Criterion) -> list[Update]:
-        criteria = self._generator_criteria(criterion)
-        weighted = [metric for each in criteria for metric, w in current_terms(each) if w]
-        contested = any(SCORE_FIELDS & {*metric.binding.fields().values()} for metric in weighted)
-        return self.updates if contested else self.updates[:1]
+        weighted = [
+            metric for metric, w in current_terms(*self._generator_criteria(criterion)) if w
+        ]
+        return self.updates if SCORE_FIELDS & fields_read(weighted) else self.updates[:1]
 
     def _generator_criteria(self, criterion: Criterion) -> list[Criterion]:
         if self.g_criterion is None or not any(w for _, w in current_terms(self.g_criterion)):
@@ -108,11 +113,9 @@ class GANTrainingRunner(TrainingEpochRunner):
         return entries, scores, skipped
 
     def _forward(self, ctx: RunnerContext, criterion: Criterion) -> None:
-        entry = self._predict(ctx.model, ctx.entry)
+        entry = self.predict(ctx.model, ctx.entry)
         criteria = self._generator_criteria(criterion)
-        read = {
-            f for c in criteria for m, _ in current_terms(c) for f in m.binding.fields().values()
-        }
+        read = fields_read(metric for metric, _ in current_terms(*criteria))
         discriminator = cast(GANModel, ctx.model).discriminator
         if read & SCORE_FIELDS:
             real, fake = self._images(ctx.model, entry)

@@ -15,7 +15,7 @@ from srforge.metrics import Criterion, MetricScores
 from srforge.models import Model, as_model
 from srforge.tiling import run_in_tiles
 from srforge.training.context import RunnerContext
-from srforge.training.criteria import follow_schedules
+from srforge.training.criteria import finalizers, follow_schedules
 from srforge.training.hooks.hook import Hook, Hooks, checked_hooks
 from srforge.training.step.epoch_scores import EpochScores
 
@@ -59,23 +59,26 @@ class EpochRunner:
         self._hooks = Hooks()
 
     def run_epoch(
-        self, model: nn.Module, data_loader: Loader, epoch: int, criterion: Criterion
+        self,
+        model: nn.Module,
+        data_loader: Loader,
+        epoch: int,
+        criterion: Criterion,
+        *,
+        hooks: bool = True,
     ) -> MetricScores:
         """Go once through the loader. Returns the scores of all processes' samples."""
         model = self.prepare(model, criterion)
-        if self.training and not epoch:
-            self.check_precision(model)
         follow_schedules(self.criteria(criterion), epoch)
         for part in (data_loader, getattr(data_loader, "sampler", None)):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)  # type: ignore[union-attr]
-        self._hooks = Hooks([*self.hooks, *self.trainer_hooks])
+        self._hooks = Hooks([*self.hooks, *self.trainer_hooks] if hooks else ())
         batches = len(data_loader) if isinstance(data_loader, Sized) else None
         with self._context(model, epoch, batches) as ctx:
             self._hooks("on_epoch_start", ctx)
             self._run(ctx, data_loader, criterion)
-            finalizers = {n: f for c in self.criteria(criterion) for n, f in c.finalizers().items()}
-            scores = ctx.accumulated.close(ctx.world, finalizers)
+            scores = ctx.accumulated.close(ctx.world, finalizers(self.criteria(criterion)))
             self._hooks("on_epoch_end", ctx)
         return scores
 
@@ -159,7 +162,8 @@ class EpochRunner:
 
         return map_tensors(widen, result)
 
-    def _predict(self, model: Model, entry: Entry) -> Entry:
+    def predict(self, model: Model, entry: Entry) -> Entry:
+        """A batch that is on the device, after the model and the steps up to the criterion."""
         call = partial(self._call, model)
         entry = call(entry) if self.training else run_in_tiles(model, entry, call)
         for transform in (*self.postprocessor, *self.to_file_units):

@@ -14,21 +14,21 @@ from srforge.data import Entry
 from srforge.errors import BadValueError, check_whole
 from srforge.metrics import Criterion, MetricScores
 from srforge.models import Model
-from srforge.torch_internals import compiled, registered_hooks
+from srforge.torch_internals import compiled
 from srforge.training.context import RunnerContext
-from srforge.training.criteria import current_terms, own_parameters, refuse_disconnected
+from srforge.training.criteria import (
+    current_terms,
+    own_parameters,
+    refuse_disconnected,
+    refuse_unclear_networks,
+)
 from srforge.training.hooks.hook import Hook, Hooks
 from srforge.training.runners.runner import EpochRunner, Loader, Postprocessor, map_fields
 from srforge.training.step.accumulation import Accumulation
 from srforge.training.step.buffers import BufferGuard, buffers_kept
-from srforge.training.step.cuda_graph import (
-    CudaGraphStep,
-    Outcome,
-    is_replayable,
-    is_steady,
-    unknown_code,
-)
+from srforge.training.step.cuda_graph import CudaGraphStep, Outcome
 from srforge.training.step.epoch_scores import Scored
+from srforge.training.step.replayable import unknown_code, unknown_step_code
 from srforge.training.step.update import Update
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class TrainingEpochRunner(EpochRunner):
         gradient_accumulation_steps: Batches that make one step, as if they were joined.
         compile: Run the model through `torch.compile` while it trains.
         cuda_graph: Replay steps as a CUDA graph. Unset, that is done on a GPU when all the code
-            in a step is known to do the same each time; True vouches for the rest.
+            in a step is known to do the same each time; True declares that of the rest.
 
     The other arguments are those of `EpochRunner`.
     """
@@ -100,10 +100,20 @@ class TrainingEpochRunner(EpochRunner):
         for each in self.criteria(criterion):
             if each not in self._adopted:
                 self._adopted.add(each)
-                groups = [group for o in self.optimizers for group in o.param_groups]
-                held = {*model.parameters(), *(p for group in groups for p in group["params"])}
-                names = {p: name for name, p in own_parameters(each) if p not in held}
+                held = self._held(model)
+                learnt = own_parameters(each, networks=False)
+                names = {parameter: name for name, parameter in learnt if parameter not in held}
                 self._update_of(each).adopt({name: p for p, name in names.items()})
+
+    def check_new_run(self, model: nn.Module, criterion: Criterion) -> None:
+        """Refuse what a run that is under way may keep."""
+        self.check_precision(model)
+        for each in self.criteria(criterion):
+            refuse_unclear_networks(each, self._held(model))
+
+    def _held(self, model: nn.Module) -> set[Tensor]:
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        return {*model.parameters(), *(p for group in groups for p in group["params"])}
 
     def _update_of(self, criterion: Criterion) -> Update:
         return self.updates[0]
@@ -116,6 +126,8 @@ class TrainingEpochRunner(EpochRunner):
             update.load_state_dict(saved)
 
     def _run(self, ctx: RunnerContext, loader: Loader, criterion: Criterion) -> None:
+        if not ctx.epoch:
+            self.check_new_run(ctx.model, criterion)
         if len(lengths := set(ctx.world.gather(ctx.batches))) > 1:
             raise BadValueError(
                 f"The processes have {' and '.join(map(str, lengths))} training batches, so one "
@@ -144,18 +156,13 @@ class TrainingEpochRunner(EpochRunner):
         self, ctx: RunnerContext, criterion: Criterion
     ) -> Callable[[list[Entry]], Outcome]:
         self._buffers = BufferGuard(ctx.model)
-        self._pooled = [
-            metric.name
-            for each in self.criteria(criterion)
-            for metric, weight in current_terms(each)
-            if weight and metric.aggregate == "micro"
-        ]
+        terms = current_terms(*self.criteria(criterion))
+        self._pooled = [m.name for m, weight in terms if weight and m.aggregate == "micro"]
         if self.compile:
             _compile_for_this_epoch(ctx)
         step = partial(self._guarded_step, ctx, criterion)
         if self._stream is None or self.cuda_graph is False:
             return step
-        terms = [term for each in self.criteria(criterion) for term in current_terms(each)]
         if obstacle := self._obstacle(ctx, criterion):
             self._explain(obstacle)
         if obstacle or terms == self._unrecordable:
@@ -176,12 +183,9 @@ class TrainingEpochRunner(EpochRunner):
         for update in self.updates:
             if not update.is_fused:
                 return f"{type(update.optimizer).__name__} is not a fused optimizer"
-        if self.cuda_graph:
-            return None
-        hooks = [h for h in self._hooks.acting_in_steps() if not (is_steady(h) or is_replayable(h))]
-        optimizers = [(type(each), registered_hooks(each)) for each in self.optimizers]
-        parts = [ctx.model, self.criteria(criterion), self.postprocessor, optimizers]
-        if name := type(hooks[0]).__name__ if hooks else unknown_code(parts):
+        parts = [ctx.model, self.criteria(criterion), self.postprocessor]
+        hooks = self._hooks.acting_in_steps()
+        if not self.cuda_graph and (name := unknown_step_code(self.updates, hooks, parts)):
             return (
                 f"{name} may run Python that a graph would freeze. If it does the same tensor "
                 "operations in every step, set replayable = True on it"
@@ -210,7 +214,7 @@ class TrainingEpochRunner(EpochRunner):
         return self._optimise(ctx, self.updates[0], self._forward, criterion, batches)
 
     def _forward(self, ctx: RunnerContext, criterion: Criterion) -> None:
-        ctx.entry = self._predict(ctx.model, ctx.entry)
+        ctx.entry = self.predict(ctx.model, ctx.entry)
         ctx.scores = criterion(ctx.entry)
         self._hooks("on_post_forward", ctx)
 

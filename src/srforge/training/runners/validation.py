@@ -31,7 +31,7 @@ class ValidationEpochRunner(EpochRunner):
 
     def _try(self, ctx: RunnerContext, criterion: Criterion) -> None:
         try:
-            ctx.entry = self._predict(ctx.model, ctx.entry)
+            ctx.entry = self.predict(ctx.model, ctx.entry)
             ctx.scores = criterion(ctx.entry)
         except Exception as error:
             if is_out_of_memory(error):

@@ -23,19 +23,21 @@ UNVALIDATED_CHECKPOINT = "checkpoint_unvalidated.pth"
 _PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
 
 
-def storable(value: Any, place: str = "state") -> Any:
+def storable(value: Any, place: str = "state", copy: bool = False) -> Any:
     """`value` as `weights_only` can load it. What would not come back the same is refused."""
-    if type(value) in _PLAIN or isinstance(value, Tensor):
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True) if copy else value
+    if type(value) in _PLAIN:
         return value
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Mapping):
-        items = {storable(k, place): storable(v, f"{place}.{k}") for k, v in value.items()}
+        items = {storable(k, place): storable(v, f"{place}.{k}", copy) for k, v in value.items()}
         stored = type(value)(items) if type(value) in (Counter, OrderedDict) else items  # type: ignore[call-arg]
         copy_layer_versions(value, stored)
         return stored
     if type(value) in (list, tuple, set):
-        return type(value)(storable(item, place) for item in value)
+        return type(value)(storable(item, place, copy) for item in value)
     raise BadTypeError(
         f"{place} holds a {type(value).__name__}, which a checkpoint cannot store safely. Let "
         "state_dict return only tensors, numbers and text, in lists and dicts."

@@ -1,6 +1,6 @@
 """An exponential moving average of the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,7 +30,7 @@ class MovingAverage(Hook):
 
     def on_epoch_start(self, ctx: RunnerContext) -> None:
         # An attention mask may hold infinities, which would average to NaN.
-        weights = {name: w for name, w in self._weights().items() if not w.isinf().any()}
+        weights = {name: w for name, w in _weights(self.network).items() if not w.isinf().any()}
         # The weights may have changed their device or their layout since the last epoch.
         self.averages = {
             name: torch.empty_like(weight).copy_(self.averages.get(name, weight))
@@ -43,25 +43,27 @@ class MovingAverage(Hook):
         decay = min(self.decay, (1 + self.steps) / (10 + self.steps))
         foreach_lerp_(*self._pairs, 1 - decay)
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Inside the block, the network has the averaged weights."""
-        weights = self._weights()
-        trained = {name: weight.clone() for name, weight in weights.items()}
-        try:
-            for name, average in self.averages.items():
-                weights[name].copy_(average)
-            yield
-        finally:
-            for name, weight in weights.items():
-                weight.copy_(trained[name])
-
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "averages": self.averages}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps, self.averages = state["steps"], state["averages"]
 
-    def _weights(self) -> dict[str, Tensor]:
-        state = self.network.state_dict().items()
-        return {name: w for name, w in state if isinstance(w, Tensor) and w.is_floating_point()}
+
+@contextmanager
+def with_weights(network: nn.Module, others: Mapping[str, Tensor]) -> Iterator[None]:
+    """Inside the block, the network has other weights, such as the averages."""
+    weights = _weights(network) if others else {}
+    own = {name: weight.clone() for name, weight in weights.items()}
+    try:
+        for name in weights.keys() & others.keys():
+            weights[name].copy_(others[name])
+        yield
+    finally:
+        for name, weight in weights.items():
+            weight.copy_(own[name])
+
+
+def _weights(network: nn.Module) -> dict[str, Tensor]:
+    state = network.state_dict().items()
+    return {name: w for name, w in state if isinstance(w, Tensor) and w.is_floating_point()}

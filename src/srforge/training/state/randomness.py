@@ -16,6 +16,12 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def separate_ranks(rank: int, epoch: int) -> None:
+    """Processes that were seeded alike must not draw the same dropout and noise."""
+    if rank:
+        seed_everything(hash((torch.initial_seed(), rank, epoch)) % 2**63)
+
+
 def host_state() -> dict[str, Any]:
     """The state of the global generators on the CPU, as plain values that can be compared."""
     kind, keys, *rest = np.random.get_state(legacy=True)

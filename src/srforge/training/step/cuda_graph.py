@@ -1,22 +1,18 @@
 """A training step recorded once as a CUDA graph, and replayed."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from srforge.data import Entry, is_built_in, map_tensors
+from srforge.data import Entry, map_tensors
 from srforge.metrics import MetricScores
-from srforge.torch_internals import registered_hooks
 from srforge.training.state.randomness import host_state, set_host_state
 from srforge.training.step.update import Update
 
-# Their modules keep no Python state that changes from step to step.
-STEADY_LIBRARIES = ("srforge", "torch", "torchvision", "lpips", "builtins")
 # Ordinary steps come first: they set up kernels, workspaces and the optimizer's state.
 EAGER_STEPS = 2
 TOLERATED_MISSES = 8
@@ -28,41 +24,6 @@ class Outcome(NamedTuple):
     entry: Entry
     scores: list[MetricScores]
     skipped: Tensor
-
-
-def unknown_code(parts: Iterable[object], seen: set[int] | None = None) -> str | None:
-    """The name of the first callable in `parts` whose Python a graph could freeze."""
-    seen = set() if seen is None else seen
-    for part in parts:
-        if id(part) in seen:
-            continue
-        seen.add(id(part))
-        inside: Iterable[object] = ()
-        if isinstance(part, dict | list | tuple):
-            inside = part.values() if isinstance(part, dict) else part
-        elif isinstance(part, partial):
-            inside = [part.func]
-        elif isinstance(part, Tensor):
-            inside = registered_hooks(part)
-        elif callable(part) and not is_replayable(part):
-            if not is_steady(part):
-                return getattr(part, "__name__", type(part).__name__)
-            inside = () if isinstance(part, type) else getattr(part, "__dict__", {}).values()
-        elif not callable(part) and is_built_in(part):
-            inside = getattr(part, "__dict__", {}).values()
-        if name := unknown_code(inside, seen):
-            return name
-    return None
-
-
-def is_replayable(part: object) -> bool:
-    """Whether the object or its very class, not a base of it, says `replayable = True`."""
-    return bool(getattr(part, "__dict__", {}).get("replayable", vars(type(part)).get("replayable")))
-
-
-def is_steady(part: object) -> bool:
-    module = getattr(part, "__module__", None) or type(part).__module__
-    return module.partition(".")[0] in STEADY_LIBRARIES
 
 
 class CudaGraphStep:
@@ -195,7 +156,7 @@ class CudaGraphStep:
 
 @contextmanager
 def _waiting_forbidden() -> Iterator[None]:
-    """Raise before a call that waits for the GPU can reach it, and spoil the recording."""
+    """Raise before a call that waits for the GPU can reach it, and break the recording."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")

@@ -1,6 +1,7 @@
 """One optimizer's way from a loss to new weights."""
 
 import inspect
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -13,6 +14,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from srforge.distributed import World
 from srforge.errors import BadTypeError
 from srforge.torch_internals import check_finite_and_unscale_, step_unless, update_loss_scale_
+
+log = logging.getLogger(__name__)
 
 # The rule of torch.amp.GradScaler, which keeps its verdict on the gradients to itself.
 FIRST_SCALE, GROWTH, BACKOFF, GROWTH_INTERVAL = 65536.0, 2.0, 0.5, 2000
@@ -170,14 +173,13 @@ class Update:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        first, *others = state["optimizer"]["param_groups"]
-        if len(first["params"]) + len(self.adopted) == len(
-            self.optimizer.param_groups[0]["params"]
-        ):
-            # A checkpoint may have no optimizer state for a loss's parameters. They start afresh.
-            first = first | {"params": [*first["params"], *range(-len(self.adopted), 0)]}
-            first.pop("param_names", None)
-        self.optimizer.load_state_dict(state["optimizer"] | {"param_groups": [first, *others]})
+        group, stored = self.optimizer.param_groups[0], state["optimizer"]["param_groups"][0]
+        if self.adopted and len(stored["params"]) + len(self.adopted) == len(group["params"]):
+            log.warning("This run began without training its loss's parameters, and goes on so.")
+            for key in group.keys() & {"params", "param_names"}:
+                group[key] = group[key][: len(stored["params"])]
+            self.adopted = []
+        self.optimizer.load_state_dict(state["optimizer"])
         if self.scaled and state["scaler"]:
             self.scale.copy_(state["scaler"]["scale"])
             self._good_steps.copy_(state["scaler"]["good_steps"])
