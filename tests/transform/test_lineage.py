@@ -113,14 +113,14 @@ def test_steps_are_the_same_by_their_values_and_not_by_how_they_print():
 
 def test_a_result_is_an_image_by_what_its_step_declares():
     def images(step, **io):
-        return images_after([step.set_io(io)], frozenset())
+        return images_after(step.set_io(io).links(), frozenset())
 
     class Local(Gain):
         reach = 0
 
     assert images(Local(2), outputs="new") == images(t.Resize(size=4), outputs="new") == {"new"}
     assert not images(Gain(2), outputs="new") and not images(Local(2))
-    assert images_after([t.CopyFields({"a": "b", "k": "c"})], frozenset("a")) == {"a", "b"}
+    assert images_after(t.CopyFields({"a": "b", "k": "c"}).links(), frozenset("a")) == {"a", "b"}
 
 
 def test_growth_follows_from_the_channels_that_a_step_writes():

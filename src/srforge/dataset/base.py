@@ -15,7 +15,8 @@ from srforge.dataset.cache import DiskCache
 from srforge.dataset.fingerprint import fingerprint
 from srforge.dataset.staged import Staged, Transform, apply, as_entry, narrowed
 from srforge.errors import BadTypeError, BadValueError, UserError
-from srforge.transform.lineage import images_after
+from srforge.transform.base import Link
+from srforge.transform.lineage import images_after, links_of
 
 Transforms = Transform | Sequence[Transform] | None
 
@@ -51,7 +52,7 @@ class Dataset:
     writes_to: ClassVar[tuple[str, ...]] = ("cache_dir",)  # An untrusted run may not set these.
     _cache: DiskCache | None = None
     # Attributes that do not decide what `load` gives for the files of one sample.
-    _not_in_key: ClassVar[frozenset[str]] = frozenset({"transforms", "_cache"})
+    _not_in_key: ClassVar[frozenset[str]] = frozenset({"transforms", "_cache", "_links"})
 
     def __init__(self, transforms: Transforms = None, cache_dir: str | Path | None = None) -> None:
         if transforms is not None:
@@ -99,9 +100,13 @@ class Dataset:
         else:
             key = fingerprint(self._recipe, self._identity(index), watch_paths=True)
             staged = self._cache.get(key, lambda: self._compute(index, fixed), not self.random)
-        images = images_after(self.transforms, staged.images.union(_declared_images(self)))
+        images = images_after(self._links, staged.images.union(_declared_images(self)))
         pending = staged.pending + self.transforms[len(fixed) :]
         return replace(staged, pending=pending).with_images(images)
+
+    @cached_property
+    def _links(self) -> list[Link]:
+        return links_of(self.transforms)
 
     def _file_images(self) -> Collection[str]:
         """The fields that are read from image files."""

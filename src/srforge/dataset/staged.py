@@ -11,7 +11,6 @@ from torch import Tensor
 from srforge.data import Entry
 from srforge.errors import BadTypeError
 from srforge.files import to_float
-from srforge.transform.entry import RandomGeometry
 from srforge.transform.geometry import is_batch
 from srforge.transform.pictures import (
     refuse_unclear_fields,
@@ -81,7 +80,7 @@ def apply(transforms: Sequence[Transform], entry: Entry, images: Collection[str]
     if transforms and entry.get("name") is None and is_batch(entry):
         entry = Entry({**entry, "name": "sample"})  # A name tells a frame stack from a batch.
     for transform in transforms:
-        moves = isinstance(transform, RandomGeometry)
+        moves = getattr(transform, "moves_pictures", False)
         result = transform(entry, images) if moves else transform(entry)  # type: ignore[call-arg]
         entry = as_entry(result, f"The transform {type(transform).__name__}")
     return entry

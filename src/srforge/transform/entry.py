@@ -220,6 +220,7 @@ class RandomGeometry(EntryTransform):
     """Moves every picture of a sample together; each sample of a batch has its own draw."""
 
     role = "augment"
+    moves_pictures = True  # So a dataset tells it which fields are images.
 
     def __init__(self, fields: Sequence[str] | None) -> None:
         self.fields = None if fields is None else _names(fields)
@@ -256,6 +257,11 @@ class RandomCrop(RandomGeometry):
     def __init__(self, size: int | Sequence[int], fields: Sequence[str] | None = None) -> None:
         super().__init__(fields)
         self.size, self._sides = size, patch_sides(size, "size")
+
+    @property
+    def only_cuts(self) -> bool:
+        """Whether it can run on pixels in their stored type. A subclass may well read them."""
+        return type(self) is RandomCrop
 
     def _move(self, sample: Entry, sizes: Sizes, in_batch: bool) -> Entry:
         owner = sample.name or "the entry"

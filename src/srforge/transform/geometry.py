@@ -71,6 +71,10 @@ class Grid:
         """Pixels along one side of a cell in the picture with the most."""
         return max(self.ratios.values())
 
+    def covers(self, sizes: Sizes) -> bool:
+        """Whether no picture has pixels left over."""
+        return all(sizes[n] == (self.height * r, self.width * r) for n, r in self.ratios.items())
+
     def cells(
         self, patch: tuple[int, int], owner: object, option: str, ratio: int | None = None
     ) -> tuple[int, int]:

@@ -36,12 +36,15 @@ def _calls(step: Transform) -> list[dict[str, Link]]:
     return [{link.result: link for link in links} for _, links in groups]
 
 
-def images_after(steps: Iterable[Any], images: frozenset[str]) -> frozenset[str]:
-    """The fields that are known as images at some point of these steps, given those before."""
-    for step in steps:
-        for link in declared(step).links() or ():
-            if link.picture or (not link.changes and link.sources[0] in images):
-                images |= {link.result}
+def links_of(steps: Iterable[Any]) -> list[Link]:
+    return [link for step in steps for link in declared(step).links() or ()]
+
+
+def images_after(links: Iterable[Link], images: frozenset[str]) -> frozenset[str]:
+    """The fields that are known as images at some point of these links, given those before."""
+    for link in links:
+        if link.picture or (not link.changes and link.sources[0] in images):
+            images |= {link.result}
     return images
 
 

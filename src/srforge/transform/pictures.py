@@ -131,7 +131,7 @@ def trimmed(sample: Entry, sizes: Sizes | None = None) -> Entry:
     if len(set(sizes.values())) < 2:
         return sample
     grid = grid_of(sizes, sample.get("name") or "the sample")
-    return crop(sample, grid, 0, 0, grid.height, grid.width)
+    return sample if grid.covers(sizes) else crop(sample, grid, 0, 0, grid.height, grid.width)
 
 
 def turning(sizes: Sizes) -> dict[str, tuple[int, int]]:

@@ -1,27 +1,22 @@
 """The batches that the trainer reads."""
 
 import math
-import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 from srforge.data import Entry, map_tensors, named_tensors
 from srforge.dataset.base import Dataset, Samples, check_samples, is_repeatable, stage
-from srforge.dataset.batching.cutting import Cutter, laid_out, upload
-from srforge.dataset.batching.draws import DRAW, draw_epoch, own_randomness, reseed, seeded
+from srforge.dataset.batching.cutting import Cutter, OneByOne, upload
+from srforge.dataset.batching.draws import draw_epoch, first_draws, seeded
 from srforge.dataset.batching.gather import Gatherer, Layout, common_layout
 from srforge.dataset.batching.store import Store, machine_memory
 from srforge.dataset.staged import Staged, leaves
 from srforge.dataset.threads import read_ahead
-from srforge.errors import BadValueError, UserError, check_whole
-
-Reader = Callable[[int], Staged]
+from srforge.errors import BadValueError, check_whole
 
 
 class TrainingBatches:
@@ -65,7 +60,7 @@ class TrainingBatches:
         _check_counts(1, batch_size=batch_size, world_size=world_size)
         _check_counts(1, steps_per_epoch=steps_per_epoch, patch_size=patch_size)
         _check_counts(0, num_workers=num_workers)
-        _check_rank(rank, world_size)
+        check_whole("Batching", "rank", rank, 0, world_size - 1)
         if not len(dataset):
             raise BadValueError("The training dataset is empty.").at(dataset)
         self.dataset, self.batch_size, self.patch_size = dataset, batch_size, patch_size
@@ -80,7 +75,7 @@ class TrainingBatches:
         self._read = partial(stage, dataset, images=image_fields)
         indices = range(len(dataset))
         self._make_store = partial(_store, dataset, self._read, indices, budget, spill_dir)
-        self._source: Gatherer | _OneByOne | None = None
+        self._source: Gatherer | OneByOne | None = None
 
     def __len__(self) -> int:
         return math.ceil(self._count / self.batch_size)
@@ -100,8 +95,9 @@ class TrainingBatches:
         """Decode the dataset now, and refuse samples that cannot be cut or batched."""
         if self._source is not None:
             return
-        cutter = Cutter(self.patch_size, self.augment)
         store = self._make_store()
+        read = self._read if store is None else store.staged
+        cutter = Cutter(read, store, self.patch_size, self.augment, self.channels_last)
         if store is not None:
             if (self.patch_size or self.augment) and not (first := store.staged(0)).pending:
                 first.sizes_to_cut()
@@ -109,9 +105,12 @@ class TrainingBatches:
             if isinstance(layout, Layout):
                 self._source = Gatherer(store, layout, self.device, self.channels_last)
                 return
-            self._check_one_by_one(store, cutter, layout)
-        maker = _BatchMaker(self._read, store, cutter, self.channels_last)
-        self._source = _OneByOne(maker, self.device, self.num_workers)
+            # Meet now the errors that some later batch would raise.
+            if self.batch_size > 1:
+                cutter.batch(first_draws([0, layout]))
+            if self.patch_size is not None:
+                cutter.batch(first_draws([min(range(len(store.samples)), key=store.shortest_side)]))
+        self._source = OneByOne(cutter, self.device, self.num_workers)
 
     def keep_on_host(self) -> bool:
         """Cut the same patches on the host from now on. True if that frees memory on a GPU."""
@@ -119,76 +118,6 @@ class TrainingBatches:
             return False
         self._source.may_move = False
         return self._source.store.move_to_host()
-
-    def _check_one_by_one(self, store: Store, cutter: Cutter, unlike: int) -> None:
-        """Meet now the errors that some later batch would raise."""
-        draws = np.zeros(2, DRAW)
-        draws["index"][1] = unlike
-        maker = _BatchMaker(self._read, store, cutter, False)
-        if self.batch_size > 1:
-            maker.make(draws)
-        if self.patch_size is not None:
-            smallest = min(range(len(store.samples)), key=store.shortest_side)
-            draws["index"] = smallest
-            maker.make(draws[:1])
-
-
-class _BatchMaker:
-    """Makes a batch sample by sample. Indexed by draws, it is the dataset of the workers."""
-
-    def __init__(
-        self, read: Reader, store: Store | None, cutter: Cutter, channels_last: bool
-    ) -> None:
-        self.store, self.cutter, self.channels_last = store, cutter, channels_last
-        self.read = store.staged if store else read
-
-    def make(self, draws: np.ndarray) -> Entry:
-        samples = []
-        with own_randomness():
-            for draw in draws:
-                reseed(int(draw["seed"]))
-                samples.append(self.cutter(self.read(int(draw["index"])), draw))
-        if self.store is not None:
-            self.store.release()
-        return map_tensors(partial(laid_out, last=self.channels_last), Entry.collate(samples))
-
-    def __getitem__(self, draws: np.ndarray) -> Entry | UserError:
-        try:
-            return self.make(draws)
-        except UserError as error:
-            return error  # Raised in a worker, it would arrive wrapped in a traceback.
-
-
-class _OneByOne:
-    def __init__(self, maker: _BatchMaker, device: torch.device, num_workers: int) -> None:
-        self.maker, self.device = maker, device
-        self.jobs: list[np.ndarray] = []
-        self.loader: DataLoader | None = None
-        if num_workers:
-            # Workers persist: forked anew, they would replay a dataset's own generator each epoch.
-            self.loader = DataLoader(
-                maker,  # type: ignore[arg-type]
-                batch_size=None,
-                sampler=self.jobs,
-                collate_fn=_unchanged,
-                num_workers=num_workers,
-                persistent_workers=True,
-                # Forked workers share a mapped store, where others would copy it.
-                multiprocessing_context="fork" if sys.platform == "linux" else None,
-                generator=torch.Generator(),
-            )
-
-    def batches(self, draws: np.ndarray, batch_size: int) -> Iterator[Entry]:
-        jobs = [draws[at : at + batch_size] for at in range(0, len(draws), batch_size)]
-        self.jobs[:] = jobs
-        for batch in map(self.maker.make, jobs) if self.loader is None else self.loader:
-            if isinstance(batch, UserError):
-                raise batch
-            yield map_tensors(partial(upload, device=self.device), batch)
-
-
-def _unchanged(batch: object) -> object:
-    return batch
 
 
 class EvaluationBatches:
@@ -217,7 +146,7 @@ class EvaluationBatches:
     ) -> None:
         check_samples("EvaluationBatches", dataset)
         _check_counts(1, batch_size=batch_size, world_size=world_size)
-        _check_rank(rank, world_size)
+        check_whole("Batching", "rank", rank, 0, world_size - 1)
         self.dataset, self.batch_size, self.seed = dataset, batch_size, seed
         self.device, self.keep = torch.device(device), keep
         self.indices = range(rank, len(dataset), world_size)
@@ -238,7 +167,8 @@ class EvaluationBatches:
             yield map_tensors(partial(upload, device=self.device), Entry.collate(group))
 
     def _groups(self) -> Iterator[list[Entry]]:
-        for _, alike in groupby(self._entries(), _shapes):
+        shapes = _shapes if self.batch_size > 1 else lambda _: None
+        for _, alike in groupby(self._entries(), shapes):
             while group := list(islice(alike, self.batch_size)):
                 yield group
 
@@ -268,7 +198,7 @@ def _shapes(entry: Entry) -> object:
 
 def _store(
     dataset: Samples,
-    read: Reader,
+    read: Callable[[int], Staged],
     indices: Sequence[int],
     budget: float,
     spill_dir: str | Path | None,
@@ -285,8 +215,3 @@ def _check_counts(least: int, **options: int | None) -> None:
     for option, value in options.items():
         if value is not None:
             check_whole("Batching", option, value, least)
-
-
-def _check_rank(rank: int, world_size: int) -> None:
-    if not 0 <= rank < world_size:
-        raise BadValueError(f"rank must be from 0 to {world_size - 1}, not {rank}.")

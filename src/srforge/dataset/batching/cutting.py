@@ -2,17 +2,21 @@
 that are random or unlike each other."""
 
 import math
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
-from srforge.data import Entry
-from srforge.dataset.batching.draws import seeded
+from srforge.data import Entry, map_tensors
+from srforge.dataset.batching.draws import own_randomness, reseed, seeded
+from srforge.dataset.batching.store import Store
 from srforge.dataset.staged import Staged, apply
 from srforge.errors import BadValueError, UserError
-from srforge.transform import RandomCrop
 from srforge.transform.geometry import Grid, Sizes, crop, grid_of
 from srforge.transform.pictures import sample_sizes, trimmed, turned, without_kernels
 
@@ -50,16 +54,36 @@ class _Window:
     margin: int  # In those cells.
 
 
+@dataclass
 class Cutter:
-    """Finishes a staged sample as a draw says."""
+    """Makes a batch sample by sample. Indexed by draws, it is the dataset of the workers."""
 
-    def __init__(self, patch_size: int | None, augment: bool) -> None:
-        self.patch_size, self.augment = patch_size, augment
-        self._windows: dict[tuple, _Window | None] = {}
+    read: Callable[[int], Staged]
+    store: Store | None
+    patch_size: int | None
+    augment: bool
+    channels_last: bool
+    _windows: dict[tuple, _Window | None] = field(default_factory=dict)
 
-    def __call__(self, staged: Staged, draw: np.void) -> Entry:
+    def batch(self, draws: np.ndarray) -> Entry:
+        samples = []
+        with own_randomness():
+            for draw in draws:
+                reseed(int(draw["seed"]))
+                samples.append(self._sample(self.read(int(draw["index"])), draw))
+        if self.store is not None:
+            self.store.release()
+        return map_tensors(partial(laid_out, last=self.channels_last), Entry.collate(samples))
+
+    def __getitem__(self, draws: np.ndarray) -> Entry | UserError:
+        try:
+            return self.batch(draws)
+        except UserError as error:
+            return error  # Raised in a worker, it would arrive wrapped in a traceback.
+
+    def _sample(self, staged: Staged, draw: np.void) -> Entry:
         # Cropping first spares converting the whole image.
-        while staged.pending and type(staged.pending[0]) is RandomCrop:
+        while staged.pending and getattr(staged.pending[0], "only_cuts", False):
             first, rest = staged.pending[:1], staged.pending[1:]
             staged = replace(staged, entry=apply(first, staged.entry, staged.images), pending=rest)
         if self.patch_size is not None:
@@ -126,3 +150,37 @@ def _measure_window(first: Staged, patch_size: int, cell: int) -> _Window | None
     if not exact or grid.finest % cell:
         return None
     return _Window(grid.finest, math.ceil(reach / grid.finest))
+
+
+class OneByOne:
+    """The batches of a cutter, from this process or from workers."""
+
+    def __init__(self, cutter: Cutter, device: torch.device, num_workers: int) -> None:
+        self.cutter, self.device = cutter, device
+        self.jobs: list[np.ndarray] = []
+        self.loader: DataLoader | None = None
+        if num_workers:
+            # Workers persist: forked anew, they would replay a dataset's own generator each epoch.
+            self.loader = DataLoader(
+                cutter,  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=self.jobs,
+                collate_fn=_unchanged,
+                num_workers=num_workers,
+                persistent_workers=True,
+                # Forked workers share a mapped store, where others would copy it.
+                multiprocessing_context="fork" if sys.platform == "linux" else None,
+                generator=torch.Generator(),
+            )
+
+    def batches(self, draws: np.ndarray, batch_size: int) -> Iterator[Entry]:
+        jobs = [draws[at : at + batch_size] for at in range(0, len(draws), batch_size)]
+        self.jobs[:] = jobs
+        for batch in map(self.cutter.batch, jobs) if self.loader is None else self.loader:
+            if isinstance(batch, UserError):
+                raise batch
+            yield map_tensors(partial(upload, device=self.device), batch)
+
+
+def _unchanged(batch: object) -> object:
+    return batch

@@ -29,6 +29,11 @@ def draw_epoch(samples: int, count: int, seed: int, epoch: int, augment: bool) -
     return draws
 
 
+def first_draws(indices: list[int]) -> np.ndarray:
+    """Draws of the top left patch of these samples."""
+    return np.array([(index, 0, 0, 0, 0) for index in indices], DRAW)
+
+
 @cache
 def corners() -> np.ndarray:
     """For each code, the `(row, column)` in a 2x2 image that lands top left, below and beside."""

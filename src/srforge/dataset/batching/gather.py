@@ -62,8 +62,7 @@ def _grid_and_patch(
         grid = grid_of(sizes)
     except UserError:
         return None
-    whole = all(sizes[n] == (grid.height * r, grid.width * r) for n, r in grid.ratios.items())
-    return (grid, (grid.height, grid.width)) if whole else None
+    return (grid, (grid.height, grid.width)) if grid.covers(sizes) else None
 
 
 def _form(value: Any) -> object:
