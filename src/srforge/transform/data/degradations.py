@@ -15,7 +15,7 @@ from srforge.ops.resize import mirrored
 from srforge.transform.base import DataTransform
 
 
-class _Degradation(DataTransform):
+class Degradation(DataTransform):
     """Each image, frame or band draws its own strength, from PyTorch's default CPU generator."""
 
     per_frame = True
@@ -56,7 +56,7 @@ class _Degradation(DataTransform):
         raise NotImplementedError
 
 
-class GaussianBlur(_Degradation):
+class GaussianBlur(Degradation):
     """Blur by `sigma` pixels, a number or a range to draw from. Edges are mirrored.
 
     The kernel reaches three times the largest sigma each way.
@@ -84,7 +84,7 @@ class GaussianBlur(_Degradation):
         return planes.reshape(images.shape)
 
 
-class GaussianNoise(_Degradation):
+class GaussianNoise(Degradation):
     """Add noise of standard deviation `sigma`, a number or a range, in the image's own units.
 
     `grey` adds the same noise to every channel. The result is not clipped.
@@ -105,7 +105,7 @@ class GaussianNoise(_Degradation):
         return torch.addcmul(images, noise.to(images), sigmas.to(images)[:, None, None, None])
 
 
-class JpegCompression(_Degradation):
+class JpegCompression(Degradation):
     """Save a grey or RGB image in [0, 1] as a real JPEG (chroma at half size) and read it back.
 
     `quality` is from 1 to 100, or a range that includes both ends. Gradients pass straight through.
