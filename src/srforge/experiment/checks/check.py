@@ -135,7 +135,7 @@ def check_plan(experiment: Experiment, config: str | Path, overrides: Sequence[s
         return
     trainer, settings = experiment.trainer, experiment.training
     with experiment.problems.collecting(), experiment.locating("system", "precision"):
-        trainer.check_precision()
+        trainer.check_new_run()
     if experiment.problems or not trainer.check_schedules:  # Its length may not be known.
         return
     epochs, batches = settings.epochs, len(experiment.training_batches)
