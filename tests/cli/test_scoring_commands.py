@@ -254,3 +254,15 @@ def test_a_reader_that_stops_early_costs_no_file(srforge, project, monkeypatch):
         patch.setattr("sys.stdout", pipe)
         assert srforge("score", "data/train", "--target", "data/hr", "--csv", "a.csv")[0] == 0
     assert Path("a.csv").exists()
+
+
+def test_no_input_is_replaced_by_the_scores(srforge, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run").mkdir()
+    for name, command in {
+        "m.yaml": ["score", "x", "--target", "y", "--metrics", "m.yaml"],
+        "run/model_best.safetensors": ["test", "run"],
+    }.items():
+        (tmp_path / name).write_text("mine")
+        status, _, errors = srforge(*command, "--csv", name, "--overwrite")
+        assert status == 2 and "is an input" in errors

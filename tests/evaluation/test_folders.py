@@ -216,7 +216,8 @@ def test_a_white_that_a_protocol_would_ignore_is_refused(tmp_path, dtype, white)
         with pytest.raises(UserError, match="--metrics PSNR"):
             score(x, y, protocol=protocol, max_value=white)
     (result,) = score(x, y, metrics=[PSNR()], max_value=white).results.values()
-    assert 10 ** (result.summary["PSNR"] / 20) == pytest.approx(white, rel=1e-4)
+    applied = min(white, np.iinfo(dtype).max)
+    assert 10 ** (result.summary["PSNR"] / 20) == pytest.approx(applied, rel=1e-4)
 
 
 def test_a_protocol_among_the_metrics_keeps_its_range_but_a_wrapped_metric_may_not(folders):

@@ -9,7 +9,7 @@ import torch
 from srforge import experiment, files, models
 from srforge.data import FieldSpec
 from srforge.errors import UserError
-from srforge.inference import Predictor, geotiff, predict
+from srforge.inference import Predictor, predict
 from srforge.ops.resize import resize
 
 rasterio = pytest.importorskip("rasterio")
@@ -85,15 +85,15 @@ def test_real_scenes_keep_their_place(sample_data, tmp_path):
 def test_only_windows_are_read_and_a_failure_leaves_the_old_file(tmp_path, monkeypatch):
     source = scene(tmp_path / "a.tif", np.ones((1, 64, 64), "uint16"))
     (tmp_path / "b.tif").write_text("earlier")
-    sizes = []
+    sizes, read = [], files.Place.read
 
     def read_window(*window):
-        sizes.append((pixels := geotiff.read_window(*window)).numel())
+        sizes.append((raster := read(*window)).pixels.numel())
         if len(sizes) == 7:
             raise KeyboardInterrupt
-        return pixels
+        return raster
 
-    monkeypatch.setattr("srforge.inference.scene.read_window", read_window)
+    monkeypatch.setattr(files.Place, "read", read_window)
     with pytest.raises(KeyboardInterrupt):
         predict(bicubic(), source, tmp_path / "b.tif", overwrite=True)
     assert max(sizes) <= 32 * 32

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -92,7 +90,7 @@ def test_frame_stacks_are_read_as_in_training(tmp_path):
             saved(tmp_path / f"in/{scene}/{name}.png", 1, torch.uint16)
     model = stirred(models.HighResNet(3, features=4))
     dataset = LazyDataset(tmp_path / "in", {"lrs": "LR*.png"}, depth=1)
-    predictor = on_cpu(model, {"lrs": replace(dataset.specs()["lrs"], pattern="LR*.png")})
+    predictor = on_cpu(model, dataset.specs())
     paths = predict(predictor, tmp_path / "in", tmp_path / "out")
     paths += predict(predictor, tmp_path / "in/red/a[1]", tmp_path / "one.png")
     assert [path.stem for path in paths] == ["red_a[1]", "red_b", "one"]
@@ -135,7 +133,7 @@ def test_inputs_are_never_replaced(tmp_path, source, destination, message):
 def test_colliding_names_and_wrong_bands_are_refused(tmp_path):
     saved(tmp_path / "in/a.png")
     saved(tmp_path / "in/a.tif", 5)
-    with pytest.raises(UserError, match="2 images named a"):
+    with pytest.raises(UserError, match=r"a\.png and .*a\.tif have the same name"):
         predict(on_cpu(models.Compact(2)), tmp_path / "in", tmp_path / "out")
     with pytest.raises(UserError, match=r"a\.tif has 5 channel"):
         predict(on_cpu(models.Compact(2)), tmp_path / "in/a.tif", tmp_path / "out")

@@ -94,6 +94,20 @@ def test_a_result_depends_on_neither_the_batch_nor_its_layout(model, batch):
     assert_close(outputs(model, channels_last), together)
 
 
+def test_its_inputs_are_what_it_declares(model, batch):
+    model = model.predicting_part()
+    for parameter, field in model.binding.fields().items():
+        if field in batch:
+            spec, value = model.input_spec(parameter), batch[field]
+            pictures = value if isinstance(value, dict) else {"": value}
+            assert list(pictures) == list(spec.bands or [""])
+            for band, picture in pictures.items():
+                assert (picture.ndim == 5) == spec.frames
+                assert spec.channels in (None, picture.shape[1])
+                coarsest = min(each.shape[-1] for each in pictures.values())
+                assert picture.shape[-1] == coarsest * (spec.band_ratios or {"": 1})[band]
+
+
 def test_a_finite_gradient_reaches_every_weight_that_predicts(model, batch):
     batch = map_tensors(torch.Tensor.requires_grad_, batch)
     sum(result.square().mean() for result in outputs(model.train(), batch).values()).backward()

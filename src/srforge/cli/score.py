@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -71,7 +72,9 @@ def score(
     """
     from srforge import evaluation
 
-    _check_outputs(csv, report, overwrite)
+    # A node in YAML may be too long for a file's name, on which `Path.is_file` raises.
+    listed = filter(os.path.isfile, map(os.path.expanduser, metrics or ()))
+    _check_outputs(csv, report, overwrite, list(map(Path, listed)))
     criterion = None
     if metrics is not None:
         from srforge.experiment import build_metrics
@@ -119,19 +122,24 @@ def test(
     """
     from srforge import experiment
 
-    _check_outputs(csv, report, overwrite)
+    kept = ("config.yaml", "summary.json", "*.safetensors", "*.pth")
+    _check_outputs(csv, report, overwrite, [p for k in kept for p in run.expanduser().glob(k)])
     with progress_bar("Testing") as progress:
         scored = experiment.evaluate_run(run, overrides, progress, trust)
     _deliver(scored, f"Test of {run}", format, json, csv, report, overwrite, per_image=True)
 
 
-def _check_outputs(csv: Path | None, report: Path | None, overwrite: bool) -> None:
+def _check_outputs(
+    csv: Path | None, report: Path | None, overwrite: bool, inputs: list[Path]
+) -> None:
     """Before the work, which may be long."""
     from srforge.evaluation.report.tables import checked_destination
+    from srforge.files.overwrite import InputFiles
 
     if csv and report and csv.expanduser().resolve() == report.expanduser().resolve():
         raise BadValueError(f"The CSV and the report cannot both be {csv}. Name two files.")
     for path in filter(None, (csv, report)):
+        InputFiles(inputs).refuse(path.expanduser())
         checked_destination(path, overwrite)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from srforge.errors import BadFileError
-from srforge.files import Kind
+from srforge.files import Kind, full_scale
 
 LUMA = ("luma",)
 
@@ -24,10 +24,12 @@ class FieldSpec:
         channel_names: What the channels are, once a transform has chosen or mixed them.
         frames: Whether it is a stack of frames.
         bands: The keys, if it is a dict of bands.
+        band_ratios: The pixels of each band along one pixel of the coarsest.
         nodata: Whether its files have no-data, which is read as 0.
         label_map: The class of each stored value that is not its own class.
         pattern: What picks its files in the folder of a sample.
-        folder: The name of the folder that holds a file for each sample.
+        folder: The folder that holds a file for each sample: its name, and those above it that
+            tell it from the folders of other fields.
     """
 
     kind: Kind = "image"
@@ -41,11 +43,29 @@ class FieldSpec:
     label_map: Mapping[int, int] = field(default_factory=dict)
     pattern: Any = None
     folder: str | None = None
+    band_ratios: Mapping[str, int] | None = None
 
     @property
     def is_scaled(self) -> bool:
         """Whether reading brings white to 1."""
         return self.max_value not in (None, 1)
+
+    def max_value_for(self, dtype: torch.dtype) -> float | None:
+        """The `max_value` for a file of any type. None leaves it to the type.
+
+        A range such as 10000 holds for all wide integers, but 8-bit files still span 255.
+
+        >>> [FieldSpec(max_value=10000).max_value_for(t) for t in (torch.int16, torch.uint8)]
+        [10000, None]
+        """
+        if dtype == self.dtype or self.max_value is None:
+            return self.max_value
+        if self.dtype is None:
+            holds = dtype.itemsize > 1 or self.max_value <= 255
+        else:
+            wide = min(dtype.itemsize, self.dtype.itemsize) > 1
+            holds = wide and self.max_value != full_scale(self.dtype)
+        return self.max_value if holds else None
 
     def to_json(self) -> dict[str, Any]:
         """As a model file holds it."""

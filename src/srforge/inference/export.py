@@ -12,7 +12,6 @@ from srforge.dataset.staged import leaves, nested
 from srforge.errors import BadFileError, BadValueError, UserError, require
 from srforge.files.overwrite import refuse_overwriting, writing_result
 from srforge.inference.predictor import Predictor, Step, evaluating, through
-from srforge.models import DSen2
 from srforge.tiling import Pictures
 
 _LIBRARIES = ("onnx", "onnxscript", "onnxruntime")
@@ -72,13 +71,13 @@ class _Graph(nn.Module):
         """Random inputs, with the given size in their coarsest band."""
         generator = torch.Generator().manual_seed(0)
         pictures: Pictures = {}
-        groups = self.model.groups if isinstance(self.model, DSen2) else {1: []}
-        coarse = {band: ratio for ratio, bands in groups.items() for band in bands}
-        for field, spec in self.predictor.file_fields().items():
+        declared = map(self.model.input_spec, self.model.binding.fields())
+        ratios = {band: r for spec in declared for band, r in (spec.band_ratios or {}).items()}
+        for field, spec in self.predictor.input_specs().items():
             lead = [batch, spec.channels or 3, *([self.frames] if spec.frames else [])]
             keys: list[tuple[str, ...]] = [(field, band) for band in spec.bands or ()]
             for key in keys or [(field,)]:
-                fine = max(groups) // coarse.get(key[-1], 1)
+                fine = ratios.get(key[-1]) or max(ratios.values(), default=1)
                 values = torch.rand(*lead, height * fine, width * fine, generator=generator)
                 kind = spec.kind
                 pictures[key] = {"mask": values > 0.2, "labels": values.round().long()}.get(

@@ -8,18 +8,15 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from srforge.data import FieldSpec
+from srforge.dataset.sources.finding import Files
 from srforge.errors import BadFileError
-from srforge.files import SUFFIXES, is_image
-from srforge.files.overwrite import is_foreign, refuse_overwriting
-from srforge.inference.geotiff import sidecars
+from srforge.files import SUFFIXES, is_image, sidecars
+from srforge.files.overwrite import InputFiles, is_foreign, refuse_overwriting
 from srforge.inference.predictor import Predictor
 from srforge.inference.result_file import ResultFile
-from srforge.inference.samples import Files, Source, find_samples
+from srforge.inference.samples import Source, find_samples
 from srforge.inference.scene import Scene
-from srforge.models import Bicubic, ChangeUNet
 from srforge.tiling import Pictures, Window
 
 
@@ -50,32 +47,22 @@ def predict(
     fields = predictor.file_fields()
     samples, single = find_samples(source, fields)
     names = _Names(Path(destination).expanduser(), samples, single)
+    logits = predictor.gives_logits()
+    target = predictor.specs.get(predictor.target or "", FieldSpec("mask" if logits else "image"))
 
-    def result_file(scene: Scene, band: tuple[str, ...], stack: ExitStack) -> ResultFile:
-        target = predictor.specs.get(predictor.target or "")
-        logits = isinstance(predictor.model, ChangeUNet) and not predictor.postprocessing
-        if logits and not target:
-            target = FieldSpec("mask")
-        path, threshold = partial(names.path, scene.name, band), 0 if logits else 0.5
-        return ResultFile(
-            path,
-            scene.origins(band),
-            scene.grid,
-            target or FieldSpec(),
-            threshold,
-            stack,
-            overwrite,
-        )
+    def result_file(scene: Scene, band: tuple[str, ...]) -> ResultFile:
+        path = partial(names.path, scene.name, band)
+        return ResultFile(path, scene, band, target, threshold=0 if logits else 0.5)
 
     def replaced_paths(name: str) -> list[Path]:
-        """Only the model's output settles a result's suffix and bands, so one tile is run."""
+        """Only the model's output decides a result's suffix and bands, so one tile is run."""
         with ExitStack() as stack:
             scene = Scene(name, samples[name], fields, stack)
             window, pieces = next(_pieces(predictor, scene))
             return [
                 path
                 for key, piece in pieces.items()
-                for path in result_file(scene, key[1:], stack).replaced_paths(window, piece[0])
+                for path in result_file(scene, key[1:]).replaced_paths(window, piece[0])
             ]
 
     if not single:  # A single sample's files are all checked at its first tile.
@@ -90,8 +77,8 @@ def predict(
             for window, pieces in _pieces(predictor, scene):
                 for key, piece in pieces.items():
                     if key not in results:
-                        results[key] = result_file(scene, key[1:], stack)
-                    results[key].add(window, piece[0])
+                        results[key] = result_file(scene, key[1:])
+                    results[key].add(window, piece[0], stack, overwrite)
                 done += window.height * window.width
                 if progress:
                     progress(index + done / (grid.height * grid.width), len(samples))
@@ -100,19 +87,11 @@ def predict(
 
 
 def _pieces(predictor: Predictor, scene: Scene) -> Iterator[tuple[Window, Pictures]]:
-    return _suited(predictor, scene).pieces(scene.grid, scene.read, scene.frames)
-
-
-def _suited(predictor: Predictor, scene: Scene) -> Predictor:
-    """On 8-bit files, the bicubic baseline rounds after each axis as MATLAB does."""
-    model = predictor.model
-    dtypes = {frames[0].info.dtype for frames in scene.layers.values()}
-    if not isinstance(model, Bicubic) or model.levels or dtypes != {torch.uint8}:
-        return predictor
-    predictor = copy.copy(predictor)
-    predictor.model = Bicubic(model.scale, levels=255)
-    predictor.model.binding = model.binding
-    return predictor
+    model = predictor.model.for_files({frames[0].info.dtype for frames in scene.images.values()})
+    if model is not predictor.model:
+        predictor = copy.copy(predictor)
+        predictor.model = model
+    return predictor.pieces(scene.grid, scene.read, scene.frames)
 
 
 class _Names:
@@ -124,33 +103,32 @@ class _Names:
         an_image = (is_image(destination) or kind.startswith("image/")) and not destination.is_dir()
         self._is_file = single and an_image
         inputs = [p for sample in samples.values() for frames in sample.values() for p in frames]
-        self._inputs = {_identity(path) for path in inputs} - {None}
+        self._inputs = InputFiles(inputs)
         if an_image and destination.suffix.lower() not in SUFFIXES:
             raise BadFileError(
                 f"Cannot write {destination}. Name a folder, or one of {', '.join(SUFFIXES)}."
             )
         if self._is_file:
-            self._checked(destination)
+            self._inputs.refuse(destination)
         elif destination.is_file() or an_image:
             raise BadFileError(f"The results need a folder, but {destination} names a file.")
-        elif _identity(destination) in {_identity(p) or 0 for p in {i.parent for i in inputs}}:
+        elif destination in InputFiles({path.parent for path in inputs}):
             raise BadFileError(
                 f"{destination} holds the inputs, which the results could replace. "
                 "Name another folder."
             )
 
     def path(self, sample: str, band: tuple[str, ...], suffix: str) -> Path:
-        if not band:
-            own = self._destination / f"{sample}{suffix}"
-            return self._checked(self._destination if self._is_file else own)
-        if self._is_file:
+        if band and self._is_file:
             raise BadFileError(
                 f"The model gives a file for each band, so name a folder, not {self._destination}."
             )
-        if Path(band[0]).name != band[0]:
+        if band and Path(band[0]).name != band[0]:
             raise BadFileError(f"The band {band[0]!r} cannot be the name of a file.")
-        folder = self._destination if self._single else self._destination / sample
-        return self._checked(folder / f"{band[0]}{suffix}")
+        folder = self._destination / sample if band and not self._single else self._destination
+        path = folder if self._is_file else folder / f"{band[0] if band else sample}{suffix}"
+        self._inputs.refuse(path)
+        return path
 
     def may_clash(self, sample: str, inputs: Files, overwrite: bool) -> bool:
         """Whether something that must stay has a name that the sample's results could get."""
@@ -160,20 +138,7 @@ class _Names:
         if (folder := self._destination / sample).is_dir():
             paths += [path for path in folder.iterdir() if suffixes.intersection(path.suffixes)]
         return any(
-            _identity(path) in self._inputs or path.is_dir() or (not overwrite and is_foreign(path))
+            path in self._inputs or path.is_dir() or (not overwrite and is_foreign(path))
             for path in paths
             if os.path.lexists(path)
         )
-
-    def _checked(self, path: Path) -> Path:
-        if _identity(path) in self._inputs:
-            raise BadFileError(f"{path} is an input, so it will not be replaced. Name another.")
-        return path
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    """The same for every name and link of one file."""
-    if not path.exists():
-        return None
-    status = path.stat()
-    return status.st_dev, status.st_ino

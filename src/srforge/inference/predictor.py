@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,18 +13,8 @@ from srforge.data import Entry, FieldSpec, as_batch, map_tensors, named_tensors
 from srforge.dataset.staged import leaves, nested
 from srforge.distributed import pick_device
 from srforge.errors import BadValueError
-from srforge.models import (
-    EDSR,
-    FSRCNN,
-    ChangeUNet,
-    Compact,
-    DSen2,
-    HighResNet,
-    RRDBNet,
-    as_model,
-)
+from srforge.models import as_model
 from srforge.tiling import (
-    MAX_WHOLE_PIXELS,
     Pictures,
     Tiling,
     Window,
@@ -40,11 +31,6 @@ log = logging.getLogger(__name__)
 Step = Callable[[Entry], Entry]
 Reader = Callable[[Window], Entry]
 
-MAX_EXACT_REACH = 128
-"""Models that see further, or do not say, get blended tiles."""
-
-# Other networks may call `view`, which fails on this layout.
-_CHANNELS_LAST = (ChangeUNet, Compact, EDSR, FSRCNN, RRDBNet)
 
 
 class Predictor:
@@ -105,12 +91,27 @@ class Predictor:
         )
         return nested(whole.items())[self.output]
 
-    def file_fields(self) -> dict[str, FieldSpec]:
-        """How to read each input from files: as in training, or else as the model implies."""
-        implied = _implied_reading(self.model) if not self.transforms else FieldSpec()
+    def input_specs(self) -> dict[str, FieldSpec]:
+        """What each input holds: as in training, or else as the model declares."""
+        bound = {} if self.transforms else self.model.binding.fields()
+        known = {field: self.model.input_spec(name) for name, field in bound.items()}
+        known |= self._no_data_masks() | self.specs
         # The weights of frames come from counting them.
-        fields = [field for field in self.inputs if field != "alphas"]
-        return {field: self.specs.get(field, implied) for field in fields}
+        return {field: known.get(field, FieldSpec()) for field in self.inputs if field != "alphas"}
+
+    def file_fields(self) -> dict[str, FieldSpec]:
+        """The inputs that have files of their own."""
+        derived = self._no_data_masks().keys() - self.specs.keys()
+        return {field: spec for field, spec in self.input_specs().items() if field not in derived}
+
+    def gives_logits(self) -> bool:
+        """Whether the output is a result that the model declares as logits, unchanged."""
+        kinds = dict(zip(self.model.output_fields(), self.model.output_kinds, strict=False))
+        return kinds.get(self.output) == "logits" and not self.postprocessing
+
+    def _no_data_masks(self) -> dict[str, FieldSpec]:
+        gaps = {f: spec for f, spec in self.specs.items() if spec.nodata and f in self.inputs}
+        return {f"{field}_mask": replace(spec, kind="mask") for field, spec in gaps.items()}
 
     def pieces(
         self, grid: Grid, read: Reader, frames: int = 1
@@ -132,12 +133,7 @@ class Predictor:
 
     def tiling(self, grid: Grid, frames: int = 1) -> Tiling:
         """The tiles for inputs on this grid."""
-        reach = self.model.reach
-        exact = reach is not None and reach <= MAX_EXACT_REACH
-        small = grid.height * grid.width * grid.finest**2 * frames <= MAX_WHOLE_PIXELS
-        # Blending is approximate, so by default it is kept for large inputs.
-        tile = 0 if self.tile is None and small and not exact else self.tile
-        return choose_tiling(self.model, grid, frames, self.device, tile, exact)
+        return choose_tiling(self.model, grid, frames, self.device, self.tile)
 
     def _in_memory(self, batch: Entry, fields: Sequence[str]) -> tuple[Grid, Reader]:
         batch = as_batch(batch)
@@ -148,7 +144,7 @@ class Predictor:
 
     def _tiles(self, grid: Grid, read: Reader, frames: int) -> Iterator[tuple[Window, Pictures]]:
         tiling = self.tiling(grid, frames)
-        blended = tiling.fade and max(grid.height, grid.width) > tiling.tile + tiling.margin
+        blended = tiling.fade and tiling.splits(max(grid.height, grid.width))
         if blended and self.tile is None and not self._warned:
             self._warned = True
             log.warning(
@@ -188,18 +184,9 @@ class Predictor:
         return {k: flip_rotate(v, back) for k, v in results if getattr(v, "ndim", 0) >= 3}
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
-        if tensor.ndim == 4 and isinstance(self.model, _CHANNELS_LAST):
-            return tensor.contiguous(memory_format=torch.channels_last)
-        # A copy, since a model that works in place would spoil the overlap of the next tile.
-        return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _implied_reading(model: nn.Module) -> FieldSpec:
-    """What a model alone says of its inputs."""
-    if isinstance(model, DSen2):
-        return FieldSpec(channels=1, bands=tuple(b for each in model.groups.values() for b in each))
-    channels = getattr(model, "channels", None)
-    return FieldSpec(channels=channels, frames=isinstance(model, HighResNet))
+        last = tensor.ndim == 4 and self.model.any_layout
+        # A copy, since a model that works in place would change the overlap of the next tile.
+        return tensor.clone(memory_format=torch.channels_last if last else torch.contiguous_format)
 
 
 def is_pointwise(steps: Iterable[Step]) -> bool:

@@ -1,8 +1,8 @@
-"""A result on its way to a file that is like its input: depth, alpha, no-data and coordinates."""
+"""A result on its way to a file, stored as the field it stands for and placed as its input."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,65 +12,64 @@ from torch.nn import functional
 
 from srforge import files
 from srforge.data import FieldSpec
-from srforge.errors import BadValueError
-from srforge.files.overwrite import refuse_overwriting, writing_result
-from srforge.inference import geotiff
-from srforge.inference.scene import Layer
+from srforge.dataset.sources.reading import read_around
+from srforge.dataset.staged import Key
+from srforge.errors import BadFileError, BadValueError
+from srforge.inference.scene import Scene
 from srforge.ops.resize import resize
 from srforge.tiling import Window
-from srforge.transform.geometry import Grid
-
-JPEG_QUALITY = 95
 
 
 class ResultFile:
-    """Takes the pieces of one picture. The file appears when `stack` closes without an error.
+    """Turns the pieces of one picture into stored pixels, and writes them.
 
     Args:
         name: Gives the path, from the suffix that would keep the pixels exactly.
-        origins: The frames of each input that the picture comes from. The first sets the format.
-        target: How the training target was read.
+        scene: The inputs. The first that the picture comes from gives it format, alpha and place.
+        band: The picture's band, if it is one.
+        target: The field that the picture stands for.
         threshold: Above this, a result of one channel is class 1.
-        overwrite: Replace even files that SR-Forge did not write.
     """
 
     def __init__(
         self,
         name: Callable[[str], Path],
-        origins: list[list[Layer]],
-        grid: Grid,
+        scene: Scene,
+        band: Key,
         target: FieldSpec,
         threshold: float,
-        stack: ExitStack,
-        overwrite: bool,
     ) -> None:
-        self._name, self._origins, self._grid, self._stack = name, origins, grid, stack
-        self._like = like = origins[0][0]
-        self._target, self._threshold, self._overwrite = target, threshold, overwrite
-        self._classes = target.kind in ("labels", "mask")
-        self._dtype, self._max_value = like.info.dtype, like.max_value
-        if like.as_trained and target.kind == "image" and target.dtype:
+        self._name, self._scene, self._threshold = name, scene, threshold
+        self._origins = scene.origins(band)
+        self._key, (self._like, *_) = next(iter(self._origins.items()))
+        info, read_as = self._like.info, scene.specs[self._key]
+        self._classes = target.kind != "image"
+        self._dtype, self._max_value = info.dtype, read_as.max_value_for(info.dtype)
+        # An input of another type than in training gives a result of its own type.
+        if read_as.dtype in (None, info.dtype) and not self._classes and target.dtype:
             self._dtype, self._max_value = target.dtype, target.max_value
-        self._nodata = like.info.nodata
-        if self._nodata is not None and self._dtype != like.info.dtype:
+        self._target, self._nodata = target, info.nodata
+        if self._nodata is not None and self._dtype != info.dtype:
             self._nodata = torch.nan if self._dtype.is_floating_point else 0
-        self._alpha = like.info.alpha and like.channels != like.info.channels and not self._classes
+        seen = read_as.channels or info.channels
+        self._alpha = info.alpha and seen != info.channels and not self._classes
+        self._grey = info.channels - info.alpha == 1 < seen
         self._write: Callable[[Tensor, slice, slice], None] | None = None
         self.path = Path()
 
-    def add(self, window: Window, piece: Tensor) -> None:
-        """Store the `[C, H, W]` result for a window."""
+    def add(self, window: Window, piece: Tensor, stack: ExitStack, overwrite: bool) -> None:
+        """Store the `[C, H, W]` result for a window. The file appears if `stack` closes well."""
         pixels = self._pixels(window, piece)
         if self._write is None:
-            self._write = self._open(pixels, window)
+            info, same = self._info(pixels, window), self._same_bands(pixels)
+            file = files.create_image(info, self._like.place, same_bands=same, overwrite=overwrite)
+            self.path, self._write = info.path, stack.enter_context(file)
         self._write(pixels, *window.slices(pixels.shape[1], pixels.shape[2]))
 
     def replaced_paths(self, window: Window, piece: Tensor) -> list[Path]:
         """What a result that starts with this piece would write or delete. Nothing is written."""
-        return self._with_sidecars(self._info(self._pixels(window, piece), window).path)
-
-    def _with_sidecars(self, path: Path) -> list[Path]:
-        return [path, *(geotiff.sidecars(path) if self._like.geo else ())]
+        path = self._info(self._pixels(window, piece), window).path
+        return files.replaced_paths(path, self._like.place)
 
     def _pixels(self, window: Window, piece: Tensor) -> Tensor:
         if piece.ndim != 3:
@@ -84,8 +83,7 @@ class ResultFile:
 
     def _values(self, piece: Tensor) -> Tensor:
         pixels = files.to_stored(piece.float(), self._dtype, self._max_value)
-        was_grey = self._like.info.channels - self._like.info.alpha == 1 < self._like.channels
-        return files.to_grey(pixels) if was_grey and len(pixels) == 3 else pixels
+        return files.to_grey(pixels) if self._grey and len(pixels) == 3 else pixels
 
     def _labels(self, piece: Tensor) -> Tensor:
         """The most likely class, under the value that the training labels had for it."""
@@ -114,8 +112,8 @@ class ResultFile:
         if self._nodata is not None and not pixels.is_floating_point():
             top = self._nodata == torch.iinfo(pixels.dtype).max
             values[values == self._nodata] = self._nodata + (-1 if top else 1)
-        for frames in self._origins:
-            known = [frame.valid(window, frame.stored(window)) for frame in frames]
+        for key, frames in self._origins.items():
+            known = [frame.read(*self._scene.slices(key, window)).valid() for frame in frames]
             masks = [valid for valid in known if valid is not None]
             if len(masks) < len(frames):
                 continue
@@ -131,10 +129,10 @@ class ResultFile:
 
     def _opacity(self, window: Window, ratio: int) -> Tensor:
         """The input's alpha, enlarged with the two cells around the window that bicubic reads."""
-        outer, inner = self._like.around(window, 2)
-        pixels = self._like.stored(outer)
-        alpha = resize(files.to_float(pixels[-1:]), ratio / self._like.ratio).clamp(0, 1)
-        at = inner.slices(window.height * ratio, window.width * ratio)
+        own = self._scene.ratios[self._key]
+        raster, inner = read_around(self._like, self._scene.slices(self._key, window), 2 * own)
+        alpha = resize(files.to_float(raster.pixels[-1:]), ratio / own).clamp(0, 1)
+        at = (slice(part.start * ratio // own, part.stop * ratio // own) for part in inner)
         return files.to_stored(alpha[:, *at], self._dtype)
 
     def _same_bands(self, pixels: Tensor) -> bool:
@@ -142,57 +140,20 @@ class ResultFile:
 
     def _info(self, first: Tensor, window: Window) -> files.ImageInfo:
         like, channels, same_bands = self._like.info, len(first), self._same_bands(first)
-        suffix = files.lossless_suffix(like.path.suffix, first.dtype, channels)
-        photograph = like.photograph and (same_bands or channels in (1, 3))
-        alpha = like.alpha and (same_bands or self._alpha) and channels in (2, 4)
-        needs_tiff = (
-            self._like.geo or self._nodata is not None or (channels in (2, 4) and not alpha)
-        )
-        if needs_tiff and files.SUFFIXES[suffix.lower()] != "TIFF" and suffix.lower() != ".npy":
-            suffix = ".tif"
-        return replace(
+        grid, ratio = self._scene.grid, self._scene.ratios[self._key]
+        if self._like.place and like.shape[1:] != (grid.height * ratio, grid.width * ratio):
+            raise BadFileError(
+                f"{like.path} covers more ground than the coarser inputs, so the result would be "
+                f"misplaced. Crop it to {grid.width * ratio}×{grid.height * ratio}."
+            )
+        info = replace(
             like,
-            path=self._name(suffix),
-            height=self._grid.height * first.shape[1] // window.height,
-            width=self._grid.width * first.shape[2] // window.width,
+            height=grid.height * first.shape[1] // window.height,
+            width=grid.width * first.shape[2] // window.width,
             channels=channels,
             dtype=first.dtype,
             nodata=self._nodata,
-            alpha=alpha,
-            photograph=photograph,
+            alpha=like.alpha and (same_bands or self._alpha) and channels in (2, 4),
+            photograph=like.photograph and (same_bands or channels in (1, 3)),
         )
-
-    def _open(self, first: Tensor, window: Window) -> Callable[[Tensor, slice, slice], None]:
-        info, like = self._info(first, window), self._like
-        self.path = info.path
-        refuse_overwriting(self._with_sidecars(self.path), self._overwrite)
-        if not like.geo:
-            return self._stack.enter_context(_collecting(info, self._overwrite))
-        if files.SUFFIXES.get(self.path.suffix.lower()) != "TIFF":
-            raise BadValueError(
-                f"{self.path} could not keep the coordinates of {like.info.path}. Name a .tif file."
-            )
-        writing = geotiff.writing(info, like.geo, self._same_bands(first), self._overwrite)
-        return self._stack.enter_context(writing)
-
-
-@contextmanager
-def _collecting(
-    info: files.ImageInfo, overwrite: bool
-) -> Iterator[Callable[[Tensor, slice, slice], None]]:
-    """Gather the stored pixels, for formats that are encoded at once."""
-    whole = torch.empty(info.height, info.width, info.channels, dtype=info.dtype).permute(2, 0, 1)
-
-    def write(pixels: Tensor, rows: slice, columns: slice) -> None:
-        whole[:, rows, columns] = pixels
-
-    yield write
-    quality = JPEG_QUALITY if files.SUFFIXES.get(info.path.suffix.lower()) == "JPEG" else None
-    files.write_image(
-        info.path,
-        whole,
-        nodata=info.nodata,
-        alpha=info.alpha,
-        quality=quality,
-        writing=functools.partial(writing_result, overwrite=overwrite),
-    )
+        return replace(info, path=self._name(files.fitting_suffix(info, self._like.place)))

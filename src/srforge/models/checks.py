@@ -9,13 +9,10 @@ MAX_LAYERS = 1024
 _LIMITS = {"scale": MAX_SCALE, "depth": MAX_LAYERS, "blocks": MAX_LAYERS}
 
 
-def check_size(owner: str, option: str, value: int, minimum: int) -> None:
+def check_sizes(owner: str, minimum: int = 1, **options: int) -> None:
     """Refuse a scale, a count of layers or a count of channels that is outside its limits."""
-    check_whole(owner, option, value, minimum)
-    if value > (limit := _LIMITS.get(option, MAX_CHANNELS)):
-        raise BadValueError(
-            f"The {option} of {owner} may be at most {limit}, not {value}. Choose a smaller one."
-        ).at(None, f"params.{option}")
+    for option, value in options.items():
+        check_whole(owner, option, value, minimum, _LIMITS.get(option, MAX_CHANNELS))
 
 
 def check_images(model: object, images: object, channels: int | None, axes: str = "BCHW") -> None:

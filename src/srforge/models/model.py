@@ -1,11 +1,12 @@
 """`Model`: a module that can be called on tensors or on an Entry."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from srforge.data import Bindable, Binding, Entry, Parameters, map_tensors
+from srforge.data import Bindable, Binding, Entry, FieldSpec, Parameters, map_tensors
 from srforge.errors import BadTypeError
 from srforge.ops.precision import full_precision
 from srforge.torch_internals import TransparentWrapper
@@ -33,6 +34,8 @@ class Model(Bindable, nn.Module):
         size_multiple: The stride of the coarsest feature map, to which tiles are aligned.
         any_layout: True takes channels-last batches as they come, which is faster. Otherwise they
             are made contiguous first, as `Tensor.view` needs.
+        output_kinds: For each result in turn, `image` (the default) or `logits`, which `predict`
+            saves as classes.
         supports_half, supports_bfloat16: False refuses the precision `fp16`, or `bf16`.
     """
 
@@ -40,6 +43,7 @@ class Model(Bindable, nn.Module):
     reach: int | None = None
     size_multiple: int = 1
     any_layout: bool = False
+    output_kinds: tuple[str, ...] = ()
     supports_half: bool = True
     supports_bfloat16: bool = True
 
@@ -73,6 +77,14 @@ class Model(Bindable, nn.Module):
         """The fields that the model adds, its main result first."""
         return list(self.binding.calls[0].outputs)
 
+    def input_spec(self, parameter: str) -> FieldSpec:
+        """What a parameter of `forward` takes: its channels, and whether frames or which bands."""
+        return FieldSpec(channels=getattr(self, "channels", None))
+
+    def for_files(self, dtypes: Collection[torch.dtype]) -> "Model":
+        """The model that predicts from files of these types: itself, unless it says so."""
+        return self
+
     def predicting_part(self) -> "Model":
         """The network that predicts, and that model files hold: all of it, unless it says so."""
         return self
@@ -90,8 +102,11 @@ class PlainModel(Model, TransparentWrapper):
         self.binding = Binding(type(module).__name__, "model", Parameters.of(module.forward))
         self.wrap(module)
         for trait in ("scale", "channels", *Model.__annotations__):
-            if isinstance(value := getattr(module, trait, None), int | float):
+            kind = tuple if trait == "output_kinds" else int | float
+            if isinstance(value := getattr(module, trait, None), kind):
                 vars(self)[trait] = value
+        if hasattr(module, "input_spec"):
+            vars(self)["input_spec"] = module.input_spec
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.wrapped(*args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from srforge.data import Bindable, Binding, Entry, Parameters
+from srforge.data import Bindable, Binding, Entry, FieldSpec, Parameters
 from srforge.errors import BadTypeError, BadValueError, MissingFieldError, UserError, did_you_mean
 from srforge.models.checks import MAX_LAYERS
 from srforge.models.flow import FlowLine, parse_line
@@ -66,11 +66,14 @@ class SequentialModel(Model):
             raise BadValueError(
                 f"No flow line runs the module {unused[0]!r}. Add a line, or remove the module."
             ).at(None, f"params.modules.{unused[0]}")
-        self._results = next((step.writes for step in reversed(self._steps) if step.writes), ())
+        last = next((step for step in reversed(self._steps) if step.writes), self._steps[-1])
+        self._results, self.output_kinds = last.writes, getattr(last.module, "output_kinds", ())
         self.binding = self._bound({})
-        trained = [p for p in self.parts.values() if isinstance(p, Model) and p.trainable_params()]
+        networks = [part for part in self.parts.values() if isinstance(part, Model)]
+        trained = [part for part in networks if part.trainable_params()]
         self.learning_rate = min((p.learning_rate for p in trained), default=self.learning_rate)
-        self.size_multiple = math.lcm(*(part.size_multiple for part in trained))
+        self.size_multiple = math.lcm(*(part.size_multiple for part in networks))
+        self.reach = _reach([step.module for step in self._steps])
 
     def _adopt(self, name: str, module: Any) -> Any:
         if not isinstance(module, nn.Module):
@@ -109,6 +112,14 @@ class SequentialModel(Model):
             return super().output_fields()
         return list(dict.fromkeys(f for step in reversed(self._steps) for f in step.writes))
 
+    def input_spec(self, parameter: str) -> FieldSpec:
+        """What the first line takes, if a network reads the field there."""
+        first = self._steps[0]
+        if not (first.binding and isinstance(first.module, Model)):
+            return FieldSpec()
+        names = {field: name for name, field in first.binding.fields().items()}
+        return first.module.input_spec(names[parameter]) if parameter in names else FieldSpec()
+
     def bound_steps(self) -> list[tuple[Any, Binding | None]]:
         """The module of each line, with the fields that the line binds it to."""
         return [(step.module, step.binding) for step in self._steps]
@@ -130,6 +141,18 @@ class SequentialModel(Model):
                 ).at(self, "params.flow")
             entry = step.call(entry)
         return entry
+
+
+def _reach(modules: Sequence[Any]) -> int | None:
+    """The sum of their reaches, which is enough as long as none of them reduces the image."""
+    total, may_reduce = 0, False
+    for module in modules:
+        reach, is_network = getattr(module, "reach", None), isinstance(module, Model)
+        if reach is None or (reach and (may_reduce or not is_network)):
+            return None
+        total += reach
+        may_reduce |= is_network and not getattr(module, "scale", None)
+    return total
 
 
 def _lines(flow: str | Sequence[str]) -> list[tuple[str, str]]:

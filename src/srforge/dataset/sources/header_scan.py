@@ -2,21 +2,23 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 
 import torch
 
-from srforge.dataset.sources.reading import FieldReader
+from srforge.data import FieldSpec
+from srforge.dataset.sources.finding import Files, stacked_keys
+from srforge.dataset.sources.units import is_far_above_one
 from srforge.dataset.staged import Key, dotted
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError, UserError
-from srforge.files import ImageInfo, full_scale, matched_channels, probe, read_image
-from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
+from srforge.files import ImageInfo, Kind, full_scale, matched_channels, probe, read_image
+from srforge.metrics.core.units import LARGEST_UNIT_VALUE
 from srforge.transform.geometry import grid_of
-from srforge.transform.pictures import LARGEST_KERNEL, is_kernel
+from srforge.transform.pictures import LARGEST_KERNEL, is_kernel, sums_to_one
 
-Files = Mapping[Key, Sequence[Path]]
 Headers = dict[Key, list[ImageInfo]]
+Infos = list[tuple[int, ImageInfo]]  # The files of one key, each with the index of its sample.
 
 _FILES_SAMPLED = 8
 
@@ -24,81 +26,62 @@ _FILES_SAMPLED = 8
 class HeaderScan:
     """Reads every header once. Files of floats are decoded too, until one shows a NaN.
 
-    `ratios` gives the pixels per cell of the keys whose resolutions are prescribed. With None,
-    the sizes of different fields are not compared. `rescaled` says that a transform may scale
-    the values.
+    `specs` completes the `options` for each key. `ratios` gives the pixels per cell of the keys
+    whose resolutions are prescribed. With None, the sizes of different fields are not compared.
+    `rescaled` says that a transform may scale the values.
     """
 
     def __init__(
         self,
         samples: Sequence[Files],
-        readers: Mapping[str, FieldReader],
+        options: Mapping[str, FieldSpec],
         ratios: Mapping[Key, int] | None,
         rescaled: bool = False,
     ) -> None:
         self.problems: dict[int, list[UserError]] = defaultdict(list)
-        self.masked: list[str] = []
         self.images: set[str] = set()
         self.repeated: dict[int, list[str]] = defaultdict(list)
         self.typical: dict[Key, ImageInfo] = {}
-        self.channels: dict[Key, int] = {}
-        headers = {i: self._probe(i, files, readers) for i, files in enumerate(samples)}
+        headers = {i: self._probe(i, files, options) for i, files in enumerate(samples)}
         headers = {i: found for i, found in headers.items() if i not in self.problems}
+        channels, masked, stacks = {}, set(), stacked_keys(samples)
         for key in next(iter(headers.values()), ()):
             infos = [(i, info) for i, found in headers.items() for info in found[key]]
-            reader = readers[key[0]]
-            self._settle_channels(key, infos, reader)
-            self._check_units(infos, reader)
+            field, option = key[0], options[key[0]]
+            channels[key] = self._common_channels(key, infos, option)
+            self._check_types(infos, option)
             if not rescaled:
-                self._check_max_value(key, infos, reader)
+                self._check_max_value(field, infos, option)
             if not _sums_to_one(self.typical[key]):
-                self.images.add(key[0])
-            if key[0] not in self.masked and _needs_mask(infos, reader):
-                self.masked.append(key[0])
+                self.images.add(field)
+            if field not in masked and _needs_mask(infos, option):
+                masked.add(field)
+        self.specs = {
+            k: replace(options[k[0]], channels=count, frames=k in stacks, nodata=k[0] in masked)
+            for k, count in channels.items()
+        }
         if ratios is not None:
             self._check_sizes(headers, ratios)
         self._check_frames(headers)
 
-    def _check_max_value(
-        self, key: Key, infos: list[tuple[int, ImageInfo]], reader: FieldReader
-    ) -> None:
-        """Floats are never scaled, so those of a field with a `max_value` must need no scaling."""
-        if not reader.max_value or reader.max_value <= LARGEST_UNIT_VALUE:
-            return
-        floats = all(info.dtype.is_floating_point for _, info in infos)  # A mix is checked apart.
-        for index, info in infos[:: len(infos) // _FILES_SAMPLED + 1] if floats else ():
-            if not _in_unit_range(info):
-                self.problems[index].append(
-                    BadFileError(
-                        f"{info.path} holds floats far above 1, which max_value does not scale. "
-                        f"Add the transform {{_target: Divide, params: {{value: "
-                        f"{reader.max_value:g}}}, io: {{inputs: {{image: {key[0]}}}}}}}, or leave "
-                        "max_value out to keep the values as they are."
-                    )
-                )
-                return
-
-    def _probe(self, index: int, files: Files, readers: Mapping[str, FieldReader]) -> Headers:
+    def _probe(self, index: int, files: Files, options: Mapping[str, FieldSpec]) -> Headers:
         found: Headers = {key: [] for key in files}
         for key, paths in files.items():
             for path in paths:
                 try:
-                    found[key].append(probe(path, readers[key[0]].kind))
+                    found[key].append(probe(path, options[key[0]].kind))
                 except UserError as error:
                     self.problems[index].append(error)
         return found
 
-    def _settle_channels(
-        self, key: Key, infos: list[tuple[int, ImageInfo]], reader: FieldReader
-    ) -> None:
+    def _common_channels(self, key: Key, infos: Infos, option: FieldSpec) -> int:
         kinds = Counter((info.channels, info.dtype) for _, info in infos)
         usual = kinds.most_common(1)[0][0]
         typical = next(info for _, info in infos if (info.channels, info.dtype) == usual)
-        channels = reader.channels or typical.channels
+        self.typical[key], channels = typical, option.channels or typical.channels
         mixed = len({count for count, _ in kinds}) > 1
-        if mixed and reader.kind == "image" and not reader.channels and typical.photograph:
+        if mixed and not option.channels and typical.photograph:
             channels = max(info.channels - info.alpha for _, info in infos if info.photograph)
-        self.typical[key], self.channels[key] = typical, channels
         for index, info in infos:
             if channels == 3 and info.channels - info.alpha == 1 and len(key) == 1:
                 self.repeated[index].append(key[0])
@@ -106,17 +89,18 @@ class HeaderScan:
                 matched_channels(info, channels)
             except UserError as error:
                 self.problems[index].append(error)
+        return channels
 
-    def _check_units(self, infos: list[tuple[int, ImageInfo]], reader: FieldReader) -> None:
+    def _check_types(self, infos: Infos, option: FieldSpec) -> None:
         """Images of several types must come out on one scale."""
         types = Counter(info.dtype for _, info in infos)
-        scaled = [dtype for dtype in types if full_scale(dtype, reader.max_value) > 1]
-        if reader.kind != "image" or len(types) == 1 or not scaled:
+        scaled = [dtype for dtype in types if full_scale(dtype, option.max_value) > 1]
+        if option.kind != "image" or len(types) == 1 or not scaled:
             return
         usual = max(scaled, key=types.__getitem__)
         other = next(info.path for _, info in infos if info.dtype == usual)
         for index, info in infos:
-            if info.dtype != usual and not _same_units(info, usual, reader.max_value):
+            if info.dtype != usual and not _same_units(info, usual, option.max_value):
                 self.problems[index].append(
                     BadFileError(
                         f"{info.path} holds {info.dtype} and {other} holds {usual}, so their "
@@ -124,6 +108,26 @@ class HeaderScan:
                         "type a dataset of its own."
                     )
                 )
+
+    def _check_max_value(self, field: str, infos: Infos, option: FieldSpec) -> None:
+        """Floats are never scaled, so those of a field with a `max_value` must need no scaling.
+
+        An option with a type stands for a stored model, which has learnt on them as they are.
+        """
+        if option.dtype or not option.max_value or option.max_value <= LARGEST_UNIT_VALUE:
+            return
+        floats = all(info.dtype.is_floating_point for _, info in infos)  # A mix is checked apart.
+        for index, info in infos[:: len(infos) // _FILES_SAMPLED + 1] if floats else ():
+            if is_far_above_one(_valid_values(info)):
+                self.problems[index].append(
+                    BadFileError(
+                        f"{info.path} holds floats far above 1, which max_value does not scale. "
+                        f"Add the transform {{_target: Divide, params: {{value: "
+                        f"{option.max_value:g}}}, io: {{inputs: {{image: {field}}}}}}}, or leave "
+                        "max_value out to keep the values as they are."
+                    )
+                )
+                return
 
     def _check_sizes(self, headers: dict[int, Headers], prescribed: Mapping[Key, int]) -> None:
         """Each sample's fields must have the resolutions, relative to each other, that most do."""
@@ -162,18 +166,18 @@ class HeaderScan:
                         )
 
 
-def _needs_mask(infos: list[tuple[int, ImageInfo]], reader: FieldReader) -> bool:
-    if reader.kind == "mask":
+def _needs_mask(infos: Infos, option: FieldSpec) -> bool:
+    if option.kind == "mask":
         return False
-    if reader.always_mask or any(info.nodata is not None or info.mask_band for _, info in infos):
+    if option.nodata or any(info.nodata is not None or info.mask_band for _, info in infos):
         return True
     floats = [info for _, info in infos if info.dtype.is_floating_point]
-    return any(read_ahead(lambda info: _has_nan(info, reader), floats))
+    return any(read_ahead(lambda info: _has_nan(info, option.kind), floats))
 
 
-def _has_nan(info: ImageInfo, reader: FieldReader) -> bool:
+def _has_nan(info: ImageInfo, kind: Kind) -> bool:
     try:
-        return read_image(info.path, reader.kind).valid() is not None
+        return read_image(info.path, kind).valid() is not None
     except UserError:
         return False  # Reading the sample raises this again.
 
@@ -186,23 +190,17 @@ def _valid_values(info: ImageInfo) -> torch.Tensor:
     return raster.pixels if (valid := raster.valid()) is None else raster.pixels[valid]
 
 
-def _in_unit_range(info: ImageInfo) -> bool:
-    values = _valid_values(info)
-    return bool((values > LARGEST_UNIT_VALUE).sum() <= values.numel() / 100)
-
-
 def _sums_to_one(info: ImageInfo) -> bool:
     """Whether a file could be a blur kernel, or one for each channel."""
     if not info.dtype.is_floating_point or not info.height == info.width <= LARGEST_KERNEL:
         return False
-    total = float(_valid_values(info).double().sum())
-    return min(abs(total - 1), abs(total / info.channels - 1)) < 1e-3
+    return (values := _valid_values(info)).shape == info.shape and sums_to_one(values)
 
 
 def _same_units(info: ImageInfo, usual: torch.dtype, max_value: float | None) -> bool:
     """Whether a file is scaled like those of the integer type `usual`."""
     if info.dtype.is_floating_point:
-        return _in_unit_range(info)
+        return not is_far_above_one(_valid_values(info))
     if max_value is None:
         return {info.dtype, usual} == {torch.uint8, torch.uint16}
     return all(torch.iinfo(dtype).max >= max_value for dtype in (info.dtype, usual))

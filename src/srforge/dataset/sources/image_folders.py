@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from srforge.data import Entry, FieldSpec
 from srforge.dataset.base import Transforms
-from srforge.dataset.sources.file_dataset import FileDataset, Patterns, selected
-from srforge.dataset.sources.reading import field_readers
+from srforge.dataset.sources.file_dataset import FileDataset
+from srforge.dataset.sources.finding import images_in, samples_by_name
+from srforge.dataset.sources.options import Patterns, field_specs, selected
 from srforge.dataset.staged import Coding, Key, Staged
 from srforge.errors import BadFileError, BadTypeError, BadValueError, UserError, check_whole
-from srforge.files import list_images, pair_by_name
 from srforge.ops.resize import resize
 from srforge.transform.geometry import Grid, crop
 from srforge.transform.pictures import picture_sizes
@@ -55,26 +56,24 @@ class ImageFolders(FileDataset):
     ) -> None:
         _check_options(folders, scale)
         self.scale = scale
-        readers = field_readers(folders, masks, labels, label_map, max_value, channels, always_mask)
-        listed = {}
-        for field, folder in folders.items():
+        specs = field_specs(folders, masks, labels, label_map, max_value, channels, always_mask)
+        paths, listed = [Path(folder) for folder in folders.values()], {}
+        for field, path in zip(folders, paths, strict=True):
+            specs[field] = replace(specs[field], folder=_telling_end(path, paths))
             try:
-                listed[field] = list_images(Path(folder).expanduser())
+                listed[field] = images_in(path.expanduser())
             except UserError as error:
                 raise error.at(None, f"params.folders.{field}") from None
         try:
-            pairs = pair_by_name(listed, allow_missing=allow_missing)
+            found = samples_by_name(listed, allow_missing)
         except UserError as error:
             raise error.at(None, "params.folders") from None
-        samples = {
-            name: {(field,): (path,) for field, path in pairs[name].items()}
-            for name in selected(pairs, include, exclude)
-        }
-        super().__init__(samples, readers, aligned, transforms, cache_dir)
+        samples = {name: found[name] for name in selected(found, include, exclude)}
+        super().__init__(samples, specs, aligned, transforms, cache_dir)
 
     @property
     def _makes_lr(self) -> bool:
-        return self.scale is not None and "lr" not in self._readers
+        return self.scale is not None and "lr" not in self._options
 
     def _prescribed_ratios(self) -> dict[Key, int]:
         return {} if self.scale is None or self._makes_lr else {("hr",): self.scale, ("lr",): 1}
@@ -99,7 +98,19 @@ class ImageFolders(FileDataset):
 
     def specs(self) -> dict[str, FieldSpec]:
         specs = super().specs()
-        return specs | {"lr": specs["hr"]} if self._makes_lr and "hr" in specs else specs
+        return (
+            specs | {"lr": replace(specs["hr"], folder=None)} if self._makes_lr and specs else specs
+        )
+
+
+def _telling_end(folder: Path, folders: Sequence[Path]) -> str:
+    """A folder's name, with as many of those above it as tell it from the other folders."""
+    end = Path(folder.name)
+    for above in folder.parents:
+        if not any(f != folder and f.parts[-len(end.parts) :] == end.parts for f in folders):
+            break
+        end = end if above.name in ("", "..") else above.name / end
+    return end.as_posix()
 
 
 def _whole_cells(entry: Entry, sizes: dict[str, tuple[int, int]], scale: int) -> Entry:

@@ -1,17 +1,24 @@
-"""How the files of one field become a tensor."""
+"""From the files of a sample, whole or by windows, to the fields that a model is given."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from srforge.dataset.staged import Coding
-from srforge.errors import BadTypeError, BadValueError, check_positive, check_whole, did_you_mean
-from srforge.files import full_scale, match_channels, read_image, to_labels
+from srforge import files
+from srforge.data import FieldSpec
+from srforge.dataset.sources.units import is_far_above_one
+from srforge.dataset.staged import Coding, Key, Staged, dotted, nested
+from srforge.errors import BadFileError, BadValueError
+from srforge.ops.fill import FILL_PIXELS, continued
+
+Slices = tuple[slice, slice]
+"""The rows and the columns of a window."""
+
+_WHOLE = slice(None), slice(None)
 
 
 @dataclass(frozen=True)
@@ -27,111 +34,108 @@ class Read:
         return torch.ones(self.pixels.shape, dtype=torch.bool) if self.valid is None else self.valid
 
 
-@dataclass(frozen=True)
-class FieldReader:
-    """The options of one field."""
+def read_field(image: files.ImageFile, spec: FieldSpec, window: Slices = _WHOLE) -> Read:
+    """A window `[channels, H, W]` of one file of a field.
 
-    kind: Literal["image", "mask", "labels"]
-    max_value: float | None = None
-    label_map: Mapping[int, int] | None = None
-    channels: int | None = None
-    always_mask: bool = False
-
-    def read(self, path: Path, channels: int) -> Read:
-        """One file as `[channels, H, W]`, with 0 in place of no-data."""
-        raster = read_image(path, self.kind)
-        pixels = raster.pixels
-        if self.kind == "mask":
-            return Read(pixels, Coding(torch.bool), None)
-        if (valid := raster.valid()) is not None:
+    No-data is read as 0. For a model that never met such zeros, the image is continued instead.
+    """
+    raster, info = image.read(*window), image.info
+    pixels, channels = raster.pixels, spec.channels or info.channels
+    if spec.kind == "mask":
+        return Read(pixels, Coding(torch.bool), None)
+    coding = Coding(torch.float32, files.full_scale(info.dtype, spec.max_value_for(info.dtype)))
+    if (valid := raster.valid()) is not None:
+        zeroed = bool(spec.dtype) if spec.nodata is None else spec.nodata
+        if zeroed or spec.kind != "image":
             zero = np.zeros((), pixels.numpy().dtype)
             pixels = torch.from_numpy(np.where(valid.numpy(), pixels.numpy(), zero))
-            valid = match_channels(valid.expand_as(pixels), channels, raster.info)
-        if self.kind == "image":
-            coding = Coding(torch.float32, full_scale(pixels.dtype, self.max_value))
-            return Read(match_channels(pixels, channels, raster.info), coding, valid)
-        labels = to_labels(pixels, self.label_map)
+        elif not valid.all():
+            pixels = _continued(image, window, coding)
+        valid = valid.expand_as(pixels)
+    if spec.kind == "labels":
+        labels = files.to_labels(pixels, spec.label_map)
         small = labels.to(torch.uint8)
-        return Read(
-            small if torch.equal(small.long(), labels) else labels, Coding(torch.int64), valid
+        fits = torch.equal(small.long(), labels)
+        return Read(small if fits else labels, Coding(torch.int64), valid)
+    if coding.max_value == 1 and spec.dtype not in (None, info.dtype):
+        _check_unscaled(pixels, valid, spec, info)
+    valid = None if valid is None else files.match_channels(valid, channels, info)
+    return Read(files.match_channels(pixels, channels, info), coding, valid)
+
+
+def read_around(image: files.ImageFile, window: Slices, border: int) -> tuple[files.Raster, Slices]:
+    """A window with as much of a border as the file has, and where the window lies in that."""
+    spans = [
+        part.indices(side)[:2] for part, side in zip(window, image.info.shape[1:], strict=True)
+    ]
+    outer = [slice(max(0, start - border), stop + border) for start, stop in spans]
+    rows, columns = (
+        slice(min(start, border), min(start, border) + stop - start) for start, stop in spans
+    )
+    return image.read(*outer), (rows, columns)
+
+
+def staged_sample(
+    name: str, reads: Mapping[Key, Sequence[Read]], specs: Mapping[Key, FieldSpec], frames: int
+) -> Staged:
+    """The entry of one sample, with stacks of `frames`, their `alphas`, and masks of no-data."""
+    values: dict[Key, Any] = {("name",): name}
+    codings: dict[Key, Coding] = {}
+    valid: dict[Key, Tensor] = {}
+    for key, each in reads.items():
+        spec = specs[key]
+        if spec.frames:
+            values["alphas",] = (torch.arange(frames) < len(each)).float()
+        read = _stacked(each, frames, bool(spec.nodata)) if spec.frames else each[0]
+        values[key], codings[key] = read.pixels, read.coding
+        if spec.nodata:
+            valid[key] = read.mask()
+    entry = nested(values.items())
+    entry.update(nested(_joined_mask(key, mask, values) for key, mask in valid.items()))
+    return Staged(entry, codings)
+
+
+def _continued(image: files.ImageFile, window: Slices, coding: Coding) -> Tensor:
+    """The gaps filled from the pixels around them. These are floats, which no coding divides."""
+    raster, inner = read_around(image, window, FILL_PIXELS)
+    valid = raster.valid()
+    assert valid is not None
+    return continued(coding.decode(raster.pixels), valid.expand_as(raster.pixels))[:, *inner]
+
+
+def _check_unscaled(
+    pixels: Tensor, valid: Tensor | None, spec: FieldSpec, info: files.ImageInfo
+) -> None:
+    """Refuse values that nothing has scaled, for a model that learnt on scaled ones."""
+    if spec.is_scaled and is_far_above_one(pixels.float(), valid):
+        stored = str(spec.dtype).removeprefix("torch.")
+        raise BadFileError(
+            f"{info.path} holds values far above 1, but the model was trained on {stored} files "
+            f"divided by {spec.max_value:g}. Save it as {stored}, or as floats divided by "
+            f"{spec.max_value:g}."
         )
 
-    def read_frames(self, paths: Sequence[Path], channels: int, frames: int) -> Read:
-        """Several files as `[channels, frames, H, W]`, padded with frames of zeros."""
-        reads = [self.read(path, channels) for path in paths]
-        images, coding = [read.pixels for read in reads], reads[0].coding
-        if len({(read.pixels.dtype, read.coding) for read in reads}) > 1:
-            images = [read.coding.decode(read.pixels) for read in reads]
-            coding = Coding(images[0].dtype)
-        valid = [read.mask() for read in reads]
-        return Read(_padded(images, frames), coding, _padded(valid, frames))
+
+def _stacked(reads: Sequence[Read], frames: int, masked: bool) -> Read:
+    """`[channels, frames, H, W]`, padded with frames of zeros."""
+
+    def padded(images: list[Tensor]) -> Tensor:
+        return torch.stack(images + [torch.zeros_like(images[0])] * (frames - len(images)), dim=1)
+
+    images, coding = [read.pixels for read in reads], reads[0].coding
+    if len({(read.pixels.dtype, read.coding) for read in reads}) > 1:
+        images = [read.coding.decode(read.pixels) for read in reads]
+        coding = Coding(images[0].dtype)
+    return Read(padded(images), coding, padded([r.mask() for r in reads]) if masked else None)
 
 
-def _padded(images: list[Tensor], frames: int) -> Tensor:
-    return torch.stack(images + [torch.zeros_like(images[0])] * (frames - len(images)), dim=1)
-
-
-def field_readers(
-    fields: Collection[str],
-    masks: Sequence[str] | str,
-    labels: Sequence[str] | str,
-    label_map: Mapping[int, int] | None,
-    max_value: float | Mapping[str, float] | None,
-    channels: int | Mapping[str, int] | None,
-    always_mask: Sequence[str] | str,
-) -> dict[str, FieldReader]:
-    """A reader for each field, from the options that all folder datasets share."""
-    masks, labels = _named("masks", masks, fields), _named("labels", labels, fields)
-    always_mask = _named("always_mask", always_mask, [f for f in fields if f not in masks])
-    if both := set(masks) & set(labels):
-        raise BadValueError(f"The field {both.pop()!r} cannot be in both masks and labels.").at(
-            None, "params.labels"
+def _joined_mask(of: Key, mask: Tensor, values: Mapping[Key, Any]) -> tuple[Key, Tensor]:
+    """The `<field>_mask` of a field with no-data, joined with any mask of that name."""
+    key = (f"{of[0]}_mask", *of[1:])
+    given = values.get(key, values.get(key[:1]))
+    if given is not None and given.shape[-2:] != mask.shape[-2:]:
+        raise BadValueError(
+            f"The field {key[0]!r} has another size than {dotted(of)!r}, whose no-data it must "
+            "hold too. Give it another name."
         )
-    if label_map is not None:
-        if not labels:
-            raise BadValueError(
-                "label_map applies to the fields named in labels, but there are none. "
-                "Add labels: [<field>]."
-            ).at(None, "params.label_map")
-        label_map = _integer_map(label_map)
-    images = [field for field in fields if field not in masks and field not in labels]
-    peaks = _per_field("max_value", max_value, images)
-    counts = _per_field("channels", channels, images)
-    for peak in peaks.values():
-        check_positive("A dataset", "max_value", peak)
-    for count in counts.values():
-        check_whole("A dataset", "channels", count, 1)
-    readers = {field: FieldReader("mask") for field in masks}
-    readers |= {field: FieldReader("labels", label_map=label_map) for field in labels}
-    readers |= {f: FieldReader("image", peaks.get(f), channels=counts.get(f)) for f in images}
-    for field in always_mask:
-        readers[field] = replace(readers[field], always_mask=True)
-    return readers
-
-
-def _named(option: str, given: Collection[str] | None, fields: Collection[str]) -> list[str]:
-    """The fields that an option lists, which must be among `fields`."""
-    names = [given] if isinstance(given, str) else list(given or ())
-    for name in names:
-        if name not in fields:
-            raise BadValueError(
-                f"{option} names the field {name!r}, but it can apply only to "
-                f"{', '.join(fields)}.{did_you_mean(name, fields)}"
-            ).at(None, f"params.{option}")
-    return names
-
-
-def _per_field(option: str, value: float | Mapping | None, fields: list[str]) -> dict:
-    given = value if isinstance(value, Mapping) else dict.fromkeys(fields, value)
-    _named(option, given, fields)
-    return {field: number for field, number in given.items() if number is not None}
-
-
-def _integer_map(label_map: Mapping[int, int]) -> dict[int, int]:
-    try:
-        # Keys are text after a round trip through JSON.
-        return {int(str(stored)): int(str(label)) for stored, label in label_map.items()}
-    except (AttributeError, ValueError):
-        raise BadTypeError(
-            f"label_map must map integers to integers, as {{255: 1}} does, not {label_map!r}."
-        ).at(None, "params.label_map") from None
+    return key, mask if given is None else mask & (given != 0)

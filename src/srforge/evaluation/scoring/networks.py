@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from srforge.data import Entry, FieldSpec, as_batch, named_tensors
 from srforge.dataset import EvaluationBatches
-from srforge.dataset.base import specs_of
+from srforge.dataset.base import specs_of, transforms_of
+from srforge.dataset.sources.baseline import bicubic
 from srforge.distributed import pick_device
 from srforge.evaluation.report.views import view_of
 from srforge.evaluation.results import (
@@ -24,8 +25,8 @@ from srforge.evaluation.results import (
 )
 from srforge.metrics import Criterion, MetricScores
 from srforge.ops.color import quantize
-from srforge.ops.fill import continued
-from srforge.ops.resize import resize
+from srforge.transform import DataTransform
+from srforge.transform.lineage import Lineage, UnknownUnitsError
 
 log = logging.getLogger(__name__)
 
@@ -102,9 +103,13 @@ class _Trial:
         self.dataset, self.postprocessing, self.device = dataset, postprocessing, device
         terms = sorted(criterion.to(device).eval().terms(), key=lambda term: not term[1])
         self.metrics = [metric for metric, _ in terms]
-        self.lead = next((m for m in self.metrics if "y" in m.binding.fields()), None)
+        compared = [m for m in self.metrics if "y" in m.binding.fields()]
+        self.lead = min(compared, key=lambda m: "y" in m.binding.parameters.defaults, default=None)
         self.reads = {} if self.lead is None else self.lead.binding.fields()
-        target = specs_of(dataset).get(self.reads.get("y", ""), FieldSpec())
+        specs = specs_of(dataset)
+        target = specs.get(self.reads.get("y", ""), FieldSpec())
+        lineage = Lineage.of(self.model.input_fields()[0], transforms_of(dataset))
+        self.stored, self.rescalings = specs.get(lineage.source, FieldSpec()), _rescalings(lineage)
         self.classes = (
             target.kind != "image"
             or (self.lead is not None and self.lead.task == "binary")
@@ -121,11 +126,15 @@ class _Trial:
         from srforge.tiling import run_in_tiles
 
         field = self.model.input_fields()[0]
-        source = _without_gaps(batch.get(field), batch.get(f"{field}_mask"))
+        source = batch.get(field)
+        for step in reversed(self.rescalings):
+            source = _applied(step.inverse(), source)
         entries = {MODEL: run_in_tiles(self.model, as_batch(batch))}
         output = self.model.output_fields()[0]
-        enlarged = None if self.classes else _bicubic(source, entries[MODEL][output], batch)
-        if enlarged is not None:
+        given = source, batch.get(f"{field}_mask"), entries[MODEL][output], batch.get("alphas")
+        if not self.classes and (enlarged := self._bicubic(*given)) is not None:
+            for step in self.rescalings:
+                enlarged = _applied(step, enlarged)
             stacked = any(frames.ndim == 5 for _, frames in named_tensors({"": source}))
             entries[MEAN_FRAME if stacked else BASELINE] = Entry(
                 entries[MODEL] | {output: enlarged}
@@ -133,6 +142,28 @@ class _Trial:
         for step in self.postprocessing:
             entries = {method: step(entry) for method, entry in entries.items()}
         return entries
+
+    def _bicubic(self, source: Any, valid: Any, output: Any, alphas: Tensor | None) -> Any:
+        """`source` at the size of `output`; None unless that is an enlargement of like channels."""
+        if isinstance(output, Mapping) and isinstance(source, Mapping):
+            masks = valid if isinstance(valid, Mapping) else {}
+            bands = {
+                b: self._bicubic(source.get(b), masks.get(b), output[b], alphas) for b in output
+            }
+            return None if any(band is None for band in bands.values()) else bands
+        if not (isinstance(source, Tensor) and isinstance(output, Tensor) and output.ndim == 4):
+            return None
+        if source.ndim == 5:
+            source = _mean_frame(source, alphas)
+        if source.ndim != 4 or source.shape[1] != output.shape[1]:
+            return None
+        if source.shape[-1] >= output.shape[-1] or not source.is_floating_point():
+            return None
+        valid = valid != 0 if isinstance(valid, Tensor) and valid.shape == source.shape else None
+        # A set may mix depths, and a transform may have left the levels of its files.
+        eight_bit = torch.allclose(quantize(source), source, rtol=0, atol=1e-6)
+        eight_bit &= not (self.stored.dtype and self.stored.dtype.is_floating_point)
+        return bicubic(source, valid, (output.shape[2], output.shape[3]), eight_bit)
 
     def sums(self, entry: Entry) -> Tensor:
         """The error, the target and the squares of both, summed over a picture's valid pixels."""
@@ -159,37 +190,28 @@ class _Trial:
         predictions = {method: entry[reads["x"]] for method, entry in entries.items()}
         if self.classes and getattr(self.lead, "from_logits", False):
             predictions = {method: logits.sigmoid() for method, logits in predictions.items()}
-        target = made[reads["y"]]
+        target = made.get(reads["y"])
         if made.get(f"{reads['y']}_grey"):
             target = target[:, :1]
         inputs = {field: batch.get(field) for field in self.model.input_fields()}
         return view_of(target, predictions, made.get(reads.get("y_mask", "")), self.classes, inputs)
 
 
-def _without_gaps(source: Any, valid: Any) -> Any:
-    """The zeros that stand for no-data would give the baseline dark fringes."""
-    if isinstance(source, Mapping) and isinstance(valid, Mapping):
-        return {band: _without_gaps(each, valid.get(band)) for band, each in source.items()}
-    fits = isinstance(source, Tensor) and isinstance(valid, Tensor) and valid.shape == source.shape
-    return continued(source, valid != 0) if fits and source.ndim == 4 else source
+def _rescalings(lineage: Lineage) -> list[Any]:
+    """The steps that took an input out of the units of its files, where bicubic works."""
+    try:
+        steps = lineage.rescalings()
+    except UnknownUnitsError:
+        return []
+    plain = all(
+        isinstance(s, DataTransform) and len(s.binding.parameters.names) == 1 for s in steps
+    )
+    return steps if plain else []
 
 
-def _bicubic(source: Any, output: Any, batch: Entry) -> Any:
-    """`source` at the size of `output`; None unless that is an enlargement of like channels."""
-    if isinstance(output, Mapping) and isinstance(source, Mapping):
-        bands = {band: _bicubic(source.get(band), each, batch) for band, each in output.items()}
-        return None if any(band is None for band in bands.values()) else bands
-    if not (isinstance(source, Tensor) and isinstance(output, Tensor) and output.ndim == 4):
-        return None
-    if source.ndim == 5:
-        source = _mean_frame(source, batch.get("alphas"))
-    if source.ndim != 4 or source.shape[1] != output.shape[1]:
-        return None
-    if source.shape[-1] >= output.shape[-1] or not source.is_floating_point():
-        return None
-    # On 8-bit images the literature's baseline is MATLAB's, which rounds after each axis.
-    levels = 255 if torch.allclose(quantize(source), source, rtol=0, atol=1e-6) else None
-    return resize(source, size=(output.shape[2], output.shape[3]), levels=levels)
+def _applied(step: DataTransform, value: Any) -> Any:
+    """By keyword, or a dict of bands would be taken for an entry."""
+    return step(**{step.binding.parameters.names[0]: value})
 
 
 def _mean_frame(stack: Tensor, weights: Tensor | None) -> Tensor:

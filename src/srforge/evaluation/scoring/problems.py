@@ -6,7 +6,7 @@ from pathlib import Path
 from srforge import files
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError
-from srforge.evaluation.scoring.listing import LR, MASK, TARGET, Sample, file_sets
+from srforge.evaluation.scoring.listing import LR, MASK, TARGET, FileSet, Sample
 
 _MISFITS_LISTED = 20
 
@@ -24,7 +24,7 @@ def check_headers(
     unreadable, misfits, fitting = False, [], []
     for sample in samples:
         try:
-            found = [m for each in file_sets(sample) for m in _misfits(each, scale, slack)]
+            found = [m for each in sample.values() for m in _misfits(each, scale, slack)]
         except BadFileError:
             unreadable, found = True, []
         misfits += found
@@ -41,10 +41,7 @@ def problems_of(samples: Sequence[Sample], read: Callable[[Sample], object]) -> 
     def of_sample(sample: Sample) -> list[str]:
         if not (found := _failure(read, sample)):
             return []
-        try:
-            paths = [path for each in file_sets(sample) for path in each.values()]
-        except BadFileError:
-            return found
+        paths = [path for each in sample.values() for path in each.values()]
         return [problem for path in paths for problem in _failure(files.read_image, path)] + found
 
     for problems in read_ahead(of_sample, samples):
@@ -65,8 +62,8 @@ def _failure(read: Callable[..., object], source: Sample | Path) -> list[str]:
     return []
 
 
-def _misfits(sample: Sample, scale: int | None, slack: int | None) -> Iterator[str]:
-    infos = {key: files.probe(path) for key, path in sample.items()}
+def _misfits(paths: FileSet, scale: int | None, slack: int | None) -> Iterator[str]:
+    infos = {key: files.probe(path) for key, path in paths.items()}
     target = infos.pop(TARGET)
     for key, info in infos.items():
         allowed = 0 if key == MASK else slack

@@ -1,21 +1,20 @@
 """Score one sample's files, giving each protocol and metric the values that it takes."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from srforge import files
-from srforge.data import map_tensors
+from srforge.data import FieldSpec, map_tensors
 from srforge.errors import BadValueError, UserError
 from srforge.evaluation.description import parts_of
 from srforge.evaluation.report.views import view_of
 from srforge.evaluation.results import View, described_parts
 from srforge.evaluation.scoring.label_maps import BinaryMaps
-from srforge.evaluation.scoring.listing import LR, TARGET, Sample, file_sets
-from srforge.evaluation.scoring.stored import Reading, Stored, read_sample
+from srforge.evaluation.scoring.listing import LR, TARGET, Sample, path_of
+from srforge.evaluation.scoring.stored import Reading, SampleReader, Stored
 from srforge.metrics import (
     PHOTOGRAPHIC_PROTOCOLS,
     Criterion,
@@ -44,11 +43,12 @@ class Scorer:
             )
         files.full_scale(torch.uint8, max_value)
         self.criterion = _combined(protocol, scale, metrics)
-        self.scale, self.max_value = scale, max_value
         self.parts = [_Part(*each, max_value) for each in parts_of(self.criterion)]
         self.readings = list(dict.fromkeys(part.reading for part in self.parts))
-        stated = (p.protocol.get("levels") for p in self.parts if p.reading == "yes or no")
-        self.maps = BinaryMaps(next(filter(None, stated), max_value), self._paths)
+        stated = (p.protocol.get("levels") for p in self.parts if p.reading == "binary")
+        maps = BinaryMaps(next(filter(None, stated), max_value), self._paths)
+        makes_luma = any(part.protocol.get("luma") for part in self.parts)
+        self.reader = SampleReader(FieldSpec(max_value=max_value), scale, maps, makes_luma)
         self.samples: Sequence[Sample] = ()
         self.masked = False
         members = [metric for part in self.parts for metric in part.criterion.metrics()]
@@ -57,8 +57,7 @@ class Scorer:
         self.slack = max(part.slack for part in self.parts) if compares else None
 
     def read(self, sample: Sample) -> Read:
-        read = partial(read_sample, sample, scale=self.scale, max_value=self.max_value)
-        return {reading: read(reading, maps=self.maps) for reading in self.readings}
+        return {reading: self.reader.read(sample, reading) for reading in self.readings}
 
     @torch.no_grad()
     def score(self, sample: Sample, read: Read) -> dict[str, MetricScores]:
@@ -69,7 +68,7 @@ class Scorer:
             criterion = part.suited_to(stored.target)
             if not part.protocol:
                 if part.form not in numbers:
-                    numbers[part.form] = part.as_numbers(_cut(stored, self.slack))
+                    numbers[part.form] = part.as_numbers(_cut(stored, self.slack), self.reader)
                 stored = numbers[part.form]
             fields = {"y": stored.target}
             if stored.valid is not None:
@@ -77,15 +76,16 @@ class Scorer:
                 if self.unmasked:
                     raise BadValueError(
                         f"{self.unmasked[0]} takes no mask, so it would score the masked or "
-                        f"no-data pixels of {sample[TARGET]}. Leave it out."
+                        f"no-data pixels of {path_of(sample, TARGET)}. Leave it out."
                     )
             in_colour = stored.in_colour if part.is_photographic() else {}
             for method, prediction in (stored.predictions | in_colour).items():
                 try:
                     scores = criterion({"x": prediction, **fields})
                 except UserError as error:
-                    path = sample.get(method) or sample[LR]
-                    message = f"Cannot score {path} against {sample[TARGET]}:\n{error}"
+                    given = method in next(iter(sample.values()))
+                    path = path_of(sample, method if given else LR)
+                    message = f"Cannot score {path} against {path_of(sample, TARGET)}:\n{error}"
                     raise BadValueError(message) from error
                 for name, entry in scores:
                     entry.weight *= part.weight
@@ -107,11 +107,11 @@ class Scorer:
     def view(self, sample: Sample) -> View | None:
         """The pictures as the metric that ranks sees them."""
         lead = min(self.parts, key=lambda p: not any(p.weight * w for _, w in p.criterion.terms()))
-        stored = lead.as_numbers(self.read(sample)[lead.reading])
+        stored = lead.as_numbers(self.reader.read(sample, lead.reading), self.reader)
         return view_of(stored.target, stored.predictions, stored.valid, lead.reading != "image")
 
     def _paths(self, source: str) -> list[Any]:
-        return [each[source] for sample in self.samples for each in file_sets(sample)]
+        return [each[source] for sample in self.samples for each in sample.values()]
 
 
 class _Part:
@@ -147,24 +147,24 @@ class _Part:
     def used(self) -> list[Criterion]:
         return list(self.at_depth.values()) or [self.criterion]
 
-    def as_numbers(self, stored: Stored) -> Stored:
+    def as_numbers(self, stored: Stored, reader: SampleReader) -> Stored:
         """Images as floats in which white is 1. Classes stay as they are."""
-        convert: Callable[[Tensor], Tensor] = partial(files.to_float, max_value=self.max_value)
         if self.form == ("classes", True):
             return stored
-        if self.reading != "image":
-            convert = Tensor.float
+        convert = reader.as_float if self.reading == "image" else Tensor.float
         target, predictions = map_tensors(convert, (stored.target, stored.predictions))
-        if self.form == ("yes or no", True):
+        if self.form == ("binary", True):
             target = map_tensors(lambda probability: (probability >= 0.5).long(), target)
         return Stored(target, stored.valid, predictions)
 
     def remark(self) -> str:
         white = self.max_value or "the largest value of their type"
+        if (self.max_value or 0) > 255:
+            white = f"{white} (8-bit ones by 255)"
         return {
             "image": f", with integers divided by {white}",
             "classes": ", on the stored class numbers",
-            "yes or no": ", on maps of yes and no",
+            "binary": ", on maps of yes and no",
         }[self.reading]
 
     def is_photographic(self) -> bool:
@@ -214,7 +214,7 @@ def _reading(metrics: Sequence[Any]) -> Reading:
     parts = [part for metric in metrics for part in metric.modules()]
     if any(isinstance(part, Metric) and part.task == "binary" for part in parts):
         # A threshold above 1 speaks of the stored values.
-        return "classes" if any(getattr(m, "threshold", 0) > 1 for m in metrics) else "yes or no"
+        return "classes" if any(getattr(m, "threshold", 0) > 1 for m in metrics) else "binary"
     return "classes" if any(metric.labels for metric in metrics) else "image"
 
 

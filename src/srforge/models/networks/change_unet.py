@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from srforge.data.growth import Size
 from srforge.errors import BadValueError
-from srforge.models.checks import check_images, check_size
+from srforge.models.checks import check_images, check_sizes
 from srforge.models.model import Model
 from srforge.models.networks.layers import conv
 
@@ -26,6 +26,7 @@ class ChangeUNet(Model):
     """
 
     any_layout = True
+    output_kinds = ("logits",)
     learning_rate = 1e-3
     reach = 128
     size_multiple = 16
@@ -34,9 +35,7 @@ class ChangeUNet(Model):
         self, channels: int = 3, classes: int = 2, features: int = 16, dropout: float = 0.2
     ) -> None:
         super().__init__()
-        check_size("ChangeUNet", "channels", channels, 1)
-        check_size("ChangeUNet", "classes", classes, 1)
-        check_size("ChangeUNet", "features", features, 1)
+        check_sizes("ChangeUNet", channels=channels, classes=classes, features=features)
         if not 0 <= dropout < 1:
             raise BadValueError(
                 f"ChangeUNet needs a dropout of at least 0 and below 1, not {dropout}."

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from srforge.models.checks import check_images, check_size
+from srforge.models.checks import check_images, check_sizes
 from srforge.models.model import Model
 from srforge.models.networks.layers import conv, zeroed
 from srforge.ops.resize import resize
@@ -39,10 +39,8 @@ class Compact(Model):
         log_var: bool = False,
     ) -> None:
         super().__init__()
-        check_size("Compact", "scale", scale, 1)
-        check_size("Compact", "channels", channels, 1)
-        check_size("Compact", "features", features, 1)
-        check_size("Compact", "depth", depth, 0)
+        check_sizes("Compact", scale=scale, channels=channels, features=features)
+        check_sizes("Compact", depth=depth, minimum=0)
         self.scale, self.channels, self.reach = scale, channels, depth + 2
         self.body = nn.Sequential(_edge_filters(channels, features), nn.ReLU(inplace=True))
         for _ in range(depth):

@@ -5,7 +5,7 @@ from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm
 
 from srforge.errors import BadValueError
-from srforge.models.checks import check_images, check_size
+from srforge.models.checks import check_images, check_sizes
 from srforge.models.model import Model
 from srforge.models.networks.layers import conv
 
@@ -21,11 +21,11 @@ class VGGStyleDiscriminator(Model):
     """
 
     any_layout = True
+    output_kinds = ("logits",)
 
     def __init__(self, channels: int = 3, features: int = 64) -> None:
         super().__init__()
-        check_size("VGGStyleDiscriminator", "channels", channels, 1)
-        check_size("VGGStyleDiscriminator", "features", features, 1)
+        check_sizes("VGGStyleDiscriminator", channels=channels, features=features)
         self.channels = channels
         self.body = nn.Sequential(conv(channels, features), _leaky())
         for level, factor in enumerate([1, 2, 4, 8, 8]):
@@ -58,11 +58,11 @@ class UNetDiscriminatorSN(Model):
     """
 
     any_layout = True
+    output_kinds = ("logits",)
 
     def __init__(self, channels: int = 3, features: int = 64) -> None:
         super().__init__()
-        check_size("UNetDiscriminatorSN", "channels", channels, 1)
-        check_size("UNetDiscriminatorSN", "features", features, 1)
+        check_sizes("UNetDiscriminatorSN", channels=channels, features=features)
         self.channels = channels
         widths = [features, 2 * features, 4 * features]
         self.head = nn.Sequential(conv(channels, features), _leaky())

@@ -6,14 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from srforge.errors import (
-    BadTypeError,
-    BadValueError,
-    MissingFieldError,
-    did_you_mean,
-    one_of,
-)
-from srforge.models.checks import check_images, check_size
+from srforge.data import FieldSpec
+from srforge.errors import BadTypeError, BadValueError, MissingFieldError, did_you_mean, one_of
+from srforge.models.checks import check_images, check_sizes
 from srforge.models.model import Model
 from srforge.models.networks.layers import conv, residual_block, zeroed
 from srforge.ops.resize import resize
@@ -51,12 +46,11 @@ class DSen2(Model):
         blocks: int = 6,
     ) -> None:
         super().__init__()
-        check_size("DSen2", "features", features, 1)
-        check_size("DSen2", "blocks", blocks, 1)
+        check_sizes("DSen2", features=features, blocks=blocks)
         one_of("DSen2", "scale", scale, (None, 2))
         _check_names(bands_10m=bands_10m, bands_20m=bands_20m, bands_60m=bands_60m)
         groups = {1: bands_10m, 2: bands_20m, 6: bands_60m}
-        check_size("DSen2", "bands", sum(map(len, groups.values())), 2)
+        check_sizes("DSen2", bands=sum(map(len, groups.values())), minimum=2)
         self.groups = {ratio: list(bands) for ratio, bands in groups.items() if bands}
         self.scale, self.reach = scale, 2 * blocks + 2 + 2 * max(self.groups)
         self.learning_rate = min(2e-3, 5e-4 * 128 / features)
@@ -69,6 +63,11 @@ class DSen2(Model):
                 *(residual_block(features, 0.1) for _ in range(blocks)),
                 zeroed(conv(features, len(groups[ratio]))),
             )
+
+    def input_spec(self, parameter: str) -> FieldSpec:
+        coarsest = max(self.groups)
+        ratios = {band: coarsest // ratio for ratio, bands in self.groups.items() for band in bands}
+        return FieldSpec(channels=1, bands=tuple(ratios), band_ratios=ratios)
 
     def forward(self, lrs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         self._check_bands(lrs)

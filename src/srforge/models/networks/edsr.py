@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from srforge.models.checks import check_images, check_size
+from srforge.models.checks import check_images, check_sizes
 from srforge.models.model import Model
 from srforge.models.networks.layers import Residual, conv, residual_block, stages
 
@@ -32,10 +32,7 @@ class EDSR(Model):
         residual_scale: float = 1.0,
     ) -> None:
         super().__init__()
-        check_size("EDSR", "scale", scale, 1)
-        check_size("EDSR", "channels", channels, 1)
-        check_size("EDSR", "features", features, 1)
-        check_size("EDSR", "blocks", blocks, 1)
+        check_sizes("EDSR", scale=scale, channels=channels, features=features, blocks=blocks)
         self.scale, self.channels, self.reach = scale, channels, 2 * blocks + 4
         self.learning_rate = min(1e-3, 5e-4 * 64 / features)
         self.head = conv(channels, features)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from srforge.models.checks import check_images, check_size
+from srforge.models.checks import check_images, check_sizes
 from srforge.models.model import Model
 from srforge.models.networks.layers import conv
 
@@ -29,11 +29,8 @@ class FSRCNN(Model):
         self, scale: int, channels: int = 3, features: int = 56, shrunk: int = 12, depth: int = 4
     ) -> None:
         super().__init__()
-        check_size("FSRCNN", "scale", scale, 1)
-        check_size("FSRCNN", "channels", channels, 1)
-        check_size("FSRCNN", "features", features, 1)
-        check_size("FSRCNN", "shrunk", shrunk, 1)
-        check_size("FSRCNN", "depth", depth, 0)
+        check_sizes("FSRCNN", scale=scale, channels=channels, features=features, shrunk=shrunk)
+        check_sizes("FSRCNN", depth=depth, minimum=0)
         kernel = max(9, 2 * scale)  # Past ×4, nine taps no longer span two input pixels.
         self.scale, self.channels, self.reach = scale, channels, 3 + depth + 3 // scale
         self.body = nn.Sequential()

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from srforge.data import FieldSpec
 from srforge.errors import BadValueError
-from srforge.models.checks import check_images, check_size
+from srforge.models.checks import check_images, check_sizes
 from srforge.models.model import Model
 from srforge.models.networks.layers import Residual, conv, zeroed
 from srforge.ops.resize import resize
@@ -37,10 +38,8 @@ class HighResNet(Model):
         residual: bool = True,
     ) -> None:
         super().__init__()
-        check_size("HighResNet", "scale", scale, 1)
-        check_size("HighResNet", "channels", channels, 1)
-        check_size("HighResNet", "features", features, 1)
-        check_size("HighResNet", "blocks", blocks, 0)
+        check_sizes("HighResNet", scale=scale, channels=channels, features=features)
+        check_sizes("HighResNet", blocks=blocks, minimum=0)
         self.scale, self.channels, self.residual = scale, channels, residual
         self.encode = nn.Sequential(
             conv(2 * channels, features),
@@ -55,6 +54,9 @@ class HighResNet(Model):
             nn.PReLU(),
             zeroed(last) if residual else last,
         )
+
+    def input_spec(self, parameter: str) -> FieldSpec:
+        return FieldSpec(channels=self.channels, frames=True)
 
     def forward(self, lrs: Tensor, alphas: Tensor | None = None) -> Tensor:
         check_images(self, lrs, self.channels, "BCTHW")

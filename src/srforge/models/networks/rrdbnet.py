@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from srforge.models.checks import check_images, check_size
+from srforge.models.checks import check_images, check_sizes
 from srforge.models.model import Model
 from srforge.models.networks.layers import Residual, conv, stages
 
@@ -48,11 +48,14 @@ class RRDBNet(Model):
         self, scale: int, channels: int = 3, features: int = 64, blocks: int = 23, growth: int = 32
     ) -> None:
         super().__init__()
-        check_size("RRDBNet", "scale", scale, 1)
-        check_size("RRDBNet", "channels", channels, 1)
-        check_size("RRDBNet", "features", features, 1)
-        check_size("RRDBNet", "blocks", blocks, 1)
-        check_size("RRDBNet", "growth", growth, 1)
+        check_sizes(
+            "RRDBNet",
+            scale=scale,
+            channels=channels,
+            features=features,
+            blocks=blocks,
+            growth=growth,
+        )
         self.scale, self.channels, self.reach = scale, channels, 15 * blocks + 4
         self.head = conv(channels, features)
         self.body = Residual()
