@@ -67,8 +67,8 @@ def test_a_cache_follows_the_source_files_and_how_they_are_read(png, tmp_path):
         data = ImageFolders({"x": tmp_path / "x"}, cache_dir=tmp_path / "cache", **options)
         return data[0].x.item()
 
-    png("x/a.png", [[255]])
-    assert [read(), read(), read(max_value=510)] == [1, 1, 0.5]
+    png("x/a.png", [[51]])
+    assert [read(), read(), read(max_value=102)] == pytest.approx([0.2, 0.2, 0.5])
     assert len(list((tmp_path / "cache").iterdir())) == 2
     png("x/a.png", [[0]])
     assert read() == 0
