@@ -8,7 +8,16 @@ from srforge.evaluation import as_table, score, write_csv, write_report
 from srforge.evaluation.results import described
 from srforge.experiment import build_metrics
 from srforge.files import to_stored, write_image
-from srforge.metrics import L1, PSNR, SSIM, CorrectedLoss, LossCombiner, LossScheduler, protocol
+from srforge.metrics import (
+    L1,
+    PSNR,
+    SSIM,
+    CorrectedLoss,
+    LossCombiner,
+    LossScheduler,
+    metrics_in,
+    protocol,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16])
@@ -49,7 +58,7 @@ def test_the_description_reaches_into_containers_and_wrappers():
 
 def test_a_file_of_metrics_may_have_a_suffix_in_any_case(tmp_path):
     (tmp_path / "m.YAML").write_text("metrics: [{_target: L1}]")
-    assert [m.name for m in build_metrics([str(tmp_path / "m.YAML")]).metrics()] == ["L1"]
+    assert [m.name for m in metrics_in(build_metrics([str(tmp_path / "m.YAML")]))] == ["L1"]
 
 
 @pytest.mark.parametrize("headers_tell", [True, False])
@@ -93,3 +102,14 @@ def test_only_our_own_files_are_replaced(folders, write):
     for image in "near/a.png", "image.dat":
         with pytest.raises(UserError, match="is an image"):
             write(scored, image, overwrite=True)
+
+
+def test_tables_print_the_decimals_that_a_metric_declares_whatever_its_name(folders):
+    class Coarse(L1, decimals=1, unit="K"):
+        pass
+
+    folders("a")
+    scored = score("near", "hr", metrics=[PSNR(name="fidelity"), L1(name="notPSNR"), Coarse()])
+    first, second, third = scored.results["near"].summary.values()
+    assert f"| {first:.3f} | {second:.4f} | {third:.1f} |" in as_table(scored, "markdown")
+    assert scored.protocol["units"] == {"fidelity": "dB", "Coarse": "K"}

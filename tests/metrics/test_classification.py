@@ -188,7 +188,7 @@ def test_cross_entropy_refuses_what_it_cannot_read_unless_it_is_masked():
 @pytest.mark.parametrize("base", [m.BinaryCrossEntropy, m.F1Score, m.L1])
 def test_a_subclass_keeps_its_own_check_of_values(base):
     class Strict(base):
-        def check_values(self, inputs):
+        def _check_values(self, inputs):
             raise ValueError("checked")
 
     with pytest.raises(ValueError, match="checked"):

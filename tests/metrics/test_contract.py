@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from srforge import metrics as m
 from srforge.data import Entry, map_tensors, named_tensors
 from srforge.files import to_float, to_stored
-from tests.metrics.cases import ADAPTED, BATCH, BUILT_IN, CASES, images
+from srforge.metrics.wrappers.prepared import ProtocolMetric
+from tests.metrics.cases import ADAPTED, BATCH, BUILT_IN, CASES, USER_WRITTEN, images
 
 BASES = {m.Metric, m.ConfusionMetric, m.ConfusionCount, m.ConfusionRatio}
 UNMASKED = {m.TBE, m.TorchMetricAdapter, m.PyIQAAdapter}
@@ -49,7 +50,7 @@ def metric(build):
 @pytest.fixture
 def variants(build, metric):
     """The metric under each aggregate that it supports."""
-    others = set(metric.traits.aggregations) - {metric.aggregate}
+    others = set(metric._stages.aggregations) - {metric.aggregate}
     return [metric, *(build(aggregate=aggregate) for aggregate in others)]
 
 
@@ -103,7 +104,7 @@ def test_every_built_in_metric_is_under_contract():
     }
     exported = {getattr(m, name) for name in m.__all__}
     exported = {kind for kind in exported if inspect.isclass(kind) and issubclass(kind, m.Metric)}
-    assert written <= exported
+    assert written - exported == {ProtocolMetric}  # The tests of the protocols cover it.
     assert exported - BASES == {case.kind for case in BUILT_IN + ADAPTED}
 
 
@@ -291,7 +292,7 @@ def outcome(metric, inputs, refusal):
 def test_one_image_scores_as_itself_or_is_refused_whatever_its_first_axis(case, variants, inputs):
     # Label maps, logits and element-wise errors are [B, ...] by definition. Only their pooled and
     # unmasked means cannot depend on how the first axis is read.
-    of_pixels = case in IMAGES and not variants[0].traits.pointwise
+    of_pixels = case in IMAGES and not variants[0]._stages.pointwise
     for metric in variants:
         if metric.labels or (isinstance(metric, m.ConfusionRatio) and metric.aggregate == "macro"):
             continue
@@ -349,8 +350,9 @@ def test_the_picture_in_other_units_is_refused_unless_a_network_made_it(metric, 
         wrong = masked | {"x": masked["y"].lerp(masked["x"], 0.5) * gain + offset}
         with pytest.raises(ValueError, match=f"{metric.name}.*other units"):
             final(metric, wrong)
-        for sign in {"name": ["a", "b", "c"]}, {"lr": masked["y"]}:
-            assert final(metric, wrong | sign).isfinite()
+        with pytest.raises(ValueError, match=f"{metric.name}.*other units"):
+            final(metric, wrong | {"lr": masked["y"]})
+        assert final(metric, wrong | {"name": ["a", "b", "c"]}).isfinite()
         assert final(metric, wrong | {"x": wrong["x"].requires_grad_()}).isfinite()
 
 
@@ -378,7 +380,7 @@ def test_a_normalised_target_is_refused_and_honest_negatives_are_not(metric, mas
 
 @over(CASES)
 def test_each_band_scores_as_it_would_alone(case, variants, masked, device):
-    if variants[0].inputs.whole:
+    if variants[0]._whole_inputs:
         return _check_that_bands_score_as_their_stack(variants, masked)
     other = masked | case.inputs(variants[0], device)
     bands = {name: {"red": masked[name], "nir": other[name]} for name in masked}
@@ -470,10 +472,10 @@ def test_weight_and_direction_set_the_total_and_weight_zero_only_watches(build, 
 def test_options_are_honoured_or_refused(build, metric, masked):
     with pytest.raises(TypeError, match=r"wieght.*weight"):
         build(wieght=1)
-    for aggregate in {"macro", "micro", "Micro"} - set(metric.traits.aggregations):
+    for aggregate in {"macro", "micro", "Micro"} - set(metric._stages.aggregations):
         with pytest.raises(ValueError, match="Supported"):
             build(aggregate=aggregate)
-    if metric.traits.calculate_score and not metric.uses_reduction:
+    if metric._stages.calculate_score and not metric.uses_reduction:
         with pytest.raises(TypeError, match="reduction"):
             build(reduction="sum")
     elif metric.aggregate == "macro" and not isinstance(metric, m.PSNR):
@@ -491,6 +493,29 @@ def test_a_metric_can_be_copied_and_stores_nothing_in_a_checkpoint(metric, maske
     assert not metric.state_dict() and not list(metric.parameters())
     for twin in copy.deepcopy(metric).half().train(), pickle.loads(pickle.dumps(metric)):
         same(final(twin, masked), expected)
+
+
+# What the docs reserve, besides a metric's own options and what any torch module has.
+RESERVED = """aggregate aggregation_note aggregations best_min binding calculate_score
+differentiable downloads finalize finalizers labels masked_value name needs_batch_axis pointwise
+reduce reduction reductions set_io uses_reduction weight actual indicator predicted ratio share
+smooth soft"""
+ORDINARY = """score measure inputs pairs frame white cap task traits terms metrics columns maths
+error settle preparation decimals kernel check_values distance backbone"""
+
+
+@over(BUILT_IN + USER_WRITTEN)
+def test_a_subclass_may_use_any_name_that_is_not_reserved(case, metric, masked):
+    options = {n for kind in case.kind.mro() for n in inspect.signature(kind.__init__).parameters}
+    public = {name for name in dir(metric) if name[0] != "_"} - set(dir(torch.nn.Module()))
+    assert public <= {*RESERVED.split(), *options}
+
+    expected = final(metric, masked), m.traits_of(metric)
+    metric.__class__ = type("Mine", (case.kind,), dict.fromkeys(ORDINARY.split(), 0.5))
+    for name in ORDINARY.split():
+        setattr(metric, name, 0.5)
+    found = m.LossCombiner(metric)(**masked)[metric.name].final_value()
+    assert (found, m.traits_of(metric)) == expected
 
 
 def step(metric, inputs):

@@ -44,7 +44,7 @@ def test_value_map_and_gradient_match_the_lpips_package(net, network, backbones,
     assert spread.shape == (2, 1, 37, 50)
     assert_close(spread.mean((1, 2, 3)), expected)
 
-    smallest = ours.smallest
+    smallest = ours._smallest
     assert value(ours, x[..., :smallest], y[..., :smallest]) > 0
     with pytest.raises(ValueError, match=f"{smallest}x{smallest}"):
         value(ours, x[..., : smallest - 1], y[..., : smallest - 1])

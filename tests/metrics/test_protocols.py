@@ -6,6 +6,7 @@ import torch
 from pytest import approx
 
 from srforge import metrics as m
+from srforge.data import FieldSpec
 from srforge.files import to_float, to_grey, to_stored
 from srforge.metrics.preparation import AsSaved
 from tests.metrics.examples import NAN, gradient, numbers, row
@@ -158,3 +159,34 @@ def test_bad_options_are_refused():
 def test_minus_one_is_no_in_a_map_of_signs():
     x, y = torch.tensor([[[[1, 1, -1, -1]]], [[[1, -1, 1, -1]]]]).split(1)
     assert m.protocol("binary")(x=x, y=y)["F1Score"].final_value() == 0.5
+
+
+@pytest.mark.parametrize("values", [range(6), [0, 3, 255], [0, 1, 255]])
+def test_binary_refuses_a_target_of_classes(values):
+    y = torch.tensor(values)[torch.randint(len(values), (1, 1, 20, 20))]
+    x, binary = (y > 0).float(), m.protocol("binary")
+    for target in y, y.to(torch.uint8), y / 255:
+        with pytest.raises(ValueError, match="class numbers"):
+            scored(binary, x, target)
+    assert scored(m.protocol("binary", levels=1), x, y)["F1Score"] == 1
+    soft = torch.randint(256, y.shape)
+    for target in soft, soft / 255:
+        assert scored(binary, soft / 255, target)["F1Score"] == 1
+
+
+def test_fitting_a_protocol_changes_no_metric_and_keeps_bindings_and_weights():
+    x, y = pair(dtype=torch.uint16)
+    criterion = m.protocol("sr-y", 2).set_io({"inputs": {"x": "sr"}})
+    first, second = criterion
+    second.weight = 0.5
+    before, deep = first(sr=x, y=y).mean_raw(), FieldSpec(dtype=torch.uint16, max_value=65535)
+    expected = scored(m.protocol("sr-y", 2, 65535), x, y)
+    fitted = criterion.fitted_to(deep)
+    assert criterion.describe()["levels"] == 255
+    criterion.fit_to(deep)
+    for each in fitted, criterion:
+        assert numbers(each(sr=x, y=y).mean_raw()) == expected
+        assert [metric.weight for metric in each] == [1, 0.5]
+    assert first(sr=x, y=y).mean_raw() == before
+    assert criterion.fitted_to(FieldSpec(dtype=torch.float32)).describe()["levels"] is None
+    assert m.protocol("rgb", levels=255).fitted_to(deep).describe()["levels"] == 255

@@ -74,8 +74,8 @@ def test_a_large_difference_in_brightness_costs_no_digits_of_the_gradient(device
 
 def test_a_subclass_as_base_keeps_its_own_steps():
     class Clipped(m.L1):
-        def settle(self, inputs):
-            return super().settle(inputs | {"x": inputs["x"].clamp(0, 1)})
+        def _fit_inputs(self, inputs):
+            return super()._fit_inputs(inputs | {"x": inputs["x"].clamp(0, 1)})
 
     ones = torch.ones(1, 1, 8, 8)
     assert value(m.CorrectedLoss(Clipped(), do_correction=False), 5 * ones, ones) == 0

@@ -9,6 +9,7 @@ from skimage.metrics import structural_similarity
 from srforge import metrics as m
 from srforge.data import Entry
 from srforge.files import to_grey, to_stored
+from srforge.metrics.fidelity import check_target
 from srforge.models import as_model
 from srforge.ops.color import luma
 from srforge.training import PyTorchTrainer, TrainingEpochRunner, ValidationEpochRunner
@@ -35,7 +36,7 @@ def test_a_protocol_refuses_one_image_other_units_and_a_normalised_target(name):
         for wrong in x * 255, x * 2 - 1:
             with pytest.raises(ValueError, match="other units"):
                 scored(criterion, wrong, target)
-        scored(criterion, x * 255, target, lr=y)
+        scored(criterion, x * 255, target, name=["a", "b"])
         scored(criterion, torch.randn_like(x) * 255, target)
     with pytest.raises(ValueError, match=r"below -0\.25"):
         scored(criterion, x * 2 - 1, y * 2 - 1)
@@ -92,8 +93,8 @@ def test_the_range_of_a_single_sample_can_be_checked(shape):
     y, valid = torch.rand(shape) * 2 - 1, torch.ones(1, 24, 27, dtype=torch.bool)
     for mask in None, valid:
         with pytest.raises(ValueError, match=r"below -0\.25"):
-            m.PSNR().check_values({"y": y, "y_mask": mask})
-    assert m.PSNR().check_values({"y": y, "y_mask": y > 0}) == ()
+            check_target("PSNR", y, mask)
+    assert check_target("PSNR", y, y > 0) == ()
 
 
 def test_checks_that_wait_for_the_scores_to_be_read_survive_an_epoch():
@@ -168,3 +169,27 @@ def test_a_trainer_scores_a_network_whose_output_is_in_other_units(gain):
     PyTorchTrainer(model, runner, ValidationEpochRunner(device="cpu"), loss, judge).train(
         1, batches, batches
     )
+
+
+@pytest.mark.parametrize("kind", [m.PSNR, m.SSIM, lambda: m.CorrectedLoss(m.PSNR(), 1)])
+def test_floats_from_0_to_1_against_bytes_are_refused_whoever_made_them(kind):
+    x, y = pair()
+    y, names = to_stored(y, torch.uint8), ["a", "b"]
+    for fields in {"x": x.clone().requires_grad_()}, {"x": x, "name": names}, {"x": x, "lr": x}:
+        with pytest.raises(ValueError, match="other units"):
+            scored(kind(), y=y, **fields)
+    scored(kind(), x * 255 / 16, y, name=names)  # A network on its way to 0..255.
+
+
+@pytest.mark.parametrize("name", MEASURING)
+def test_two_8_bit_images_share_their_units_however_dark_one_is(name):
+    y = to_stored(pair()[1], torch.uint8)
+    for share in 7, 16, 39:
+        assert all(map(np.isfinite, scored(m.protocol(name, 2), y // share, y).values()))
+
+
+def test_the_bands_of_a_named_sample_are_no_batch():
+    x, y = ({"rgb": each[0]} for each in pair())
+    for metric in m.PSNR(), m.SAM(), m.ERGAS():
+        with pytest.raises(ValueError, match=r"x\[None\]"):
+            scored(metric, x, y, name="a")

@@ -31,7 +31,7 @@ def epoch_value(metric, *batches):
     ],
 )
 def test_the_methods_written_decide_the_aggregates(kind, aggregations, expected):
-    assert kind.traits.aggregations == aggregations and kind().aggregate == aggregations[0]
+    assert kind._stages.aggregations == aggregations and kind().aggregate == aggregations[0]
     assert epoch_value(kind(), row(1, 1), row(4)) == approx(expected, rel=1e-5)
 
 
@@ -162,3 +162,25 @@ def test_a_subclass_of_a_built_in_gets_its_own_maths():
     assert value(Dissimilarity(), P, A) == approx(1 - 0.9898145, abs=1e-5)
     corrected = m.CorrectedLoss(Quartic(), border=0, do_correction=False)
     assert value(corrected, row(2), row(0)) == 16
+
+
+def test_traits_are_declared_by_keywords_and_passed_on_by_wrappers():
+    class Decibels(cases.RootError, unit="dB", decimals=2, task="binary"):
+        pass
+
+    for metric in Decibels(), m.CorrectedLoss(Decibels()):
+        traits = m.traits_of(metric)
+        assert (traits.unit, traits.decimals, traits.task) == ("dB", 2, "binary")
+    assert m.traits_of(m.UncertaintyLoss(m.CrossEntropy(from_logits=True))).logits
+    with pytest.raises(ValueError, match="Did you mean 'binary'"):
+        type("Mine", (m.L1,), {}, task="binery")
+
+
+def test_a_subclass_keeps_the_kernel_until_it_overrides_the_maths(monkeypatch):
+    class Squares:
+        def pointwise(self, x, y):
+            return (x - y) ** 2
+
+    assert value(type("Mixed", (Squares, m.L1), {})(), row(3), row(0)) == 9
+    monkeypatch.setattr(m.L1, "_run_stages", None)
+    assert value(type("Renamed", (m.L1,), {})(), row(3), row(0)) == 3

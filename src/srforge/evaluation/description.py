@@ -1,14 +1,12 @@
 """What a criterion is made of, and how each part scores, in words."""
 
 from collections.abc import Iterator
-from dataclasses import is_dataclass
 from typing import Any
 
 from torch import Tensor
 
 from srforge.data import Parameters
-from srforge.metrics import Criterion, LossCombiner, LossScheduler, Metric
-from srforge.metrics.adapters.adapter import Adapter
+from srforge.metrics import Criterion, LossCombiner, LossScheduler, Metric, traits_of
 
 # Two people's figures for a metric most often differ by these, so even their defaults are stated.
 _TELLING_OPTIONS = ("luma", "crop_border", "data_range", "scale", "border")
@@ -28,11 +26,9 @@ def parts_of(criterion: Criterion, weight: float = 1) -> Iterator[tuple[Criterio
 
 def method_of(metric: Metric) -> str:
     """Its name, with its class, its options and the metrics that it wraps."""
-    maths = metric.inner if isinstance(metric, Adapter) else metric
+    maths = metric if (foreign := traits_of(metric).foreign) is None else foreign
     kind = getattr(maths, "metric_name", type(maths).__name__)
     given = [kind] * (kind != metric.name) + _options(maths)
-    if is_dataclass(metric.preparation):  # It was taken out of a protocol.
-        given += _options(metric.preparation)
     if metric.aggregate == "micro":
         given.append("pooled")
     elif metric.labels and metric.aggregate == "macro":

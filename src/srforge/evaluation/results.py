@@ -13,7 +13,7 @@ from torch import Tensor
 
 from srforge.evaluation.capped import Capped
 from srforge.evaluation.description import method_of, parts_of
-from srforge.metrics import Criterion, MetricScores
+from srforge.metrics import Criterion, MetricScores, metrics_in, traits_of
 from srforge.metrics.core.metric_entry import MetricEntry
 from srforge.metrics.protocols import ScoringProtocol
 
@@ -105,6 +105,14 @@ class Evaluation:
                     found[key] = capped
         return found
 
+    def figure(self, metric: str, value: float | None, sign: str = "") -> str:
+        """A score with the decimals that its metric declares."""
+        if value is None or math.isnan(value):
+            return "n/a" if value is None else "nan"
+        decimals = self.protocol.get("decimals", {}).get(metric, 4)
+        small = decimals > 3 and 0 < abs(value) < 10.0 ** (1 - decimals)
+        return f"{value:{sign}.3e}" if small else f"{value:{sign}.{decimals}f}"
+
     def compared(self, metric: str, method: str, rival: str) -> tuple[float | None, float | None]:
         """The figures that decide between two methods: without exact matches, if any are left."""
         capped = self.capped.get(metric)
@@ -152,12 +160,14 @@ class Evaluation:
         return sorted(names, key=lambda name: _loss(scores[name], entry.sign))
 
 
-def described(criterion: Criterion, remark: str = "") -> dict[str, Any]:
+def described(criterion: Criterion, integers: bool = True) -> dict[str, Any]:
     """How a criterion scores: see `described_parts`."""
-    return described_parts([(part, remark) for part, _ in parts_of(criterion)])
+    return described_parts([(part, "") for part, _ in parts_of(criterion)], integers)
 
 
-def described_parts(parts: Sequence[tuple[Criterion, str]]) -> dict[str, Any]:
+def described_parts(
+    parts: Sequence[tuple[Criterion, str]], integers: bool = True
+) -> dict[str, Any]:
     """Each protocol's account of itself, and the method of each other metric, ready for JSON.
 
     A part's remark says what was done to its inputs. The name and settings are those of the
@@ -167,20 +177,25 @@ def described_parts(parts: Sequence[tuple[Criterion, str]]) -> dict[str, Any]:
     others: dict[str, list[str]] = defaultdict(list)
     for part, remark in parts:
         if isinstance(part, ScoringProtocol):
-            protocols.append(part.describe())
+            protocols.append(part.describe(integers))
         else:
-            others[remark] += map(method_of, part.metrics())
+            others[remark] += map(method_of, metrics_in(part))
     sentences = [
         f"Protocol {each['name']}: " * (len(protocols) > 1) + each["description"]
         for each in protocols
     ]
     outside = "Outside the protocol: " * bool(protocols)
     sentences += [f"{outside}{', '.join(listed)}{remark}." for remark, listed in others.items()]
-    metrics = [metric for part, _ in parts for metric in part.metrics()]
+    metrics = [metric for part, _ in parts for metric in metrics_in(part)]
     about = protocols[0] if len(protocols) == 1 else {"name": None}
     about |= {"metrics": [metric.name for metric in metrics], "description": " ".join(sentences)}
-    caps = {metric.name: metric.cap for metric in metrics if metric.cap is not None}
-    return about | ({"caps": caps} if caps else {})
+    traits = {metric.name: traits_of(metric) for metric in metrics}
+    declared = {
+        "caps": {name: each.cap for name, each in traits.items() if each.cap is not None},
+        "units": {name: each.unit for name, each in traits.items() if each.unit},
+        "decimals": {name: each.decimals for name, each in traits.items()},
+    }
+    return about | {key: by_name for key, by_name in declared.items() if by_name}
 
 
 def _loss(value: float | None, sign: int) -> float:

@@ -28,10 +28,10 @@ from srforge.metrics.classification import (
     TverskyIndex,
     TverskyLoss,
 )
-from srforge.metrics.containers import LossCombiner, LossScheduler
+from srforge.metrics.containers import LossCombiner, LossScheduler, metrics_in, terms_in
 from srforge.metrics.core.criterion import Criterion
 from srforge.metrics.core.masks import sum_and_count
-from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.metric import Metric, traits_of
 from srforge.metrics.core.metric_entry import MetricEntry
 from srforge.metrics.core.scores import MetricScores
 from srforge.metrics.image import (
@@ -104,6 +104,9 @@ __all__ = [
     "VGGFeatureLoss",
     "adapt",
     "erode_mask",
+    "metrics_in",
     "protocol",
     "sum_and_count",
+    "terms_in",
+    "traits_of",
 ]

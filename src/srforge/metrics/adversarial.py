@@ -13,8 +13,8 @@ from srforge.ops.masking import per_sample
 class _RealAndFake(Metric):
     best_min = True
 
-    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        inputs = super().settle(inputs)
+    def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        inputs = super()._fit_inputs(inputs)
         real, fake = inputs["real_score"], inputs["fake_score"]
         if real.shape[:1] != fake.shape[:1]:
             raise BadValueError(

@@ -7,8 +7,8 @@ from torch import nn
 
 from srforge.errors import BadTypeError, BadValueError
 from srforge.metrics.adapters import adapt
-from srforge.metrics.core.criterion import Criterion, fields_of_call
-from srforge.metrics.core.memo import SharedFields
+from srforge.metrics.core.calls import SharedFields, fields_of_call
+from srforge.metrics.core.criterion import Criterion
 from srforge.metrics.core.metric import Metric
 from srforge.metrics.core.metric_entry import Finalize
 from srforge.metrics.core.scores import MetricScores
@@ -26,14 +26,15 @@ class _Container(Criterion):
                 )
         self.members = nn.ModuleList(self._members)
 
-    def terms(self) -> Iterator[tuple[Metric, float]]:
-        for member in self._members:
-            for metric, weight in member.terms():
-                yield metric, weight * self.weight
+    def _weigh(self, scores: MetricScores) -> MetricScores:
+        if self._weight != 1:
+            for _, entry in scores:
+                entry.weight *= self._weight
+        return scores
 
     def set_io(self, io: Mapping[str, Any]) -> Self:
         """Bind every member. Each takes the inputs that it has, and keeps its other bindings."""
-        metrics = self.metrics()
+        metrics = metrics_in(self)
         inputs = io.get("inputs") if isinstance(io, Mapping) else None
         known = {name for metric in metrics for name in metric.binding.parameters.names}
         for metric in metrics:
@@ -63,7 +64,7 @@ class LossCombiner(_Container):
             raise BadValueError("LossCombiner needs at least one metric in losses.")
         seen: set[str] = set()
         for member in self._members:
-            names = {metric.name for metric in member.metrics()}
+            names = {metric.name for metric in metrics_in(member)}
             for name in names & seen:
                 raise _repeated(name)
             seen |= names
@@ -137,6 +138,24 @@ class LossScheduler(_Container):
 
     def finalizers(self) -> dict[str, Finalize]:
         return self.current_loss.finalizers()
+
+
+def terms_in(criterion: Criterion, current: bool = False) -> list[tuple[Metric, float]]:
+    """Each metric in a criterion, with its weight times those of the containers around it.
+
+    With `current`, a schedule gives only those that are in force.
+    """
+    if isinstance(criterion, Metric):
+        return [(criterion, criterion.weight)]
+    members = criterion._members if isinstance(criterion, _Container) else []
+    if current and isinstance(criterion, LossScheduler):
+        members = [criterion.current_loss]
+    return [(m, w * criterion.weight) for each in members for m, w in terms_in(each, current)]
+
+
+def metrics_in(criterion: Criterion) -> list[Metric]:
+    """Each metric in a criterion."""
+    return [metric for metric, _ in terms_in(criterion)]
 
 
 def _repeated(name: str) -> BadValueError:

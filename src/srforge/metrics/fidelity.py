@@ -9,7 +9,7 @@ from srforge.errors import BadValueError, check_positive, check_whole, one_of
 from srforge.metrics.core.checks import Check
 from srforge.metrics.core.inputs import check_size
 from srforge.metrics.core.masks import across_channels
-from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.metric import KernelScore
 from srforge.metrics.core.stages import Measurement
 from srforge.metrics.core.traits import MASK
 from srforge.metrics.core.units import (
@@ -28,7 +28,7 @@ _REMEDY = (
 )
 
 
-class FidelityMetric(Metric):
+class FidelityMetric(KernelScore, kernel=True):
     """A score that is relative to the range of the data, where higher is better.
 
     `data_range` unset means 255 for a uint8 target and 1 for a float one. `luma` is None,
@@ -53,17 +53,17 @@ class FidelityMetric(Metric):
         check_whole(kind, "crop_border", crop_border, minimum=0)
         self.data_range, self.luma, self.crop_border = data_range, luma, crop_border
 
-    @property
-    def white(self) -> float:
-        return 1 if self.preparation else self.data_range or 1
+    def _instance_traits(self) -> dict[str, Any]:
+        return {"white": self.data_range or 1, "assumes_range": self.data_range is None}
 
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
         return bool(self.luma) or inputs.get(MASK) is not None
 
-    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
-        return (Pair(inputs["x"], inputs["y"], inputs.get(MASK), self.data_range),)
+    def _unit_pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        data_range = self.data_range or (255 if inputs["y"].dtype is torch.uint8 else None)
+        return (Pair(inputs["x"], inputs["y"], inputs.get(MASK), data_range),)
 
-    def in_one_unit(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _in_one_unit(self, inputs: dict[str, Any]) -> dict[str, Any]:
         x = inputs["x"]
         if self.data_range or not inputs["y"].is_floating_point() or x.is_floating_point():
             return inputs
@@ -77,19 +77,19 @@ class FidelityMetric(Metric):
             ).at(self, "params")
         return inputs
 
-    def score_by_stages(self, inputs: dict[str, Any]) -> Measurement:
-        inputs = self.in_one_unit(inputs)
+    def _run_stages(self, inputs: dict[str, Any]) -> Measurement:
+        inputs = self._in_one_unit(inputs)
         # A subclass's own maths gets floats, whose type no longer tells the range.
         if self.data_range is None and (peak := self._range_of(inputs["y"])) != 1:
             inputs = inputs | {name: inputs[name] / peak for name in ("x", "y")}
-        return super().score_by_stages(inputs)
+        return super()._run_stages(inputs)
 
-    def frame(
+    def _framed(
         self, x: Tensor, y: Tensor, mask: Tensor | None, smallest: int
     ) -> tuple[Tensor, Tensor, Tensor | None, float]:
         """The images and the mask as they are to be scored, and their range."""
         if x.dtype is not y.dtype:
-            x = self.in_one_unit({"x": x, "y": y})["x"]
+            x = self._in_one_unit({"x": x, "y": y})["x"]
         data_range = float(self.data_range or (1 if y.is_floating_point() else self._range_of(y)))
         border = self.crop_border
         if smallest > 1 or border:
@@ -102,7 +102,7 @@ class FidelityMetric(Metric):
             mask = None if mask is None else across_channels(mask)
         return x, y, mask, data_range
 
-    def check_units(
+    def _check_units(
         self, peaks: Any, data_range: float, x: Tensor, y: Tensor, mask: Tensor | None
     ) -> tuple[tuple[Check, ...], tuple[Pair, ...]]:
         """The checks and the pairs of a `Measurement`, given a primitive's extremes."""
@@ -113,14 +113,10 @@ class FidelityMetric(Metric):
         ):
             return (), ()
         checks = check_unit_range(y, mask, self._name, _REMEDY, peaks) if assumed else ()
-        return checks, self.pairs(self.in_one_unit({"x": x, "y": y, MASK: mask}))
+        return checks, self._unit_pairs(self._in_one_unit({"x": x, "y": y, MASK: mask}))
 
-    def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
-        """Refuse a target that is not on the scale assumed for it. It may be a single sample."""
-        if self.data_range is not None:
-            return ()
-        y = inputs["y"]
-        return check_unit_range(y if y.ndim > 3 else y[None], inputs.get(MASK), self._name, _REMEDY)
+    def _check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
+        return () if self.data_range else check_target(self.name, inputs["y"], inputs.get(MASK))
 
     def _luma(self, image: Tensor, data_range: float) -> Tensor:
         if image.ndim > 4 and image.shape[-3] == 3:
@@ -142,3 +138,8 @@ class FidelityMetric(Metric):
             f"{self.name} cannot tell the range of a {str(y.dtype)[6:]} target. Set data_range to "
             "the largest possible value, such as 10000 or 65535."
         ).at(self, "params")
+
+
+def check_target(owner: str, y: Tensor, mask: Tensor | None) -> tuple[Check, ...]:
+    """Refuse a target, or a single sample of it, that is not on the scale assumed for floats."""
+    return check_unit_range(y if y.ndim > 3 else y[None], mask, owner, _REMEDY)

@@ -157,7 +157,9 @@ class Binarized:
     levels: int
 
     def __call__(self, inputs: dict[str, Any]) -> Prepared:
-        return Prepared(_map_images(lambda image: self._decide(image, inputs[MASK]), inputs))
+        mask = inputs[MASK]
+        checks = () if self.levels else _check_two_classes(inputs["y"], mask)
+        return Prepared(_map_images(lambda image: self._decide(image, mask), inputs), checks)
 
     def _decide(self, image: Tensor, mask: Tensor | None) -> Tensor:
         if image.is_floating_point() or image.dtype == torch.bool:
@@ -171,6 +173,26 @@ class Binarized:
         mask = None if mask is None else fit_mask(mask, image.shape, "the protocol binary")
         largest = per_sample(blank(image, mask)).amax(1).view(-1, *[1] * (image.ndim - 1))
         return positive | ((image == 1) & (largest == 1))
+
+
+def _check_two_classes(y: Any, mask: Tensor | None) -> tuple[Check, ...]:
+    if not isinstance(y, Tensor) or y.dtype == torch.bool or not y.ndim or not y.numel():
+        return ()
+    message = (
+        "The protocol binary takes a target of yes and no, but this one holds class numbers, which "
+        "would count as no. Set levels to 1 if every class but 0 means yes, or to 255 if only that "
+        "value does, or give the dataset a label_map."
+    )
+    mask = None if mask is None else fit_mask(mask, y.shape, "the protocol binary")
+    levels = probe(y, mask) * (255 if y.is_floating_point() else 1)
+    return check_range(levels, 0, 0, message, _holds_classes)
+
+
+def _holds_classes(levels: Tensor) -> Tensor:
+    """1 where many values are small whole numbers, and none is as grey as soft edges would be."""
+    small = (levels > 0.5) & (levels < 32) & ((levels - levels.round()).abs() < 1e-3)
+    grey = ~small & (levels > 0) & (levels < 255)
+    return ((small.sum(1) > 16) & (levels > 1.5).any(1) & ~grey.any(1)).float()
 
 
 def _as_rgb(image: Tensor) -> Tensor:

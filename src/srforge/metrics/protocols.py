@@ -1,6 +1,5 @@
 """Named, fixed sets of metrics, so that two people who quote one mean the same number."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,15 +7,17 @@ from torch import Tensor
 
 from srforge.data.spec import LUMA, FieldSpec
 from srforge.errors import BadValueError, check_whole, one_of
+from srforge.files import full_scale
 from srforge.metrics.classification import MCC, F1Score, IoU, Precision, Recall
-from srforge.metrics.containers import LossCombiner
-from srforge.metrics.core.criterion import fields_of_call
+from srforge.metrics.containers import LossCombiner, metrics_in
+from srforge.metrics.core.calls import fields_of_call
 from srforge.metrics.core.metric import Metric
 from srforge.metrics.core.scores import MetricScores
 from srforge.metrics.image import ERGAS, SAM, SSIM
 from srforge.metrics.preparation import AsSaved, Binarized, UnitRange
 from srforge.metrics.regression import PSNR
 from srforge.metrics.wrappers.corrected import CorrectedLoss
+from srforge.metrics.wrappers.prepared import ProtocolMetric
 
 _LUMA = {"rgb": None, "sr-y": "matlab", "sr-y-float": "bt601"}
 _CHANNELS = {
@@ -26,6 +27,9 @@ _CHANNELS = {
 }
 _PROBAV_BORDER = 3
 
+Recipe = tuple[list[Metric], Any, str, dict[str, Any]]
+"""The metrics, the preparation of their inputs, the method in words, and the settings."""
+
 PHOTOGRAPHIC_PROTOCOLS = tuple(_LUMA)
 PROTOCOLS = (*PHOTOGRAPHIC_PROTOCOLS, "probav", "multispectral", "binary")
 
@@ -33,22 +37,21 @@ PROTOCOLS = (*PHOTOGRAPHIC_PROTOCOLS, "probav", "multispectral", "binary")
 class ScoringProtocol(LossCombiner):
     """What `protocol` builds: a combiner that can say what it does."""
 
-    given_levels: int | None = None
-
-    def __init__(
-        self, name: str, metrics: Sequence[Metric], preparation: Any, method: str, **facts: Any
-    ) -> None:
-        for index, metric in enumerate(metrics):
-            metric.weight, metric.preparation = float(index == 0), preparation
-        super().__init__(metrics)
-        self.name, self._method, self._facts = name, method, facts
+    def __init__(self, name: str, scale: int | None, levels: int | None, is_luma: bool = False):
+        build = {"probav": _probav, "multispectral": _multispectral, "binary": _binary}.get(name)
+        recipe = build(scale, levels) if build else _photographic(name, scale, levels, is_luma)
+        metrics, preparation, method, _ = recipe
+        super().__init__(
+            [ProtocolMetric(m, preparation, method, float(m is metrics[0])) for m in metrics]
+        )
+        self.name, self._scale, self._given_levels = name, scale, levels
+        self._preparation, self._method, self._facts = recipe[1:]
 
     def forward(self, *args: Any, **keywords: Any) -> MetricScores:
         fields = fields_of_call("A protocol", args, keywords)
         if fields is None or self.name not in _LUMA:
             return super().forward(*args, **keywords)
-        lead = next(self.terms())[0]
-        reads = lead.binding.fields()
+        reads = metrics_in(self)[0].binding.fields()
         if not fields.get(f"{reads['y']}_grey"):
             return super().forward(fields)
         # A dataset repeated the target's grey file to RGB. It is scored as that file would be.
@@ -60,28 +63,47 @@ class ScoringProtocol(LossCombiner):
         }
         x = fields.get(reads["x"])
         if self.name == "sr-y-float" and isinstance(x, Tensor) and x.shape[1:-2] == (3,):
-            grey[reads["x"]] = lead.preparation.saved_as_grey(x)
+            grey[reads["x"]] = self._preparation.saved_as_grey(x)
         return super().forward({**fields, **grey})
 
-    def fit_to(self, target: FieldSpec) -> None:
-        """Round to the levels of the target's files, unless they were given, as `score` does."""
-        if self.name not in _LUMA:
-            return
-        levels = self.given_levels
-        if levels is None and target.dtype not in (None, torch.uint8):
-            levels = round(target.max_value or 0) if target.is_scaled else 0
-        fitted = _photographic(
-            self.name, self._facts["scale"], levels, target.channel_names == LUMA
-        )
-        self._method, self._facts = fitted._method, fitted._facts
-        for own, new in zip(self.metrics(), fitted.metrics(), strict=True):
-            own.preparation, own.data_range = new.preparation, new.data_range
+    def fitted_to(self, target: FieldSpec) -> "ScoringProtocol":
+        """A protocol like this one, with the levels of the target's files unless they were given.
 
-    def describe(self) -> dict[str, Any]:
-        """The name, the metrics, the settings and a sentence that states them, ready for JSON."""
-        names = [metric.name for metric in self.metrics()]
+        A `max_value` of None stands for the largest value of their type.
+        """
+        levels = round(target.max_value) if target.max_value else None
+        if self.name in _LUMA:
+            dtype = target.dtype or torch.uint8
+            white = round(full_scale(dtype, None if dtype == torch.uint8 else levels))
+            levels = white if white > 1 else 0
+        levels = levels if self._given_levels is None else self._given_levels
+        fitted = ScoringProtocol(self.name, self._scale, levels, target.channel_names == LUMA)
+        fitted.weight, fitted._given_levels = self.weight, self._given_levels
+        for new, own in zip(metrics_in(fitted), metrics_in(self), strict=True):
+            new.name, new.weight, new.binding = own.name, own.weight, own.binding
+        return fitted
+
+    def fit_to(self, target: FieldSpec) -> None:
+        """Become `fitted_to(target)`, for a dataset's floats: only rounding follows the files."""
+        if self.name in _LUMA:
+            fitted = self.fitted_to(target)
+            self.members, self._members = fitted.members, fitted._members
+            self._preparation, self._method = fitted._preparation, fitted._method
+            self._facts = fitted._facts
+
+    def describe(self, integers: bool = True) -> dict[str, Any]:
+        """The name, the metrics, the settings and a sentence that states them, ready for JSON.
+
+        Without `integers`, it leaves out how it scales them, for images that came as floats.
+        """
+        method = self._method
+        if integers and isinstance(self._preparation, UnitRange):
+            levels = self._preparation.levels
+            white = levels if levels > 255 else "the largest value of their type"
+            method += f", with integers divided by {white}"
+        names = [metric.name for metric in metrics_in(self)]
         listed = f"{', '.join(names[:-1])} and {names[-1]}"
-        sentence = f"{listed} {self._method}."
+        sentence = f"{listed} {method}."
         return {"name": self.name, "metrics": names, **self._facts, "description": sentence}
 
 
@@ -103,16 +125,10 @@ def protocol(name: str, scale: int | None = None, levels: int | None = None) -> 
         check_whole(f"The protocol {name}", "scale", scale, minimum=1)
     if levels is not None:
         check_whole(f"The protocol {name}", "levels", levels, minimum=0)
-    if name in _LUMA:
-        return _photographic(name, scale, levels)
-    if name == "binary":
-        return _binary(levels)
-    return _probav(levels) if name == "probav" else _multispectral(scale or 1, levels)
+    return ScoringProtocol(name, scale, levels)
 
 
-def _photographic(
-    name: str, scale: int | None, given_levels: int | None, is_luma: bool = False
-) -> ScoringProtocol:
+def _photographic(name: str, scale: int | None, given_levels: int | None, is_luma: bool) -> Recipe:
     luma, levels = _LUMA[name], 255 if given_levels is None else given_levels
     if luma and scale is None:
         raise BadValueError(
@@ -128,39 +144,30 @@ def _photographic(
         else "nothing cropped",
         f"predictions clamped and rounded to 0..{levels}" if levels else "predictions not rounded",
     ]
-    metrics = [PSNR(data_range=saved.peak), SSIM(data_range=saved.peak)]
     facts = {"scale": scale, "luma": luma, "crop_border": border, "levels": levels or None}
-    built = ScoringProtocol(name, metrics, saved, "; ".join(steps), **facts)
-    built.given_levels = given_levels
-    return built
+    return [PSNR(saved.peak), SSIM(data_range=saved.peak)], saved, "; ".join(steps), facts
 
 
-def _probav(levels: int | None) -> ScoringProtocol:
-    metrics = [
+def _probav(scale: int | None, levels: int | None) -> Recipe:
+    metrics: list[Metric] = [
         CorrectedLoss(base, border=_PROBAV_BORDER, name=f"c{base.name}")
         for base in (PSNR(), SSIM())
     ]
     method = (
         f"as in ESA's PROBA-V challenge: the best of all shifts up to {_PROBAV_BORDER} pixels, "
-        f"over clear pixels, with the mean brightness difference removed; {_scaling(levels)}"
+        f"over clear pixels, with the mean brightness difference removed; peak 1"
     )
     facts = {"crop_border": _PROBAV_BORDER, "levels": levels or None}
-    return ScoringProtocol("probav", metrics, UnitRange(levels or 0), method, **facts)
+    return metrics, UnitRange(levels or 0), method, facts
 
 
-def _multispectral(scale: int, levels: int | None) -> ScoringProtocol:
-    metrics = [PSNR(), SSIM(), SAM(), ERGAS(scale)]
-    method = f"over all bands; SAM in radians; ERGAS at scale {scale}; {_scaling(levels)}"
-    facts = {"scale": scale, "levels": levels or None}
-    return ScoringProtocol("multispectral", metrics, UnitRange(levels or 0), method, **facts)
+def _multispectral(scale: int | None, levels: int | None) -> Recipe:
+    method = f"over all bands; SAM in radians; ERGAS at scale {scale or 1}; peak 1"
+    facts = {"scale": scale or 1, "levels": levels or None}
+    return [PSNR(), SSIM(), SAM(), ERGAS(scale or 1)], UnitRange(levels or 0), method, facts
 
 
-def _binary(levels: int | None) -> ScoringProtocol:
-    metrics = [F1Score(), IoU(), Precision(), Recall(), MCC()]
+def _binary(scale: int | None, levels: int | None) -> Recipe:
+    metrics: list[Metric] = [F1Score(), IoU(), Precision(), Recall(), MCC()]
     method = "of the positive class, pooled over all pixels; positive from half the full scale"
-    return ScoringProtocol("binary", metrics, Binarized(levels or 0), method, levels=levels or None)
-
-
-def _scaling(levels: int | None) -> str:
-    white = levels if levels and levels > 255 else "the largest value of their type"
-    return f"peak 1, with integers divided by {white}"
+    return metrics, Binarized(levels or 0), method, {"levels": levels or None}

@@ -6,12 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from srforge.errors import check_positive
-from srforge.metrics.core.inputs import mixed_types
 from srforge.metrics.core.metric import Metric
 from srforge.metrics.core.metric_entry import mean_of_parts
-from srforge.metrics.core.stages import Measurement, in_wanted_form, scores_of
+from srforge.metrics.core.stages import Measurement, as_sum
 from srforge.metrics.core.traits import MASK
-from srforge.metrics.core.units import Pair
+from srforge.metrics.core.units import mixed_types
 from srforge.metrics.fidelity import FidelityMetric
 from srforge.ops.error_sums import (
     ABSOLUTE,
@@ -29,26 +28,26 @@ Run = Callable[[MeanError, Tensor, Tensor, Tensor | None], Reduced]
 """`ops.primitive.run`, or what `CorrectedLoss` puts in its place."""
 
 
-class _ElementError(Metric):
+class _ElementError(Metric, kernel=True):
     best_min = True
-    error: MeanError
+    _mean_error: MeanError
+    _unit_pairs = staticmethod(mixed_types)
 
     def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.error.pointwise(x, y)
+        return self._mean_error.pointwise(x, y)
 
-    def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None, run: Run = run) -> Measurement:
+    def _measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None, run: Run = run) -> Measurement:
         if self.reduction == "none":
-            return self.score_by_stages({"x": x, "y": y, MASK: y_mask})
-        mean, count, _ = run(self.error, x, y, y_mask)
-        pairs = () if x.dtype is y.dtype else self.pairs({"x": x, "y": y, MASK: y_mask})
-        return Measurement(in_wanted_form(self, mean, count, x), count, (), pairs)
+            return self._run_stages({"x": x, "y": y, MASK: y_mask})
+        mean, count, _ = run(self._mean_error, x, y, y_mask)
+        pairs = () if x.dtype is y.dtype else self._unit_pairs({"x": x, "y": y, MASK: y_mask})
+        if self.aggregate != "macro" or self.reduction == "sum":
+            mean = as_sum(mean, count, x, self.aggregate)
+        return Measurement(mean, count, (), pairs)
 
-    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
-        return mixed_types(inputs)
-
-    def ranking_error(self) -> MeanError | None:
+    def _ranking_error(self) -> MeanError | None:
         """An error whose mean orders images as this metric does, if there is one."""
-        return self.error if self.reduction == "mean" else None
+        return self._mean_error if self.reduction == "mean" else None
 
 
 class L1(_ElementError):
@@ -58,13 +57,13 @@ class L1(_ElementError):
     tensor([1., 1.])
     """
 
-    error = MeanError(ABSOLUTE)
+    _mean_error = MeanError(ABSOLUTE)
 
 
 class MSE(_ElementError):
     """Mean squared error, `(x − y)²`."""
 
-    error = MeanError(SQUARED)
+    _mean_error = MeanError(SQUARED)
 
 
 class Charbonnier(_ElementError):
@@ -73,14 +72,14 @@ class Charbonnier(_ElementError):
     def __init__(self, epsilon: float = 1e-3, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         check_positive("Charbonnier", "epsilon", epsilon)
-        self.error = MeanError(CHARBONNIER, float(epsilon))
+        self._mean_error = MeanError(CHARBONNIER, float(epsilon))
 
     @property
     def epsilon(self) -> float:
-        return self.error.epsilon
+        return self._mean_error.epsilon
 
 
-class PSNR(FidelityMetric):
+class PSNR(FidelityMetric, unit="dB", decimals=3, cap=MOST_DECIBELS):
     """Peak signal-to-noise ratio in dB, `−10·log10(MSE / data_range²)`, at most 120.
 
     The error is taken over all channels together, and the prediction is not clipped.
@@ -91,26 +90,22 @@ class PSNR(FidelityMetric):
 
     aggregations = ("macro", "micro")
     uses_reduction = True
-    cap = MOST_DECIBELS
-    error = MeanError(SQUARED)
+    _mean_error = MeanError(SQUARED)
 
-    def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Any:
-        return scores_of(self.measure(x, y, y_mask))
-
-    def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None, run: Run = run) -> Measurement:
+    def _measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None, run: Run = run) -> Measurement:
         given = x, y, y_mask
-        x, y, mask, data_range = self.frame(x, y, y_mask, 1)
-        usual = self.aggregate == "macro" and self.reduction == "mean" and self.traits.measure
-        error = MeanError(SQUARED, 0.0, data_range) if usual else self.error
+        x, y, mask, data_range = self._framed(x, y, y_mask, 1)
+        usual = self.aggregate == "macro" and self.reduction == "mean" and self._stages.kernel
+        error = MeanError(SQUARED, 0.0, data_range) if usual else self._mean_error
         value, count, peaks = run(error, x, y, mask)
-        checks, pairs = self.check_units(peaks, data_range, *given)
+        checks, pairs = self._check_units(peaks, data_range, *given)
         if usual:
             return Measurement(value, count, checks, pairs)
         if self.aggregate != "macro":
-            parts = in_wanted_form(self, value / data_range**2, count, x)
+            parts = as_sum(value / data_range**2, count, x, self.aggregate)
             return Measurement(parts, count, checks, pairs)
-        if self.reduction == "sum" and self.traits.measure:
-            errors = in_wanted_form(self, value, count, x)
+        if self.reduction == "sum" and self._stages.kernel:
+            errors = as_sum(value, count, x, "macro")
         else:  # A map is wanted, or a subclass may have its own `reduce`.
             errors = self.reduce(error.pointwise(*(blank(t, mask) for t in promote(x, y))), mask)
         scored = mask if self.reduction == "none" else count
@@ -122,7 +117,7 @@ class PSNR(FidelityMetric):
     def finalize(self, raw: dict[str, Tensor]) -> Tensor:
         return decibels(mean_of_parts(raw))
 
-    def ranking_error(self) -> MeanError | None:
+    def _ranking_error(self) -> MeanError | None:
         """An error whose mean orders images as this metric does, if there is one."""
         plain = self.reduction == "mean" and not self.luma and not self.crop_border
-        return self.error if plain else None
+        return self._mean_error if plain else None

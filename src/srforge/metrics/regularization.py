@@ -49,11 +49,11 @@ class Regularizer(Metric):
         check_positive("Regularizer", "huber_delta", huber_delta)
         self.penalty, self.huber_delta = penalty, huber_delta
 
-    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         x, mask = inputs["x"], inputs.get(MASK)
         if isinstance(x, Tensor) and isinstance(mask, Tensor):  # It may be that of a wider target.
             inputs = inputs | {MASK: mask_for_map(mask, x, self.name)}
-        return super().settle(inputs)
+        return super()._fit_inputs(inputs)
 
     def pointwise(self, x: Tensor) -> Tensor:
         if isinstance(self.penalty, str):

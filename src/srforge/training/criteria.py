@@ -7,8 +7,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from srforge.errors import BadTypeError, BadValueError
-from srforge.metrics import Criterion, LossCombiner, LossScheduler, Metric, MetricScores
-from srforge.metrics.adapters.adapter import Adapter
+from srforge.metrics import (
+    Criterion,
+    LossCombiner,
+    LossScheduler,
+    Metric,
+    MetricScores,
+    metrics_in,
+    terms_in,
+    traits_of,
+)
 from srforge.torch_internals import gradient_reaches
 
 log = logging.getLogger(__name__)
@@ -43,7 +51,7 @@ def current_terms(*criteria: Criterion) -> list[tuple[Metric, float]]:
             )
             terms += [(m, weight * criterion.weight) for m, weight in current_terms(*members)]
         else:
-            terms += [(m, 0.0 if m.aggregate == "custom" else w) for m, w in criterion.terms()]
+            terms += [(m, 0.0 if m.aggregate == "custom" else w) for m, w in terms_in(criterion)]
     return terms
 
 
@@ -69,7 +77,7 @@ def own_parameters(
     A network that is another library's, or that its metric has put in eval mode, is a fixed judge.
     Without `networks`, so is any other whose metric does not declare `trains_networks = True`.
     """
-    if isinstance(module, Adapter):
+    if isinstance(module, Metric) and traits_of(module).foreign is not None:
         return
     networks = networks or getattr(module, "trains_networks", False)
     if networks or isinstance(module, Criterion | nn.ParameterList | nn.ParameterDict):
@@ -81,7 +89,7 @@ def own_parameters(
 
 def refuse_unclear_networks(criterion: Criterion, held: Container[Tensor]) -> None:
     """Refuse a network in a loss that is neither fixed nor among the `held` parameters."""
-    for metric in criterion.metrics():
+    for metric in metrics_in(criterion):
         for name, parameter in own_parameters(metric, metric.name):
             if parameter.requires_grad and parameter not in held:
                 raise BadValueError(
@@ -93,7 +101,7 @@ def refuse_unclear_networks(criterion: Criterion, held: Container[Tensor]) -> No
 
 
 def refuse_undifferentiable(criterion: Criterion) -> None:
-    for metric, weight in criterion.terms():
+    for metric, weight in terms_in(criterion):
         if weight and not metric.differentiable:
             raise BadValueError(
                 f"{metric.name} has no gradient, so it cannot be trained on. Give it weight: 0 to "
@@ -133,7 +141,7 @@ def warn_of_free_uncertainty(criterion: Criterion) -> None:
 
 
 def _is_uncertainty(metric: Metric) -> bool:
-    return hasattr(metric, "base_metric") and "log_var" in metric.binding.parameters.names
+    return traits_of(metric).uncertainty
 
 
 def _schedulers(criteria: Iterable[Criterion]) -> list[LossScheduler]:

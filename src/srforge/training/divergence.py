@@ -15,7 +15,7 @@ import torch
 from srforge.data import map_tensors
 from srforge.distributed import World
 from srforge.errors import DivergedError, UserError
-from srforge.metrics import L1, Criterion
+from srforge.metrics import L1, Criterion, traits_of
 from srforge.models import Model
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import current_terms
@@ -94,7 +94,7 @@ def _fit(ctx: RunnerContext, criterion: Criterion) -> Fit:
         x, y, mask = (
             ctx.entry.get(metric.binding.fields().get(name, "")) for name in ("x", "y", "y_mask")
         )
-        if not (x is None or y is None or metric.labels or getattr(metric, "from_logits", False)):
+        if not (x is None or y is None or metric.labels or traits_of(metric).logits):
             with suppress(UserError):
                 return Fit(loss, _distance(x, y, mask), _distance(_zeros(x), y, mask))
     with suppress(UserError):

@@ -10,7 +10,7 @@ from srforge.evaluation.report import tables
 from srforge.evaluation.report.curves import curves
 from srforge.evaluation.report.pictures import draw
 from srforge.evaluation.report.styles import printable
-from srforge.evaluation.report.tables import Evaluations, figure
+from srforge.evaluation.report.tables import Evaluations
 from srforge.evaluation.results import Evaluation, View
 from srforge.files.overwrite import writing_result
 
@@ -104,7 +104,7 @@ def _card(evaluation: Evaluation, name: str, method: str, rival: str | None) -> 
         return None
     metric = next(iter(evaluation.metrics))
     scores = {
-        each: figure(metric, evaluation.results[each].images[name].get(metric))
+        each: evaluation.figure(metric, evaluation.results[each].images[name].get(metric))
         for each in (method, rival)
         if each is not None
     }

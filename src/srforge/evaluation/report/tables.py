@@ -18,18 +18,6 @@ from srforge.tracking import strict_json
 Evaluations = Evaluation | Sequence[Evaluation]
 
 
-def figure(metric: str, value: float | None, sign: str = "") -> str:
-    """A score with the digits that papers give it."""
-    if value is None:
-        return "n/a"
-    if math.isnan(value):
-        return "nan"
-    if "PSNR" in metric:
-        return f"{value:{sign}.3f}"
-    small = 0 < abs(value) < 1e-3
-    return f"{value:{sign}.3e}" if small else f"{value:{sign}.4f}"
-
-
 def summary_table(evaluation: Evaluation) -> Table:
     """A row for each method, best first."""
     methods, metrics = evaluation.ranking(), evaluation.metrics
@@ -44,7 +32,7 @@ def summary_table(evaluation: Evaluation) -> Table:
         first, *more = _headings(evaluation, metric, [metric])
         header += [f"{first} {'↓' if entry.best_min else '↑'}", *more]
         for row, method in zip(rows, methods, strict=True):
-            row += _figures(evaluation, metric, method, 1 + len(more))
+            row += _figures(evaluation, metric, metric, method, 1 + len(more))
     label = f"Protocol {about['name']}" if about["name"] else "Metrics"
     caption = f"{count} image{'s' * (count != 1)} of {evaluation.title}. {label}: "
     caption += about["description"]
@@ -64,7 +52,7 @@ def band_table(evaluation: Evaluation) -> Table | None:
         keys = [f"{metric}.{band}" for band in bands]
         header += (headings := _headings(evaluation, heading, keys))
         for row, key in zip(rows, keys, strict=True):
-            row += _figures(evaluation, key, method, len(headings))
+            row += _figures(evaluation, metric, key, method, len(headings))
     return Table(f"Each band of {evaluation.title}.", header, rows)
 
 
@@ -72,8 +60,11 @@ def difference_table(evaluation: Evaluation) -> Table | None:
     """The paired differences, if there is more than one method."""
     rows = []
     for each in differences(evaluation):
-        ends = [figure(each.metric, end, "+") for end in each.interval or ()]
-        value, interval = figure(each.metric, each.value, "+"), " to ".join(ends) or "n/a"
+        ends = [evaluation.figure(each.metric, end, "+") for end in each.interval or ()]
+        value, interval = (
+            evaluation.figure(each.metric, each.value, "+"),
+            " to ".join(ends) or "n/a",
+        )
         capped = evaluation.capped.get(each.metric)
         if capped and not capped.kept(each.method, each.reference).any():
             value = "n/a"
@@ -93,10 +84,15 @@ def image_table(evaluation: Evaluation) -> Table:
     rows = []
     capped = evaluation.capped.get(lead)
     for index, image in enumerate(evaluation.names):
-        row = [image, *(figure(m, results[n].images[image].get(m)) for m, n in columns.values())]
+        row = [
+            image,
+            *(evaluation.figure(m, results[n].images[image].get(m)) for m, n in columns.values()),
+        ]
         if rival is not None:
             ours, theirs = (results[name].images[image].get(lead) for name in (method, rival))
-            gap = figure(lead, None if ours is None or theirs is None else ours - theirs, "+")
+            gap = evaluation.figure(
+                lead, None if ours is None or theirs is None else ours - theirs, "+"
+            )
             hits = capped.hits if capped else {}
             exact = any(hits[name][index].any() for name in (method, rival) if name in hits)
             row.append("at cap" if exact else gap)
@@ -120,7 +116,9 @@ def verdicts(evaluation: Evaluation) -> list[tuple[bool, str]]:
         wins = entry.sign * ours < entry.sign * base
         subject = "The model" if each.method == MODEL else each.method
         verb = "beats" if wins else "only ties with" if ours == base else "loses to"
-        figures = f"{metric} {figure(metric, ours)} against {figure(metric, base)}"
+        figures = f"{metric} " + " against ".join(
+            evaluation.figure(metric, v) for v in (ours, base)
+        )
         if metric in evaluation.capped and not math.isnan(each.value):
             figures += ", without the images at the cap"
         unsure = each.interval is not None and each.interval[0] < 0 < each.interval[1]
@@ -211,11 +209,11 @@ def _headings(evaluation: Evaluation, name: str, keys: list[str]) -> list[str]:
     return [name, f"{name} at cap"] if capped else [name]
 
 
-def _figures(evaluation: Evaluation, key: str, method: str, columns: int) -> list[str]:
+def _figures(evaluation: Evaluation, metric: str, key: str, method: str, columns: int) -> list[str]:
     """The cells under `_headings`."""
     plain, capped = evaluation.summaries[method].get(key), evaluation.capped.get(key)
     rest, count = (capped.rest(method), capped.count(method)) if capped else (plain, 0)
-    cells = [figure(key, rest), figure(key, plain), str(count)]
+    cells = [evaluation.figure(metric, rest), evaluation.figure(metric, plain), str(count)]
     return cells[1:2] if columns == 1 else cells[-columns:]
 
 

@@ -15,7 +15,7 @@ from srforge.evaluation.results import BASELINE, Evaluation, Result
 from srforge.evaluation.scoring.listing import LR, MASK, TARGET, Sample, find_samples
 from srforge.evaluation.scoring.problems import check_headers, problems_of, together
 from srforge.evaluation.scoring.scorer import Scorer
-from srforge.metrics import Criterion, MetricScores
+from srforge.metrics import Criterion, Metric, MetricScores, traits_of
 
 Place = str | Path
 
@@ -80,7 +80,7 @@ def score(
 def _can_share(part: nn.Module) -> bool:
     """Whether threads may run this at once. Others' code may hold state, and networks are large."""
     ours = is_built_in(part) or type(part) is nn.ModuleList
-    return ours and not hasattr(part, "backbone")
+    return ours and not (isinstance(part, Metric) and traits_of(part).network)
 
 
 def _stream(

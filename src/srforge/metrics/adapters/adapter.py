@@ -14,10 +14,10 @@ from srforge.errors import (
     is_out_of_memory,
     require,
 )
-from srforge.metrics.core.memo import Memo
 from srforge.metrics.core.metric import Metric
+from srforge.metrics.core.signature import Inputs
 from srforge.metrics.core.stages import Measurement
-from srforge.metrics.core.traits import MASK, Inputs
+from srforge.metrics.core.traits import MASK
 from srforge.ops.precision import promote
 
 _OPTIONS = ("weight", "name", "aggregate")
@@ -27,16 +27,15 @@ class LibraryError(UserError, RuntimeError):
     """Another library's metric failed on its inputs."""
 
 
-class Adapter(Metric):
+class Adapter(Metric, any_inputs=True):
     """A metric whose maths is another library's. It takes no mask."""
 
     best_min = True
-    declares_inputs = True
     library: ClassVar[str]
     wrapped: ClassVar[str]
     """The name of the library's class of metrics."""
 
-    def __init__(self, inner: Any, default_name: str, options: dict[str, Any]) -> None:
+    def __init__(self, inner: Any, default_name: str, inputs: str, options: dict[str, Any]) -> None:
         for option in options:
             if option not in _OPTIONS:
                 raise BadTypeError(
@@ -47,6 +46,7 @@ class Adapter(Metric):
         named: dict[str, Any] = options | {"name": options.get("name") or default_name}
         super().__init__(**named)
         self.inner = inner
+        self._declare_inputs(Inputs(Parameters(tuple(inputs))))
 
     @classmethod
     def recognises(cls, obj: Any) -> bool:
@@ -57,16 +57,12 @@ class Adapter(Metric):
         )
 
     @classmethod
-    def check(cls, inner: Any) -> None:
+    def _check_wrapped(cls, inner: Any) -> None:
         if not cls.recognises(inner):
             require(cls.library, cls.__name__)
             raise BadTypeError(
                 f"{cls.__name__} wraps a {cls.library} metric, not a {type(inner).__name__}."
             ).at(None, "params.inner")
-
-    def take(self, has_reference: bool) -> None:
-        """Declare the inputs."""
-        self.declare_inputs(Inputs(Parameters(("x", "y") if has_reference else ("x",))))
 
     def set_io(self, io: Mapping[str, Any]) -> Self:
         inputs = io.get("inputs") if isinstance(io, Mapping) else None
@@ -82,18 +78,18 @@ class Adapter(Metric):
         self.training = mode
         return self
 
-    def score_settled(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
+    def _run_stages(self, inputs: dict[str, Any]) -> Measurement:
         # Library code calls `view`, which fails on other memory layouts.
-        tensors = (tensor.contiguous() for tensor in self.convert(*inputs.values()))
-        checks = self.check_values(inputs)
+        tensors = (tensor.contiguous() for tensor in self._for_library(*inputs.values()))
+        checks = self._check_values(inputs)
         raw = self.calculate_score(**dict(zip(inputs, tensors, strict=True)))
-        return Measurement(raw, checks=checks, pairs=self.pairs(inputs))
+        return Measurement(raw, checks=checks, pairs=self._unit_pairs(inputs))
 
-    def convert(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def _for_library(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The inputs in the types that the library should get."""
         return promote(*tensors)
 
-    def guarded(self, call: Callable[..., Any], *tensors: Tensor) -> Any:
+    def _guarded(self, call: Callable[..., Any], *tensors: Tensor) -> Any:
         """Call the library, and say which metric and inputs it failed on."""
         try:
             return call(*tensors)
@@ -106,11 +102,11 @@ class Adapter(Metric):
                 f"{self.name} ({self.library}) failed on {subject}: {type(error).__name__}: {error}"
             ).at(self) from error
 
-    def by_image(self, call: Callable[..., Any], *tensors: Tensor) -> Iterator[Any]:
+    def _by_image(self, call: Callable[..., Any], *tensors: Tensor) -> Iterator[Any]:
         for image in zip(*(tensor.split(1) for tensor in tensors), strict=True):
-            yield self.guarded(call, *image)
+            yield self._guarded(call, *image)
 
-    def one_number(self, result: Any) -> Tensor:
+    def _one_number(self, result: Any) -> Tensor:
         if not isinstance(result, Tensor) or result.numel() != 1:
             found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise BadValueError(

@@ -13,8 +13,7 @@ from srforge.errors import BadValueError
 from srforge.metrics.adapters.adapter import Adapter
 from srforge.metrics.classification.probabilities import extremes
 from srforge.metrics.core.checks import Check, check_range
-from srforge.metrics.core.inputs import mixed_types
-from srforge.metrics.core.units import Pair
+from srforge.metrics.core.units import Pair, mixed_types
 
 _RULES = {f"dim_zero_{rule}": rule for rule in ("sum", "mean", "min", "max")}
 _STATE_IN_USE = threading.RLock()  # One for all, since a lock in the adapter would not pickle.
@@ -53,17 +52,15 @@ class TorchMetricAdapter(Adapter):
     aggregations = ("macro", "micro")
 
     def __init__(self, inner: Any, **options: Any) -> None:
-        self.check(inner)
-        super().__init__(inner, type(inner).__name__, options)
+        self._check_wrapped(inner)
+        super().__init__(
+            inner, type(inner).__name__, "xy" if _tensors_taken(inner) > 1 else "x", options
+        )
         self.best_min = _BEST_MIN.get(type(inner).__module__, not inner.higher_is_better)
         self.differentiable = self.aggregate == "macro" and inner.is_differentiable is not False
-        self.take(has_reference=_tensors_taken(inner) > 1)
         self._of_images = _is_from(inner, _OF_IMAGES)
         self._squash = next(filter(None, map(_guessed_squash, inner.modules())), None)
         self.labels = ("y",) if any(map(_takes_classes, inner.modules())) else ()
-        ignores = any(getattr(part, "ignore_index", None) is not None for part in inner.modules())
-        binary = self._squash == "Sigmoid" and not ignores
-        self.task = "binary" if binary else "classes" if self.labels else "image"
         for part in inner.modules():
             if self.recognises(part):  # Processes merge their scores once, outside the metric.
                 part.sync_on_compute = part.dist_sync_on_step = False
@@ -71,24 +68,30 @@ class TorchMetricAdapter(Adapter):
         if self.aggregate == "micro":
             self.reductions = self._state_rules()
 
-    @property
-    def white(self) -> float | None:
-        stated = [getattr(part, "data_range", None) for part in self.inner.modules()]
-        return max((float(torch.as_tensor(r).max()) for r in stated if r is not None), default=None)
+    def _instance_traits(self) -> dict[str, Any]:
+        parts = list(self.inner.modules())
+        ignores = any(getattr(part, "ignore_index", None) is not None for part in parts)
+        binary = self._squash == "Sigmoid" and not ignores
+        task = "binary" if binary else "classes" if self.labels else "image"
+        stated = [getattr(part, "data_range", None) for part in parts]
+        whites = [float(torch.as_tensor(each).max()) for each in stated if each is not None]
+        return {"task": task, "white": max(whites, default=None), "foreign": self.inner}
 
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
         return _is_from(self.inner, ("torchmetrics.image",))
 
-    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+    def _unit_pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
         return mixed_types(inputs) if self._of_images else ()
 
-    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if self._of_images or not isinstance(inputs.get("y"), Tensor):
-            return super().settle(inputs)
-        super().settle(inputs | {"y": inputs["x"]})  # The library knows which shapes go together.
+            return super()._fit_inputs(inputs)
+        super()._fit_inputs(
+            inputs | {"y": inputs["x"]}
+        )  # The library knows which shapes go together.
         return inputs
 
-    def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
+    def _check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
         if not self._squash or not inputs["x"].is_floating_point():
             return ()
         message = (
@@ -98,9 +101,9 @@ class TorchMetricAdapter(Adapter):
         )
         return check_range(extremes(inputs["x"]), 0, 1, message)
 
-    def convert(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def _for_library(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if self._of_images:
-            return super().convert(*tensors)
+            return super()._for_library(*tensors)
         tensors = tuple(
             t.float() if t.is_floating_point() and t.itemsize < 4 else t for t in tensors
         )
@@ -130,9 +133,9 @@ class TorchMetricAdapter(Adapter):
             self.inner.to(inputs["x"].device)
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
             if self.aggregate == "macro":
-                values = self.by_image(self._value, *inputs.values())
-                return torch.stack([self.one_number(value) for value in values])
-            states = list(self.by_image(self._states, *inputs.values()))
+                values = self._by_image(self._value, *inputs.values())
+                return torch.stack([self._one_number(value) for value in values])
+            states = list(self._by_image(self._states, *inputs.values()))
         return {name: torch.cat([state[name] for state in states]) for name in states[0]}
 
     def finalize(self, raw: dict[str, Tensor]) -> Tensor:
@@ -144,7 +147,7 @@ class TorchMetricAdapter(Adapter):
                 else:  # Totals are kept in float64, which holds counts exactly.
                     is_count = not blank.is_floating_point() and self.reductions[name] != "mean"
                     setattr(inner, name, merged.to(blank.dtype) if is_count else merged)
-            value = self.one_number(self.guarded(lambda: type(inner).compute(inner)))
+            value = self._one_number(self._guarded(lambda: type(inner).compute(inner)))
         return value.to(next(iter(raw.values())).device)
 
     # The methods are taken from the class, since the instance's are wrapped to drop gradients.

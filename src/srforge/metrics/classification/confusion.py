@@ -3,21 +3,20 @@
 import math
 from functools import partial
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from srforge.errors import BadValueError
 from srforge.metrics.classification.probabilities import check_probabilities, extremes
-from srforge.metrics.core.masks import fit_mask
-from srforge.metrics.core.memo import Memo, once
+from srforge.metrics.core.calls import Memo, once
 from srforge.metrics.core.metric import Metric
 from srforge.metrics.core.stages import Measurement
 from srforge.metrics.core.traits import MASK
 from srforge.ops.confusion import Cells, count_cells
 from srforge.ops.masking import blank
 from srforge.ops.precision import working_dtype
-from srforge.ops.primitive import Reduced, run
+from srforge.ops.primitive import run
 
 
 class Counts(NamedTuple):
@@ -41,7 +40,7 @@ class Counts(NamedTuple):
         return self.tp + self.fp + self.fn + self.tn
 
 
-class ConfusionMetric(Metric):
+class ConfusionMetric(Metric, task="binary", kernel=("predicted", "actual")):
     """Compares a map of probabilities, or of logits, with a yes/no target of the same shape.
 
     A pixel is predicted positive from `threshold` on, which is 0.5 if unset, and is actually
@@ -50,8 +49,6 @@ class ConfusionMetric(Metric):
     """
 
     soft = False
-    task = "binary"
-    maths: ClassVar[tuple[str, ...]] = ("predicted", "actual", "calculate_score", "check_values")
 
     def __init__(
         self, threshold: float | None = None, from_logits: bool = False, **kwargs: Any
@@ -69,6 +66,9 @@ class ConfusionMetric(Metric):
         self.from_logits = from_logits
         self._takes_probabilities = threshold is None and not from_logits
 
+    def _instance_traits(self) -> dict[str, Any]:
+        return {"logits": self.from_logits}
+
     def predicted(self, x: Tensor) -> Tensor:
         """Where the prediction is positive: booleans, or probabilities for a soft metric."""
         if self.soft:
@@ -79,51 +79,40 @@ class ConfusionMetric(Metric):
         """Where the target is positive."""
         return y >= 0.5
 
-    def from_counts(self, counts: Counts) -> Any:
+    def _from_counts(self, counts: Counts) -> Any:
         """The metric's result, given the cells of each sample."""
         raise NotImplementedError
 
     def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Any:
         unknown = blank(x.isnan() | y.isnan(), y_mask, False)
         cells = count_cells(self.predicted(x), self.actual(y), unknown, y_mask)
-        return self._typed(self.from_counts(Counts(*cells.unbind(1))), x, y)
+        return self._typed(self._from_counts(Counts(*cells.unbind(1))), x, y)
 
-    def check_values(self, inputs: dict[str, Any]) -> Any:
+    def _check_values(self, inputs: dict[str, Any]) -> Any:
         if not self._takes_probabilities or type(self).predicted is not ConfusionMetric.predicted:
             return ()
         return check_probabilities(extremes(blank(inputs["x"], inputs[MASK])), self.name)
 
-    def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None, memo: Memo) -> Measurement:
-        cells = Cells(None if self.soft else self._cut())
-        if memo is None:
-            raw, support, peaks = self._count(cells, x, y, y_mask)
-        else:
-            task, given = (cells, self.soft and self.from_logits), {"x": x, "y": y, MASK: y_mask}
-            raw, support, peaks = once(memo, task, given, partial(self._count, cells, x, y, y_mask))
-        checks = check_probabilities(peaks, self._name) if self._takes_probabilities else ()
-        if not self.columns:
-            raw = self._typed(self.from_counts(Counts(*raw.unbind(1))), x, y)
-            raw = blank(raw, support) if isinstance(raw, Tensor) else raw
-        return Measurement(raw, support, checks)
-
-    def _score(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
-        x, mask = inputs.get("x"), inputs.get(MASK)
-        if isinstance(x, Tensor) and isinstance(mask, Tensor) and mask.ndim != x.ndim:
-            # Members recognise each other's cells by their inputs, so they must share one view.
-            given = {"x": x, MASK: mask}
-            fitted = once(memo, "mask axes", given, lambda: fit_mask(mask, x.shape, self.name))
-            inputs = inputs | {MASK: fitted}
-        return super()._score(inputs, memo)
-
-    def score_settled(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
-        if self.traits.measure:
-            return self.measure(**inputs, memo=memo)
-        return self.score_by_stages(inputs)
-
-    def _count(self, cells: Cells, x: Tensor, y: Tensor, mask: Tensor | None) -> Reduced:
+    def _measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
+        """The cells, which `_score_band` finishes."""
         if self.soft and self.from_logits:
-            x = blank(x.to(working_dtype(x, y)), mask).sigmoid()
-        return run(cells, x, y, mask)
+            x = blank(x.to(working_dtype(x, y)), y_mask).sigmoid()
+        cells, support, peaks = run(Cells(None if self.soft else self._cut()), x, y, y_mask)
+        checks = check_probabilities(peaks, self._name) if self._takes_probabilities else ()
+        return Measurement(cells, support, checks)
+
+    def _score_band(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
+        count = partial(super()._score_band, inputs, memo)
+        if not self._stages.kernel:
+            return count()
+        # The members of a combiner that count alike do so once.
+        how = Cells, self.soft, self.threshold, self.from_logits, self._takes_probabilities
+        result = count() if memo is None else once(memo, how, inputs, count)
+        if self._part_columns:
+            return result
+        cells, support, checks, _ = result
+        raw = self._typed(self._from_counts(Counts(*cells.unbind(1))), inputs["x"], inputs["y"])
+        return Measurement(blank(raw, support) if isinstance(raw, Tensor) else raw, support, checks)
 
     def _cut(self) -> float:
         """The threshold on the scale of `x`, which spares hard metrics the sigmoid."""

@@ -43,41 +43,39 @@ class ConfusionCount(ConfusionMetric):
         return raw["sum"]
 
 
-class _Cell(ConfusionCount):
+class _Cell(ConfusionCount, kernel=("indicator",)):
     """A count that the one pass over the pixels already yields."""
 
-    maths = (*ConfusionMetric.maths, "indicator")
-    measure = ConfusionMetric.measure
-    is_predicted: ClassVar[bool]
-    is_actual: ClassVar[bool]
+    _is_predicted: ClassVar[bool]
+    _is_actual: ClassVar[bool]
 
     def indicator(self, x: Tensor, y: Tensor) -> Tensor:
-        return (self.predicted(x) == self.is_predicted) & (self.actual(y) == self.is_actual)
+        return (self.predicted(x) == self._is_predicted) & (self.actual(y) == self._is_actual)
 
-    def from_counts(self, counts: Counts) -> dict[str, Tensor]:
-        cell = counts[2 * (not self.is_predicted) + (not self.is_actual)]
+    def _from_counts(self, counts: Counts) -> dict[str, Tensor]:
+        cell = counts[2 * (not self._is_predicted) + (not self._is_actual)]
         return {"sum": cell, "count": counts.total}
 
 
 class TruePositives(_Cell):
     """The number of pixels rightly predicted positive."""
 
-    best_min, is_predicted, is_actual = False, True, True
+    best_min, _is_predicted, _is_actual = False, True, True
 
 
 class FalsePositives(_Cell):
     """The number of pixels wrongly predicted positive."""
 
-    best_min, is_predicted, is_actual = True, True, False
+    best_min, _is_predicted, _is_actual = True, True, False
 
 
 class FalseNegatives(_Cell):
     """The number of positive pixels that were missed."""
 
-    best_min, is_predicted, is_actual = True, False, True
+    best_min, _is_predicted, _is_actual = True, False, True
 
 
 class TrueNegatives(_Cell):
     """The number of pixels rightly predicted negative."""
 
-    best_min, is_predicted, is_actual = False, False, False
+    best_min, _is_predicted, _is_actual = False, False, False

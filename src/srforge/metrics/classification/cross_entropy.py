@@ -13,7 +13,7 @@ from srforge.metrics.constant import Constant
 from srforge.metrics.core.checks import Check, check_range
 from srforge.metrics.core.masks import across_channels, fit_mask
 from srforge.metrics.core.metric import Metric
-from srforge.metrics.core.stages import Measurement, in_wanted_form
+from srforge.metrics.core.stages import Measurement, as_sum
 from srforge.metrics.core.traits import MASK
 from srforge.ops.log_loss import LogLoss
 from srforge.ops.primitive import run
@@ -40,6 +40,9 @@ class _CrossEntropy(Metric):
                 check_not_negative(kind, "class_weights", weight)
             self.class_weights = tuple(map(float, listed))
 
+    def _instance_traits(self) -> dict[str, Any]:
+        return {"logits": self.from_logits}
+
     def _check_weight_count(self, classes: int) -> None:
         if self.class_weights is not None and len(self.class_weights) != classes:
             raise BadValueError(
@@ -47,7 +50,7 @@ class _CrossEntropy(Metric):
                 f"{len(self.class_weights)}."
             ).at(self, "params.class_weights")
 
-    def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
+    def _check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
         x, y = inputs["x"], inputs["y"]
         checks = () if self.from_logits else check_probabilities(extremes(x), self.name)
         return checks + self._check_target(x, y)
@@ -63,13 +66,11 @@ class _CrossEntropy(Metric):
         return check_range(values, 0, 1, message)
 
 
-class BinaryCrossEntropy(_CrossEntropy):
+class BinaryCrossEntropy(_CrossEntropy, task="binary", kernel=True):
     """`−(w₁·y·log p + w₀·(1 − y)·log(1 − p))`, with `p` clipped to `[eps, 1 − eps]`.
 
     `class_weights` is `[w₀, w₁]`. Soft targets are used as given. From logits nothing is clipped.
     """
-
-    task = "binary"
 
     def __init__(
         self,
@@ -84,26 +85,27 @@ class BinaryCrossEntropy(_CrossEntropy):
     def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
         return self._loss().pointwise(x, y)
 
-    def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
+    def _measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
         if self.reduction == "none" or y.requires_grad:
-            return self.score_by_stages({"x": x, "y": y, MASK: y_mask})
+            return self._run_stages({"x": x, "y": y, MASK: y_mask})
         mean, count, margins = run(self._loss(), x, y, y_mask)
         checks = () if self.from_logits else check_probabilities(margins[:1], self.name)
         checks += self._check_distribution(margins[1:])
-        return Measurement(in_wanted_form(self, mean, count, x), count, checks)
+        if self.aggregate != "macro" or self.reduction == "sum":
+            mean = as_sum(mean, count, x, self.aggregate)
+        return Measurement(mean, count, checks)
 
     def _loss(self) -> LogLoss:
         return LogLoss(self.from_logits, self.eps, *self.class_weights or ())
 
 
-class CrossEntropy(_CrossEntropy):
+class CrossEntropy(_CrossEntropy, task="classes"):
     """`−Σ w_k·y_k·log(max(x_k, eps))` over the classes, which are the channels of `x`.
 
     `y` is a distribution shaped like `x`, or class indices shaped `[B, ...]` or `[B, 1, ...]`.
     The mean is over the valid pixels, whatever their weights. Mask the pixels to ignore.
     """
 
-    task = "classes"
     labels = ("y",)
 
     def __init__(
@@ -116,8 +118,8 @@ class CrossEntropy(_CrossEntropy):
         super().__init__(class_weights, eps, from_logits, **kwargs)
         self._weights = Constant(self.class_weights or ())
 
-    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        super().settle(inputs | {MASK: None})
+    def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        super()._fit_inputs(inputs | {MASK: None})
         x, mask = inputs["x"], inputs.get(MASK)
         self._target(x, inputs["y"])
         if mask is None:

@@ -44,13 +44,10 @@ class ConfusionRatio(ConfusionMetric):
             check_not_negative(kind, "smooth", smooth)
         self.soft = self.differentiable = soft
         self.smooth = float(soft if smooth is None else smooth)
-        self._as_counted = (
-            self.traits.measure and type(self).from_counts is ConfusionRatio.from_counts
-        )
 
     @property
-    def columns(self) -> tuple[str, ...]:
-        pooled = self._as_counted and self.aggregate == "micro" and self.reductions == "sum"
+    def _part_columns(self) -> tuple[str, ...]:
+        pooled = self._stages.kernel and self.aggregate == "micro" and self.reductions == "sum"
         return Counts._fields if pooled else ()
 
     def ratio(self, c: Counts) -> Tensor:
@@ -62,7 +59,7 @@ class ConfusionRatio(ConfusionMetric):
         part = part + self.smooth if self.smooth else part
         return divide_or_zero(part, part + rest)
 
-    def from_counts(self, counts: Counts) -> Any:
+    def _from_counts(self, counts: Counts) -> Any:
         return counts._asdict() if self.aggregate == "micro" else self.ratio(counts)
 
     def finalize(self, raw: dict[str, Tensor]) -> Tensor:

@@ -1,53 +1,34 @@
-"""Make a metric's inputs safe for maths that knows nothing of bands, types or masks."""
+"""Make a metric's inputs safe for maths that knows nothing of shapes, types or masks."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from srforge.data import named_tensors
-from srforge.errors import BadValueError
+from srforge.data import Bindable, named_tensors
+from srforge.errors import BadTypeError, BadValueError
 from srforge.files import to_float
 from srforge.metrics.core.masks import fits
 from srforge.metrics.core.traits import MASK
-from srforge.metrics.core.units import Pair
 from srforge.ops.masking import blank, weights
 from srforge.ops.precision import working_dtype
 
 # Squares of larger values overflow float32. No-data is often stored as -3.4e38.
 _LARGEST_HARMLESS = 1e15
-_PLAIN = {Tensor, type(None)}
 
 
-def band_dicts(inputs: dict[str, Any]) -> list[str]:
-    """The inputs that are dicts of bands."""
-    if set(map(type, inputs.values())) <= _PLAIN:
-        return []
-    return [
-        name
-        for name, value in inputs.items()
-        if isinstance(value, Mapping) and all(isinstance(band, Tensor) for band in value.values())
-    ]
-
-
-def split_bands(
-    inputs: dict[str, Any], banded: list[str], owner: str
-) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """The inputs of each band that all dicts share, in the first one's order; and the others."""
-    dicts = [inputs[name] for name in banded]
-    common = [band for band in dicts[0] if all(band in each for each in dicts)]
-    if not common:
-        held = "; ".join(f"{name} has {list(inputs[name])}" for name in banded)
-        raise BadValueError(f"{owner} found no band to score: {held}. Name the bands alike.")
-    split = {band: inputs | {name: inputs[name][band] for name in banded} for band in common}
-    return split, [f"{name}[{b!r}]" for name in banded for b in inputs[name] if b not in split]
-
-
-def join_bands(split: dict[str, dict[str, Any]], banded: list[str]) -> dict[str, Any]:
-    """The reverse of `split_bands`."""
-    first = next(iter(split.values()))
-    return first | {name: {band: each[name] for band, each in split.items()} for name in banded}
+def first_tensor(metric: Bindable, owner: str, inputs: dict[str, Any]) -> Tensor:
+    """The input whose axes the mask takes. `x` and `y` must be tensors, and one input at least."""
+    tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
+    for name, value in inputs.items():
+        optional = value is None and name in metric.binding.parameters.defaults
+        if not (isinstance(value, Tensor) or optional) and (name in ("x", "y") or not tensors):
+            raise BadTypeError(
+                f"{owner} needs a tensor or a dict of tensors for {name!r}, not a "
+                f"{type(value).__name__}."
+            ).at(metric, "io")
+    return tensors[0]
 
 
 def check_size(owner: str, images: Tensor, smallest: int) -> None:
@@ -60,15 +41,18 @@ def check_size(owner: str, images: Tensor, smallest: int) -> None:
         )
 
 
-def check_batched(owner: str, inputs: dict[str, Any]) -> None:
+def check_batched(owner: str, inputs: dict[str, Any], names: Any) -> None:
     """Refuse an `x` whose first axis may be the channels or the rows of one image.
 
-    A band of a dict may be `[B, H, W]`, and so may `x` beside a mask that is `[B, 1, H, W]`.
-    `[B, 1]` is one value for each sample.
+    A batch has a list of `names`, where a sample has one. Without either, a band of a dict may be
+    `[B, H, W]`, and so may `x` beside a `[B, 1, H, W]` mask. `[B, 1]` is a value for each sample.
     """
+    if isinstance(names, list):
+        return
     x, mask = inputs["x"], inputs.get(MASK)
     for _, image in named_tensors({"x": x}):
-        unclear = image.ndim < (4 if image is x else 3) and image.shape[1:] != (1,)
+        axes = 4 if image is x or isinstance(names, str) else 3
+        unclear = image.ndim < axes and image.shape[1:] != (1,)
         if unclear and getattr(mask, "ndim", 0) < 4:
             one, many = "x[None]", "x[:, None]"
             if image.ndim < 3:
@@ -80,18 +64,10 @@ def check_batched(owner: str, inputs: dict[str, Any]) -> None:
             )
 
 
-def mixed_types(inputs: dict[str, Any]) -> tuple[Pair, ...]:
-    """The pair to check for an error in the inputs' own units: only types can show a mix-up."""
-    x, y = inputs.get("x"), inputs.get("y")
-    if x is None or y is None:  # A subclass has named its inputs otherwise.
-        return ()
-    alike = x.dtype is y.dtype or (x.is_floating_point() and y.is_floating_point())
-    return () if alike else (Pair(x, y, inputs.get(MASK)),)
-
-
 def scale_integers(inputs: dict[str, Any]) -> dict[str, Any]:
     """The inputs with an integer `x` or `y` divided by the largest value of its type."""
-    return inputs | {n: to_float(inputs[n]) for n in "xy" if not inputs[n].is_floating_point()}
+    names = [name for name in "xy" if name in inputs and not inputs[name].is_floating_point()]
+    return inputs | {n: to_float(inputs[n]) for n in names}
 
 
 def prepare(

@@ -59,8 +59,12 @@ def across_channels(mask: Tensor) -> Tensor:
     return flags_or_weights(mask).amin(1, keepdim=True)
 
 
-def check_weights(mask: Tensor, owner: str) -> tuple[Check, ...]:
+def check_weights(mask: Tensor | dict[str, Tensor], owner: str) -> tuple[Check, ...]:
     """Refuse a float mask with values outside [0, 1]."""
+    if isinstance(mask, dict):
+        return sum((check_weights(each, owner) for each in mask.values()), ())
+    if not mask.is_floating_point():
+        return ()
     extremes = torch.stack(mask.detach().aminmax()).nan_to_num(torch.inf)
     message = (
         f"{owner} got a float mask with values outside [0, 1]. Scale it to that range, or make "

@@ -8,12 +8,14 @@ when the scores are read.
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from srforge.data import named_tensors
 from srforge.metrics.core.checks import Check, check_range, host_can_read
+from srforge.metrics.core.traits import MASK
 from srforge.ops.masking import blank
 from srforge.torch_internals import is_in_func_transform
 
@@ -36,6 +38,20 @@ class Pair(NamedTuple):
     y: Tensor
     mask: Tensor | None
     data_range: float | None = None
+
+
+def one_pair(inputs: dict[str, Any]) -> tuple[Pair, ...]:
+    """The pair to check for a score that is relative to the range of the images."""
+    return (Pair(inputs["x"], inputs["y"], inputs.get(MASK)),) if "y" in inputs else ()
+
+
+def mixed_types(inputs: dict[str, Any]) -> tuple[Pair, ...]:
+    """The pair to check for an error in the inputs' own units: only types can show a mix-up."""
+    x, y = inputs.get("x"), inputs.get("y")
+    if x is None or y is None:  # A subclass has named its inputs otherwise.
+        return ()
+    alike = x.dtype is y.dtype or (x.is_floating_point() and y.is_floating_point())
+    return () if alike else (Pair(x, y, inputs.get(MASK)),)
 
 
 def like_peaks(extremes: Tensor | tuple[float, ...], black: float = 0) -> bool:
@@ -97,22 +113,33 @@ def check_steps(y: Tensor, mask: Tensor | None, reach: float, message: str) -> t
     return check_range(probe(y, mask), -math.inf, _STRAY_SHARE, message, far_share)
 
 
-def check_same_units(pair: Pair, owner: str) -> tuple[Check, ...]:
+def check_same_units(
+    pairs: tuple[Pair, ...], given: dict[str, Any], names: Any, owner: str
+) -> tuple[Check, ...]:
     """Refuse a prediction that is its target's picture on another of the usual scales.
 
-    Any other prediction passes, however bad, since a network that has diverged must be scored.
+    Any other prediction passes, however bad. A network's output, which has a gradient or a list of
+    `names`, may pass through any scale while it learns: it is refused only as 0..1 against bytes.
     """
-    if is_in_func_transform():  # Their tensors cannot be read.
+    x, y = given.get("x"), given.get("y")
+    two_bytes = getattr(x, "dtype", None) is getattr(y, "dtype", None) is torch.uint8
+    if two_bytes or is_in_func_transform():  # The tensors of such a transform cannot be read.
         return ()
-    x, y, mask, data_range = pair
-    gains = (*_GAINS, data_range) if data_range and data_range > _LIKE_PEAKS else _GAINS
+    of_network = isinstance(names, list) or any(t.requires_grad for _, t in named_tensors({"": x}))
     message = (
         f"{owner} got a prediction that shows the target's picture in other units, such as 0..255 "
         "or -1..1 against 0..1. Give both the same values of black and white, as by dividing each "
         "by the value of white."
     )
-    probes = torch.stack([probe(x), probe(y, mask)], 1)
-    return check_range(probes, 0, 0, message, functools.partial(_is_rescaled, gains))
+    checks: tuple[Check, ...] = ()
+    for x, y, mask, data_range in pairs:
+        gains = (*_GAINS, data_range) if data_range and data_range > _LIKE_PEAKS else _GAINS
+        if of_network and not (y.dtype is torch.uint8 and data_range == 255):
+            continue
+        is_rescaled = functools.partial(_is_rescaled, (255,) if of_network else gains)
+        probes = torch.stack([probe(x), probe(y, mask)], 1)
+        checks += check_range(probes, 0, 0, message, is_rescaled)
+    return checks
 
 
 def _share(flags: Tensor, probes: Tensor) -> Tensor:

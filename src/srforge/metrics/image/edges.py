@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from srforge.errors import check_not_negative
-from srforge.metrics.core.inputs import check_size, mixed_types
+from srforge.metrics.core.inputs import check_size
 from srforge.metrics.core.masks import across_channels
-from srforge.metrics.core.metric import Metric
-from srforge.metrics.core.stages import Measurement, scores_of
+from srforge.metrics.core.metric import KernelScore
+from srforge.metrics.core.stages import Measurement
 from srforge.metrics.core.traits import MASK
-from srforge.metrics.core.units import Pair
+from srforge.metrics.core.units import mixed_types
 from srforge.metrics.roots import root
 from srforge.ops.error_sums import ABSOLUTE, SQUARED, MeanError
 from srforge.ops.masking import blank, erode_mask, masked_mean, weights
@@ -24,7 +24,7 @@ from srforge.ops.variation import mean_step
 _HEAD, _TAIL = slice(None, -1), slice(1, None)
 
 
-class MGE(Metric):
+class MGE(KernelScore):
     """Mean gradient error: the mean of `(G(x) − G(y))²`.
 
     `G = sqrt(gx² + gy² + eps)`, from unnormalised 3×3 Sobel kernels on the reflected image. With
@@ -33,6 +33,7 @@ class MGE(Metric):
     """
 
     best_min = True
+    _unit_pairs = staticmethod(mixed_types)
 
     def __init__(
         self, per_channel: bool = True, square_diff: bool = True, eps: float = 1e-6, **kwargs: Any
@@ -44,15 +45,9 @@ class MGE(Metric):
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
         return not self.per_channel or inputs.get(MASK) is not None
 
-    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
-        return mixed_types(inputs)
-
-    def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Tensor:
-        return scores_of(self.measure(x, y, y_mask))
-
-    def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
+    def _measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
         check_size(self.name, x, 2)
-        pairs = self.pairs({"x": x, "y": y, MASK: y_mask})
+        pairs = self._unit_pairs({"x": x, "y": y, MASK: y_mask})
         x, y, mask = as_planes(x, y, y_mask)
         x, y = (blank(image, mask) for image in promote(x, y))
         if not self.per_channel:
@@ -74,7 +69,7 @@ class MGE(Metric):
         return squares.add_(self.eps / 2).sqrt_() if self.eps else root(squares)
 
 
-class TotalVariation(Metric):
+class TotalVariation(KernelScore, kernel=True):
     """The mean size of the forward differences `dx` and `dy` of `x`. It does not use `y`.
 
     The isotropic form is the mean of `sqrt(dx² + dy²) + eps`, and the anisotropic form the mean
@@ -94,15 +89,15 @@ class TotalVariation(Metric):
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
         return inputs.get(MASK) is not None
 
-    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return super().settle(inputs | {"y": None} if self.traits.measure else inputs)
+    def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return super()._fit_inputs(inputs | {"y": None} if self._stages.kernel else inputs)
 
     def calculate_score(
         self, x: Tensor, y: Tensor | None = None, y_mask: Tensor | None = None
     ) -> Tensor:
-        return scores_of(self.measure(x, y, y_mask))
+        return super().calculate_score(x, y, y_mask)
 
-    def measure(self, x: Tensor, y: Tensor | None, y_mask: Tensor | None) -> Measurement:
+    def _measure(self, x: Tensor, y: Tensor | None, y_mask: Tensor | None) -> Measurement:
         if not (self.anisotropic and x.ndim > 2 and max(x.shape[-2:]) > 1):
             check_size(self.name, x, 2)
         (x,) = promote(x)

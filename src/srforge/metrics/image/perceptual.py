@@ -11,12 +11,11 @@ from torch import Tensor
 from srforge.errors import BadValueError, check_positive, one_of, require
 from srforge.metrics.constant import Constant
 from srforge.metrics.core.checks import Check
-from srforge.metrics.core.inputs import check_size
-from srforge.metrics.core.memo import Memo
+from srforge.metrics.core.inputs import check_size, scale_integers
 from srforge.metrics.core.metric import Metric
 from srforge.metrics.core.stages import Measurement
 from srforge.metrics.core.traits import MASK
-from srforge.metrics.core.units import Pair, check_unit_range
+from srforge.metrics.core.units import check_unit_range, one_pair
 from srforge.metrics.image.backbone import Backbone
 from srforge.metrics.roots import root
 from srforge.ops.precision import full_precision, promote
@@ -30,63 +29,58 @@ _LPIPS_NETWORKS = {
 _VGG_BLOCKS = {"vgg19": (2, 2, 4, 4, 4), "vgg16": (2, 2, 3, 3, 3)}
 
 
-class _FeatureDistance(Metric):
+class _FeatureDistance(Metric, kernel=True, white=1, network=True):
     """A sum of distances at several depths. Its map spreads each over the pixels that it covers."""
 
     best_min = True
     masked_value = 0.0
-    white = 1
-    scales_integers = True
     downloads = ("weights",)  # An untrusted run may name only a file in these options.
-    backbone: Backbone
-    smallest: int
+    _backbone: Backbone
+    _smallest: int
+    _in_one_unit = staticmethod(scale_integers)
+    _unit_pairs = staticmethod(one_pair)
 
-    def distance(self, depth: int, x: Tensor, y: Tensor) -> Tensor:
+    def _layer_distance(self, depth: int, x: Tensor, y: Tensor) -> Tensor:
         """`[B, 1, h, w]`: the distance of the features at one of the tapped layers."""
         raise NotImplementedError
 
-    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        inputs = super().settle(inputs)
+    def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        inputs = super()._fit_inputs(inputs)
         x = inputs["x"]
-        check_size(self.name, x, self.smallest)
+        check_size(self.name, x, self._smallest)
         if x.ndim != 4 or x.shape[1] not in (1, 3):
             raise BadValueError(
                 f"{self.name} takes grey or RGB images, [B, 1 or 3, H, W], but x has shape "
                 f"{list(x.shape)}. Select three channels, or pass a dict of bands."
             ).at(self, "io")
-        return self.in_one_unit(inputs)
+        return self._in_one_unit(inputs)
 
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
         return True
 
-    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
-        return (Pair(inputs["x"], inputs["y"], inputs.get(MASK)),)
-
-    def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
+    def _check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
         return check_unit_range(inputs["y"], inputs.get(MASK), self.name, "Scale both to [0, 1].")
 
     def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
         maps = [_spread(_spread(d, 2, x.shape[2]), 3, x.shape[3]) for d in self._distances(x, y)]
         return sum(maps[1:], maps[0])
 
-    def score_settled(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
-        plain_mean = inputs[MASK] is None and (self.aggregate, self.reduction) == ("macro", "mean")
-        if plain_mean and self.traits.measure:
-            return self.measure(**inputs)
-        return self.score_by_stages(inputs)
-
-    def measure(self, x: Tensor, y: Tensor, y_mask: None) -> Measurement:
-        """The unmasked mean, which needs no map."""
+    def _measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
+        """The unmasked mean needs no map."""
+        if y_mask is not None or (self.aggregate, self.reduction) != ("macro", "mean"):
+            return self._run_stages({"x": x, "y": y, MASK: y_mask})
         x, y = promote(x, y)
-        checks = self.check_values({"y": y})
+        checks = self._check_values({"y": y})
         means = [distance.mean((1, 2, 3)) for distance in self._distances(x, y)]
-        return Measurement(sum(means[1:], means[0]), None, checks, self.pairs({"x": x, "y": y}))
+        return Measurement(
+            sum(means[1:], means[0]), None, checks, self._unit_pairs({"x": x, "y": y})
+        )
 
     def _distances(self, x: Tensor, y: Tensor) -> list[Tensor]:
         trains = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)
         with full_precision(x.is_cuda and not trains):
-            pairs = zip(self.backbone(x), self.backbone(y), strict=True)
-            return [self.distance(depth, *pair) for depth, pair in enumerate(pairs)]
+            pairs = zip(self._backbone(x), self._backbone(y), strict=True)
+            return [self._layer_distance(depth, *pair) for depth, pair in enumerate(pairs)]
 
 
 class LPIPS(_FeatureDistance):
@@ -100,14 +94,14 @@ class LPIPS(_FeatureDistance):
     def __init__(self, net: str = "alex", weights: str | Path | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         one_of("LPIPS", "net", net, _LPIPS_NETWORKS)
-        network, taps, self.smallest = _LPIPS_NETWORKS[net]
+        network, taps, self._smallest = _LPIPS_NETWORKS[net]
         file = Path(require("lpips", "LPIPS").__path__[0], "weights", "v0.1", f"{net}.pth")
         # As trusted as the code beside it, and in an old format that `weights_only` may refuse.
         linear = torch.load(file, map_location="cpu", weights_only=False)
         self._linear = [Constant(linear[f"lin{k}.model.1.weight"]) for k in range(len(taps))]
-        self.net, self.backbone = net, Backbone("LPIPS", network, taps, weights)
+        self.net, self._backbone = net, Backbone("LPIPS", network, taps, weights)
 
-    def distance(self, depth: int, x: Tensor, y: Tensor) -> Tensor:
+    def _layer_distance(self, depth: int, x: Tensor, y: Tensor) -> Tensor:
         difference = torch.addcmul(x * _inverse_length(x), y, _inverse_length(y), value=-1)
         return F.conv2d(difference.square(), self._linear[depth].like(x))
 
@@ -141,10 +135,10 @@ class VGGFeatureLoss(_FeatureDistance):
         taps = sorted(map(names.index, layers))
         self.net, self.criterion = net, criterion
         self._factors = [layers[names[tap]] for tap in taps]
-        self.smallest = 2 ** sum(name.startswith("pool") for name in names[: taps[-1] + 1])
-        self.backbone = Backbone("VGGFeatureLoss", net, taps, weights)
+        self._smallest = 2 ** sum(name.startswith("pool") for name in names[: taps[-1] + 1])
+        self._backbone = Backbone("VGGFeatureLoss", net, taps, weights)
 
-    def distance(self, depth: int, x: Tensor, y: Tensor) -> Tensor:
+    def _layer_distance(self, depth: int, x: Tensor, y: Tensor) -> Tensor:
         errors = (x - y).abs() if self.criterion == "l1" else (x - y).square()
         return errors.mean(1, keepdim=True) * self._factors[depth]
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from srforge.errors import BadTypeError, BadValueError, check_positive, one_of
 from srforge.metrics.core.masks import across_channels, fit_mask
-from srforge.metrics.core.metric import Metric
-from srforge.metrics.core.stages import Measurement, scores_of
+from srforge.metrics.core.metric import KernelScore, Metric
+from srforge.metrics.core.stages import Measurement
 from srforge.metrics.core.traits import MASK
-from srforge.metrics.core.units import LOWEST_UNIT_VALUE, Pair, like_peaks
+from srforge.metrics.core.units import LOWEST_UNIT_VALUE, Pair, like_peaks, one_pair
 from srforge.metrics.roots import root
 from srforge.ops.error_sums import SQUARED, MeanError
 from srforge.ops.masking import sample_sums, weigh, weights
@@ -36,13 +36,14 @@ class SAM(Metric):
         one_of("SAM", "unit", unit, ("radians", "degrees"))
         self.unit = unit
 
+    def _instance_traits(self) -> dict[str, Any]:
+        return {"unit": self.unit}
+
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
         return getattr(inputs["x"], "ndim", 3) == 3  # `[B, C]` is a batch of spectra.
 
     def pointwise(self, x: Tensor | dict[str, Tensor], y: Tensor | dict[str, Tensor]) -> Tensor:
-        if isinstance(x, dict) or isinstance(y, dict):
-            joined = self.gather_bands({"x": x, "y": y})
-            x, y = joined["x"], joined["y"]
+        x, y = self._stack_bands({"x": x, "y": y}).values()
         assert isinstance(x, Tensor) and isinstance(y, Tensor)
         if x.ndim < 2:
             raise BadValueError(
@@ -58,8 +59,10 @@ class SAM(Metric):
         angle = torch.atan2(across * both + (has_x ^ has_y), along * both + ~(has_x | has_y))
         return angle if self.unit == "radians" else angle.rad2deg()
 
-    def gather_bands(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _stack_bands(self, inputs: dict[str, Any]) -> dict[str, Any]:
         x, y, mask = inputs["x"], inputs["y"], inputs.get(MASK)
+        if not (isinstance(x, dict) or isinstance(y, dict) or isinstance(mask, dict)):
+            return inputs
         _check_both_dicts(self, x, y)
         names = [band for band in x if band in y]
         stacks = [[_with_channels(bands[name]) for name in names] for bands in (x, y)]
@@ -85,7 +88,7 @@ class SAM(Metric):
         return inputs | {"x": x, "y": y} | ({MASK: mask} if MASK in inputs else {})
 
 
-class ERGAS(Metric):
+class ERGAS(KernelScore, kernel=True):
     """Relative global error (Wald 2000): `100/scale · sqrt(mean_c(MSE_c / mean(y_c)²))`.
 
     Bands may differ in size. A band with no valid pixel is left out, and so is one whose target
@@ -93,6 +96,7 @@ class ERGAS(Metric):
     """
 
     best_min = True
+    _unit_pairs = staticmethod(one_pair)
 
     def __init__(self, scale: float = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -102,18 +106,15 @@ class ERGAS(Metric):
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
         return True
 
-    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
-        return (Pair(inputs["x"], inputs["y"], inputs.get(MASK)),)
-
     def calculate_score(
         self,
         x: Tensor | dict[str, Tensor],
         y: Tensor | dict[str, Tensor],
         y_mask: Tensor | dict[str, Tensor] | None = None,
     ) -> Tensor:
-        return scores_of(self.measure(x, y, y_mask))
+        return super().calculate_score(x, y, y_mask)
 
-    def measure(self, x: Any, y: Any, y_mask: Any) -> Measurement:
+    def _measure(self, x: Any, y: Any, y_mask: Any) -> Measurement:
         if any(isinstance(each, dict) for each in (x, y, y_mask)):
             _check_both_dicts(self, x, y)
             masks = y_mask if isinstance(y_mask, dict) else dict.fromkeys(x, y_mask)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from srforge.errors import BadValueError, check_whole
 from srforge.metrics.core.checks import Check
-from srforge.metrics.core.stages import Measurement, scores_of
+from srforge.metrics.core.stages import Measurement
 from srforge.metrics.core.units import check_steps
 from srforge.metrics.fidelity import FidelityMetric
 from srforge.ops.masking import blank, weights
@@ -72,14 +72,11 @@ class SSIM(FidelityMetric):
             ).at(None, "params.window_size")
         self.window_size = window_size
 
-    def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Tensor:
-        return scores_of(self.measure(x, y, y_mask))
-
-    def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
+    def _measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
         given = x, y, y_mask
-        x, y, mask, data_range = self.frame(x, y, y_mask, self.window_size)
+        x, y, mask, data_range = self._framed(x, y, y_mask, self.window_size)
         result = _at_any_level(Similarity(self.window_size, data_range), x, y, mask)
-        checks, pairs = self.check_units(result.extremes, data_range, *given)
+        checks, pairs = self._check_units(result.extremes, data_range, *given)
         if type(result.extremes) is not tuple:
             checks += _check_digits(self._name, result, y, mask, data_range)
         return Measurement(result.value, result.count, checks, pairs)
@@ -93,12 +90,9 @@ class MSSSIM(FidelityMetric):
     over the channels that have a valid window at the coarsest scale.
     """
 
-    def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Tensor:
-        return scores_of(self.measure(x, y, y_mask))
-
-    def measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
+    def _measure(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Measurement:
         coarsest, given = len(_SCALE_WEIGHTS) - 1, (x, y, y_mask)
-        x, y, mask, data_range = self.frame(x, y, y_mask, (_WINDOW - 1) * 2**coarsest + 1)
+        x, y, mask, data_range = self._framed(x, y, y_mask, (_WINDOW - 1) * 2**coarsest + 1)
         x, y, mask = as_planes(x, y, mask)
         results = []
         for scale in range(coarsest + 1):
@@ -114,7 +108,7 @@ class MSSSIM(FidelityMetric):
         logs = terms.masked_fill(vanishes, 1).log()
         weighted = [weight * log for weight, log in zip(_SCALE_WEIGHTS, logs, strict=True)]
         channels = (sum(weighted[1:], weighted[0]).exp() * ~vanishes.any(0)).view(len(x), -1)
-        checks, pairs = self.check_units(results[0].extremes, data_range, *given)
+        checks, pairs = self._check_units(results[0].extremes, data_range, *given)
         if type(results[0].extremes) is not tuple:
             checks += _check_digits(self._name, results[0], *given[1:], data_range)
         if results[-1].count is None:

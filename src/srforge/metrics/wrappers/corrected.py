@@ -9,11 +9,13 @@ from torch import Tensor
 from srforge.data import Parameters, map_tensors, named_tensors
 from srforge.errors import BadTypeError, BadValueError, check_whole
 from srforge.metrics.adapters import adapt
-from srforge.metrics.core.inputs import band_dicts, check_size, mixed_types
-from srforge.metrics.core.metric import Metric
-from srforge.metrics.core.stages import Measurement, scores_of
-from srforge.metrics.core.traits import MASK, Inputs
-from srforge.metrics.core.units import Pair
+from srforge.metrics.core import bands
+from srforge.metrics.core.inputs import check_size
+from srforge.metrics.core.metric import KernelScore, Metric, traits_of
+from srforge.metrics.core.signature import Inputs
+from srforge.metrics.core.stages import Measurement
+from srforge.metrics.core.traits import MASK
+from srforge.metrics.core.units import Pair, mixed_types
 from srforge.metrics.regression import L1, MSE, PSNR, Charbonnier
 from srforge.ops import shift_search
 from srforge.ops.error_sums import SIGNED, MeanError
@@ -26,7 +28,7 @@ _FIELDS = ("x", "y", MASK)
 _SEARCHED = (L1, MSE, Charbonnier, PSNR)  # Not their subclasses, which may change any step.
 
 
-class CorrectedLoss(Metric):
+class CorrectedLoss(KernelScore, kernel=True):
     """The best score of `base_metric` over all shifts of up to `border` pixels, for each image.
 
     `x` loses `border` pixels on each side and is compared with every window of `y` of that size;
@@ -47,12 +49,11 @@ class CorrectedLoss(Metric):
         super().__init__(**kwargs)
         check_whole("CorrectedLoss", "border", border, minimum=0, maximum=32)
         self.base_metric = base = _checked_base(adapt(base_metric))
-        self.white = base.white
-        self.border, self.do_correction, self.cap = border, do_correction, base.cap
+        self.border, self.do_correction = border, do_correction
         fields = base.binding.fields()
-        whole = {fields[name]: required for name, required in base.inputs.whole.items()}
+        whole = {fields[name]: required for name, required in base._whole_inputs.items()}
         whole = {field: required for field, required in whole.items() if field in _FIELDS}
-        self.declare_inputs(Inputs(Parameters(_FIELDS, {MASK: None}), whole))
+        self._declare_inputs(Inputs(Parameters(_FIELDS, {MASK: None}), whole))
 
     @property
     def best_min(self) -> bool:
@@ -62,20 +63,22 @@ class CorrectedLoss(Metric):
     def differentiable(self) -> bool:
         return self.base_metric.differentiable
 
-    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _instance_traits(self) -> dict[str, Any]:
+        return vars(traits_of(self.base_metric)) | {"assumes_range": False, "foreign": None}
+
+    def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         # The correction makes x a float, which the base would then take for a scaled one.
-        return self.base_metric.in_one_unit(super().settle(inputs))
+        return self.base_metric._in_one_unit(super()._fit_inputs(inputs))
 
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
         return True
 
-    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
-        return self.base_metric.pairs(inputs) or (mixed_types(inputs) if self.do_correction else ())
+    def _unit_pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        return self.base_metric._unit_pairs(inputs) or (
+            mixed_types(inputs) if self.do_correction else ()
+        )
 
-    def calculate_score(self, x: Any, y: Any, y_mask: Any = None) -> Tensor:
-        return scores_of(self.measure(x, y, y_mask))
-
-    def measure(self, x: Any, y: Any, y_mask: Any) -> Measurement:
+    def _measure(self, x: Any, y: Any, y_mask: Any) -> Measurement:
         if y_mask is not None and MASK not in self.base_metric.binding.fields().values():
             raise BadValueError(
                 f"{self.name} was given a mask, but its base {self.base_metric.name} takes none. "
@@ -104,19 +107,18 @@ class CorrectedLoss(Metric):
             cut = shift_search.windows_at(shift, self.border)
             raw, support, checks, _ = self._score_window(x, y, y_mask, cut)
             # The base saw x with the target's brightness, which hides its units.
-            inputs = {"x": x, "y": y, MASK: y_mask}
-            bands = self._split(inputs, band_dicts(inputs)) if isinstance(x, dict) else {"": inputs}
-            pairs = sum(map(self.pairs, bands.values()), ())
+            each_band = bands.split({"x": x, "y": y, MASK: y_mask}).values()
+            pairs = sum(map(self._unit_pairs, each_band), ())
         else:
-            raw, support, checks, pairs = self.base_metric.measure(x, y, y_mask, in_windows)
+            raw, support, checks, pairs = self.base_metric._measure(x, y, y_mask, in_windows)
         poison = poison.to(raw.dtype).view(-1, *[1] * (raw.ndim - 1))
         return Measurement(raw + poison, support, checks, pairs)
 
     def _ranking_error(self) -> MeanError | None:
         """The error that kernels can search and score in place of the base, if there is one."""
         base: Any = self.base_metric
-        plain = base.preparation is None and base.binding.fields() == {f: f for f in _FIELDS}
-        return base.ranking_error() if plain and type(base) in _SEARCHED else None
+        plain = base.binding.fields() == {f: f for f in _FIELDS}
+        return base._ranking_error() if plain and type(base) in _SEARCHED else None
 
     def _costs(self, x: Any, y: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
         """For each sample and shift, a cost that is lowest for the best, and the valid weight."""
@@ -140,7 +142,7 @@ class CorrectedLoss(Metric):
             offset = _mean_difference(x, y, mask)
             x = map_tensors(lambda image: image - offset.view(-1, *[1] * (image.ndim - 1)), x)
         base = self.base_metric
-        return base.score(base.binding.read({"x": x, "y": y, MASK: mask}, base), None)
+        return base._score_band(base.binding.read({"x": x, "y": y, MASK: mask}, base), None)
 
 
 def _mean_difference(x: Any, y: Any, mask: Any) -> Tensor:

@@ -10,15 +10,16 @@ from srforge.data import Parameters
 from srforge.errors import BadTypeError, BadValueError, UserError, one_of
 from srforge.metrics.adapters import adapt
 from srforge.metrics.core.checks import Check
-from srforge.metrics.core.metric import Metric
-from srforge.metrics.core.traits import MASK, Inputs
+from srforge.metrics.core.metric import Metric, traits_of
+from srforge.metrics.core.signature import Inputs
+from srforge.metrics.core.traits import MASK
 from srforge.metrics.core.units import Pair
 
 LOG_VAR = "log_var"
 _FACTORS = {"laplace": 1.0, "gauss": 0.5}
 
 
-class UncertaintyLoss(Metric):
+class UncertaintyLoss(Metric, any_inputs=True, uncertainty=True):
     """`k · base · exp(−log_var)` for each element (Kendall and Gal 2017).
 
     `k` is 1 for `laplace` and 0.5 for `gauss`. Train it together with a `Regularizer` on
@@ -27,7 +28,6 @@ class UncertaintyLoss(Metric):
     """
 
     best_min = True
-    declares_inputs = True
 
     def __init__(
         self,
@@ -49,29 +49,33 @@ class UncertaintyLoss(Metric):
         names = [name for name in of_base.parameters.names if name != MASK]
         required = [name for name in names if name not in defaults]
         order = (*required, LOG_VAR, *(name for name in names if name in defaults), MASK)
-        self.declare_inputs(Inputs(Parameters(order, defaults), of_base.whole))
+        self._declare_inputs(Inputs(Parameters(order, defaults), of_base.whole))
 
-    def settle(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _instance_traits(self) -> dict[str, Any]:
+        base = traits_of(self.base_metric)
+        return {"task": base.task, "logits": base.logits, "network": base.network}
+
+    def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(inputs[LOG_VAR], Tensor):
             raise BadTypeError(
                 f"{self.name} needs a tensor for log_var, not a {type(inputs[LOG_VAR]).__name__}."
             ).at(self, "io")
         try:
-            return inputs | self.base_metric.settle(_without_log_var(inputs))
+            return inputs | self.base_metric._fit_inputs(_without_log_var(inputs))
         except UserError as error:  # The fields are bound on the wrapper, so that is at fault.
             raise type(error)(f"{self.name}: {error}").at(self, "io") from None
 
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
         return self.base_metric.needs_batch_axis(inputs)
 
-    def pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
-        return self.base_metric.pairs(inputs)
+    def _unit_pairs(self, inputs: dict[str, Any]) -> tuple[Pair, ...]:
+        return self.base_metric._unit_pairs(inputs)
 
-    def gather_bands(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return inputs | self.base_metric.gather_bands(_without_log_var(inputs))
+    def _stack_bands(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return inputs | self.base_metric._stack_bands(_without_log_var(inputs))
 
-    def check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
-        return self.base_metric.check_values(_without_log_var(inputs))
+    def _check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
+        return self.base_metric._check_values(_without_log_var(inputs))
 
     def pointwise(self, **inputs: Any) -> Tensor:
         log_var = inputs.pop(LOG_VAR)
@@ -113,7 +117,7 @@ def _without_log_var(inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checked_base(base: Any) -> Metric:
-    if not isinstance(base, Metric) or not base.traits.pointwise:
+    if not isinstance(base, Metric) or not base._stages.pointwise:
         raise BadTypeError(
             f"UncertaintyLoss weighs a value at each pixel, and {type(base).__name__} has no "
             "pointwise method to give one. Choose a base such as L1, MSE or LPIPS."
