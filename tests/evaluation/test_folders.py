@@ -254,3 +254,12 @@ def test_sr_y_float_takes_the_luma_of_a_coloured_prediction_of_a_grey_file(tmp_p
     scored = score(tmp_path / "sr.png", tmp_path / "hr.png", protocol="sr-y-float", scale=2)
     (result,) = scored.results.values()
     assert result.summary["PSNR"] == pytest.approx(10 * (255**2 / error).log10().item(), abs=1e-3)
+
+
+def test_a_dark_8_bit_prediction_is_scored(tmp_path):
+    y = photograph()
+    x = (y / 7).round().byte()
+    write_image(tmp_path / "y.png", y)
+    write_image(tmp_path / "x.png", x)
+    (result,) = score(tmp_path / "x.png", tmp_path / "y.png", metrics=[PSNR()]).results.values()
+    assert result.summary["PSNR"] == pytest.approx(peak_signal_noise_ratio(y.numpy(), x.numpy()))

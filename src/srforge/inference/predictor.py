@@ -24,13 +24,12 @@ from srforge.tiling import (
     stitched,
 )
 from srforge.transform.geometry import Grid, crop, flip_rotate, map_pictures, spatial_sizes
-from srforge.transform.pictures import is_kernel
+from srforge.transform.pictures import is_kernel, turning
 
 log = logging.getLogger(__name__)
 
 Step = Callable[[Entry], Entry]
 Reader = Callable[[Window], Entry]
-
 
 
 class Predictor:
@@ -175,7 +174,7 @@ class Predictor:
         return {key: picture / 8 for key, picture in total.items()}
 
     def _turned(self, batch: Entry, code: int) -> Pictures:
-        pictures = spatial_sizes(batch)
+        pictures = turning(spatial_sizes(batch))
         turned = map_pictures(lambda _, picture: flip_rotate(picture, code), batch, pictures)
         entry = self.model(map_tensors(self._laid_out, turned))
         results = leaves({field: entry[field] for field in self.model.output_fields()})

@@ -102,19 +102,16 @@ class FileDataset(Dataset):
 
         Its floats stay unscaled however large, and its 8-bit files are divided by more than 255.
         """
-        self._change_options(
-            {
-                field: replace(option, dtype=spec.dtype)
-                for field, option in self._options.items()
-                if option.max_value and (spec := trained.get(field)) and spec.dtype
-                if spec.dtype != option.dtype
-                if spec.dtype.is_floating_point or option.max_value_for(spec.dtype) is None
-                if spec.max_value in (1, option.max_value)
-            }
-        )
+        changed = {}
+        for field, option in self._options.items():
+            if option.max_value and (spec := trained.get(field)) and spec.dtype:
+                divided = spec.dtype.itemsize == 1 and spec.max_value == option.max_value > 255
+                if divided or spec.dtype.is_floating_point:
+                    changed[field] = replace(option, dtype=spec.dtype)
+        self._change_options(changed)
 
     def _change_options(self, changed: Mapping[str, FieldSpec]) -> None:
-        if changed:
+        if any(option != self._options[field] for field, option in changed.items()):
             self._options = {**self._options, **changed}
             for cached in ("_header_scan", "_recipe"):
                 vars(self).pop(cached, None)

@@ -1,7 +1,6 @@
 """Score a model on a dataset, beside bicubic enlargement of the same inputs."""
 
 import logging
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ from srforge.evaluation.results import (
     View,
     described,
 )
-from srforge.metrics import Criterion, MetricScores
+from srforge.metrics import Criterion, MetricScores, terms_in, traits_of
 from srforge.ops.color import quantize
 from srforge.transform import DataTransform
 from srforge.transform.lineage import Lineage, UnknownUnitsError
@@ -65,9 +64,8 @@ def score_model(
                 progress(index + 1, len(dataset))
     baseline = _fair_baseline(results, sums)
     results = {name: results[name] for name in (MODEL, baseline) if name}
-    about = described(criterion)
     # The dataset has scaled the files, so what a protocol would do to integers does not apply.
-    about["description"] = re.sub(r", with integers divided by [^.]*", "", about["description"])
+    about = described(criterion, integers=False)
     if baseline == MEAN_FRAME:
         about["description"] += " The baseline enlarges the plain mean of the model's input frames."
         if about["name"] == "probav":
@@ -101,7 +99,7 @@ class _Trial:
 
         self.model = as_model(model).to(device).eval()
         self.dataset, self.postprocessing, self.device = dataset, postprocessing, device
-        terms = sorted(criterion.to(device).eval().terms(), key=lambda term: not term[1])
+        terms = sorted(terms_in(criterion.to(device).eval()), key=lambda term: not term[1])
         self.metrics = [metric for metric, _ in terms]
         compared = [m for m in self.metrics if "y" in m.binding.fields()]
         self.lead = min(compared, key=lambda m: "y" in m.binding.parameters.defaults, default=None)
@@ -112,7 +110,7 @@ class _Trial:
         self.stored, self.rescalings = specs.get(lineage.source, FieldSpec()), _rescalings(lineage)
         self.classes = (
             target.kind != "image"
-            or (self.lead is not None and self.lead.task == "binary")
+            or (self.lead is not None and traits_of(self.lead).task == "binary")
             or (self.lead is not None and "y" in self.lead.labels)
         )
 
@@ -188,9 +186,11 @@ class _Trial:
         entries = self.predictions(batch)
         made, reads = entries[MODEL], self.reads
         predictions = {method: entry[reads["x"]] for method, entry in entries.items()}
-        if self.classes and getattr(self.lead, "from_logits", False):
+        if self.classes and self.lead is not None and traits_of(self.lead).logits:
             predictions = {method: logits.sigmoid() for method, logits in predictions.items()}
         target = made.get(reads["y"])
+        if target is None:
+            return None
         if made.get(f"{reads['y']}_grey"):
             target = target[:, :1]
         inputs = {field: batch.get(field) for field in self.model.input_fields()}

@@ -21,6 +21,9 @@ from srforge.metrics import (
     LossCombiner,
     Metric,
     MetricScores,
+    metrics_in,
+    terms_in,
+    traits_of,
 )
 from srforge.metrics import protocol as named_protocol
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
@@ -51,7 +54,7 @@ class Scorer:
         self.reader = SampleReader(FieldSpec(max_value=max_value), scale, maps, makes_luma)
         self.samples: Sequence[Sample] = ()
         self.masked = False
-        members = [metric for part in self.parts for metric in part.criterion.metrics()]
+        members = [metric for part in self.parts for metric in metrics_in(part.criterion)]
         self.unmasked = [m.name for m in members if "y_mask" not in m.binding.parameters.names]
         compares = any("y" in m.binding.parameters.names for m in members)
         self.slack = max(part.slack for part in self.parts) if compares else None
@@ -80,8 +83,11 @@ class Scorer:
                     )
             in_colour = stored.in_colour if part.is_photographic() else {}
             for method, prediction in (stored.predictions | in_colour).items():
+                # 8-bit files share units, however dark one is. Metrics trust a named batch.
+                files_of = read[part.reading].target, read[part.reading].predictions[method]
+                named = {"name": [""]} if _are_bytes(files_of) else {}
                 try:
-                    scores = criterion({"x": prediction, **fields})
+                    scores = criterion({"x": prediction, **fields, **named})
                 except UserError as error:
                     given = method in next(iter(sample.values()))
                     path = path_of(sample, method if given else LR)
@@ -106,7 +112,9 @@ class Scorer:
 
     def view(self, sample: Sample) -> View | None:
         """The pictures as the metric that ranks sees them."""
-        lead = min(self.parts, key=lambda p: not any(p.weight * w for _, w in p.criterion.terms()))
+        lead = min(
+            self.parts, key=lambda p: not any(p.weight * w for _, w in terms_in(p.criterion))
+        )
         stored = lead.as_numbers(self.reader.read(sample, lead.reading), self.reader)
         return view_of(stored.target, stored.predictions, stored.valid, lead.reading != "image")
 
@@ -119,30 +127,25 @@ class _Part:
 
     def __init__(self, criterion: Criterion, weight: float, max_value: int | None) -> None:
         self.criterion, self.weight, self.max_value = criterion, weight, max_value
-        members = criterion.metrics()
+        members = metrics_in(criterion)
         self.protocol = criterion.describe() if isinstance(criterion, ScoringProtocol) else {}
         self.slack = max(self.protocol.get("crop_border", 0) - 1, 0) * self.is_photographic()
         self.reading = _reading(members)
         self.form = self.reading, any(metric.labels for metric in members)
-        self.ranges = {metric.name: metric.white or 1 for metric in members}
-        self.at_depth: dict[int | None, Criterion] = {}
+        self.ranges = {metric.name: traits_of(metric).white or 1 for metric in members}
+        self.at_depth: dict[torch.dtype | None, Criterion] = {}
 
     def suited_to(self, target: Any) -> Criterion:
         """A protocol whose levels are the default takes them from the target."""
         if self.reading == "image":
             map_tensors(self._check_white if self.protocol else self._check_ranges, target)
-        usual = 255 if self.is_photographic() else None
-        if not self.protocol or self.protocol["levels"] != usual:
+        if not isinstance(self.criterion, ScoringProtocol):
             return self.criterion
-        levels = self.max_value
-        if usual and isinstance(target, Tensor):
-            floats = target.is_floating_point()
-            levels = 0 if floats else int(files.full_scale(target.dtype, levels))
-        if levels not in self.at_depth:
-            name, scale = self.protocol["name"], self.protocol.get("scale")
-            same = levels == usual
-            self.at_depth[levels] = self.criterion if same else named_protocol(name, scale, levels)
-        return self.at_depth[levels]
+        dtype = getattr(target, "dtype", None) if self.is_photographic() else None
+        if dtype not in self.at_depth:
+            spec = FieldSpec(dtype=dtype, max_value=self.max_value)
+            self.at_depth[dtype] = self.criterion.fitted_to(spec)
+        return self.at_depth[dtype]
 
     def used(self) -> list[Criterion]:
         return list(self.at_depth.values()) or [self.criterion]
@@ -201,7 +204,7 @@ def _combined(protocol: str | None, scale: int | None, metrics: Any) -> Criterio
     if protocol is None:
         return own
     first = named_protocol(protocol, scale)
-    for name in sorted({m.name for m in first.metrics()} & {m.name for m in own.metrics()}):
+    for name in sorted({m.name for m in metrics_in(first)} & {m.name for m in metrics_in(own)}):
         raise BadValueError(
             f"The protocol {protocol} already has a metric named {name}. Leave yours out, or give "
             f"it another name, as in '{{_target: {name}, params: {{name: my_{name}}}}}'."
@@ -212,10 +215,14 @@ def _combined(protocol: str | None, scale: int | None, metrics: Any) -> Criterio
 def _reading(metrics: Sequence[Any]) -> Reading:
     """What the files are to these metrics, or to the ones that they wrap."""
     parts = [part for metric in metrics for part in metric.modules()]
-    if any(isinstance(part, Metric) and part.task == "binary" for part in parts):
+    if any(isinstance(part, Metric) and traits_of(part).task == "binary" for part in parts):
         # A threshold above 1 speaks of the stored values.
         return "classes" if any(getattr(m, "threshold", 0) > 1 for m in metrics) else "binary"
     return "classes" if any(metric.labels for metric in metrics) else "image"
+
+
+def _are_bytes(images: Sequence[Any]) -> bool:
+    return all(isinstance(image, Tensor) and image.dtype == torch.uint8 for image in images)
 
 
 def _cut(stored: Stored, slack: int | None) -> Stored:
