@@ -1,11 +1,11 @@
 """Images and weights on disk."""
 
 from srforge.files.channels import match_channels, matched_channels, split_alpha, to_grey
-from srforge.files.folders import SUFFIXES, is_image, list_folders, list_images, natural_key
+from srforge.files.folders import SUFFIXES, is_image, list_folders, list_images
 from srforge.files.pairing import NoPartnerError, pair_by_name
 from srforge.files.place import Place, sidecars
-from srforge.files.raster import ImageInfo, Kind, Raster, valid_pixels
-from srforge.files.reader import MAX_PIXELS, ImageFile, open_image, probe, read_image
+from srforge.files.raster import ImageInfo, Kind, Raster
+from srforge.files.reader import ImageFile, open_image, probe, read_image
 from srforge.files.values import full_scale, to_float, to_labels, to_stored
 from srforge.files.writer import (
     create_image,
@@ -16,7 +16,6 @@ from srforge.files.writer import (
 )
 
 __all__ = [
-    "MAX_PIXELS",
     "SUFFIXES",
     "ImageFile",
     "ImageInfo",
@@ -33,7 +32,6 @@ __all__ = [
     "lossless_suffix",
     "match_channels",
     "matched_channels",
-    "natural_key",
     "open_image",
     "pair_by_name",
     "probe",
@@ -45,6 +43,5 @@ __all__ = [
     "to_grey",
     "to_labels",
     "to_stored",
-    "valid_pixels",
     "write_image",
 ]

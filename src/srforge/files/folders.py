@@ -8,8 +8,8 @@ from pathlib import Path
 from srforge.errors import BadFileError
 from srforge.files.formats import FORMATS
 
-SUFFIXES = {suffix: each.name for each in FORMATS for suffix in each.suffixes}
-"""The suffixes that are both read and written."""
+SUFFIXES = {suffix: each for each in FORMATS for suffix in each.suffixes}
+"""The suffixes that are both read and written, each with its format."""
 
 _READ = [suffix for each in FORMATS for suffix in each.suffixes + each.read_suffixes]
 # Images too, so that the reader refuses them by name, and no set loses them silently.

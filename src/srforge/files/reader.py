@@ -124,12 +124,6 @@ def read_image(path: str | Path, kind: Kind = "image", *, max_pixels: int | None
         return image.read()
 
 
-def verify_image(path: str | Path) -> None:
-    """Refuse a damaged TIFF of any size, before another library reads it by windows."""
-    with open_image(path) as image:
-        _ = image._windows
-
-
 def _unreadable(path: Path, error: Exception) -> BadFileError:
     """Each decoder has its own errors for damaged data, and none names the file."""
     if isinstance(error, BadFileError):

@@ -1,7 +1,7 @@
 """The one writer of image files. What it writes reads back unchanged, or it refuses."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -9,13 +9,11 @@ from torch import Tensor
 
 from srforge.errors import BadValueError
 from srforge.files.atomic import creating
-from srforge.files.formats import FORMATS
+from srforge.files.folders import SUFFIXES
 from srforge.files.formats.header import Format, WriteWindow
 from srforge.files.overwrite import refuse_overwriting, writing_result
 from srforge.files.place import Place, sidecars
 from srforge.files.raster import ImageInfo
-
-_FORMATS = {suffix: each for each in FORMATS for suffix in each.suffixes}
 
 
 @contextmanager
@@ -60,7 +58,6 @@ def write_image(
     nodata: float | None = None,
     alpha: bool | None = None,
     quality: int | None = None,
-    writing: Callable[[Path], AbstractContextManager[Path]] = creating,
 ) -> None:
     """Save `[C, H, W]` or `[H, W]` pixels as they are, in the format that the suffix names.
 
@@ -77,7 +74,7 @@ def write_image(
         )
     pixels = pixels.detach().cpu().reshape(-1, *pixels.shape[-2:])
     channels, height, width = pixels.shape
-    if alpha is None and (named := _FORMATS.get(path.suffix.lower())):
+    if alpha is None and (named := SUFFIXES.get(path.suffix.lower())):
         alpha = channels in (2, 4) and not named.bands
     info = ImageInfo(path, height, width, channels, pixels.dtype, nodata, bool(alpha))
     format = _checked_format(info)
@@ -90,7 +87,7 @@ def write_image(
         raise BadValueError(
             f"Cannot write {path}: {format.name} is written without loss, so it takes no quality."
         )
-    with writing(path) as temporary:
+    with creating(path) as temporary:
         _encode(temporary, pixels, info, format, quality)
 
 
@@ -102,7 +99,7 @@ def replaced_paths(path: Path, place: Place | None = None) -> list[Path]:
 def fitting_suffix(info: ImageInfo, place: Place | None = None) -> str:
     """The suffix of `info.path` if its format keeps all of this; otherwise `.png` or `.tif`."""
     for suffix in (info.path.suffix, ".png"):
-        format = _FORMATS.get(suffix.lower())
+        format = SUFFIXES.get(suffix.lower())
         if format and not format.lossy and not _problem(format, info, place):
             return suffix
     return ".tif"
@@ -116,11 +113,11 @@ def lossless_suffix(suffix: str, dtype: torch.dtype, channels: int) -> str:
 
 
 def _checked_format(info: ImageInfo, place: Place | None = None) -> Format:
-    format = _FORMATS.get(info.path.suffix.lower())
+    format = SUFFIXES.get(info.path.suffix.lower())
     if format is None:
         raise BadValueError(
             f"Cannot write {info.path}: its suffix names no format. "
-            f"Use one of {', '.join(_FORMATS)}."
+            f"Use one of {', '.join(SUFFIXES)}."
         )
     if problem := _problem(format, info, place):
         raise BadValueError(f"Cannot write {info.path}: {problem}")
@@ -133,7 +130,7 @@ def _problem(format: Format, info: ImageInfo, place: Place | None) -> str | None
     if place and not format.write_placed:
         return f"{name} cannot keep the coordinates of {place.info.path}. Name a .tif file."
     if not format.holds(info):
-        other = ".png" if _FORMATS[".png"].holds(info) else ".tif"
+        other = ".png" if SUFFIXES[".png"].holds(info) else ".tif"
         return (
             f"{name} cannot hold {channels} channel(s) of {info.dtype}. "
             f"Use {other}, or convert with files.to_stored."
