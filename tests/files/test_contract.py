@@ -14,7 +14,7 @@ from PIL import Image
 from srforge import files
 from srforge.errors import BadFileError, BadValueError
 from srforge.files import formats
-from srforge.files.formats.header import Format
+from srforge.files.formats.base import Format
 from srforge.files.overwrite import OverwriteError
 
 # A ramp, which even a lossy format keeps to within a few levels.

@@ -11,7 +11,7 @@ import torch
 
 from srforge.errors import BadFileError, BadValueError, one_of
 from srforge.files.formats import FORMATS
-from srforge.files.formats.header import Format, Header
+from srforge.files.formats.base import Format, Header
 from srforge.files.place import Place, has_coordinates_beside, open_place
 from srforge.files.raster import ImageInfo, Kind, Raster, valid_pixels
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from srforge.errors import BadValueError
 from srforge.files.atomic import creating
 from srforge.files.folders import SUFFIXES
-from srforge.files.formats.header import Format, WriteWindow
+from srforge.files.formats.base import Format, WriteWindow
 from srforge.files.overwrite import refuse_overwriting, writing_result
 from srforge.files.place import Place, sidecars
 from srforge.files.raster import ImageInfo

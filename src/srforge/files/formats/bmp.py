@@ -5,7 +5,7 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from srforge.files.formats.header import Format, Header, write_with_pillow
+from srforge.files.formats.base import Format, Header, write_with_pillow
 
 
 def read_header(file: BinaryIO) -> Header:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from srforge.files.formats.header import WriteWindow, muted
+from srforge.files.formats.base import WriteWindow, muted
 from srforge.files.overwrite import record_result, refuse_overwriting, writing_result
 from srforge.files.place import SIDECAR, Place, sidecars, type_name, using_gdal, window_of
 from srforge.files.raster import ImageInfo

@@ -5,7 +5,7 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from srforge.files.formats.header import (
+from srforge.files.formats.base import (
     Format,
     Header,
     exif_orientation,

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from srforge.files.formats.header import Format, Header, require_end
+from srforge.files.formats.base import Format, Header, require_end
 from srforge.files.raster import ImageInfo
 
 _BOXED, _CODESTREAM = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from srforge.files.formats.header import Format, Header
+from srforge.files.formats.base import Format, Header
 
 _COMMENT = rb"#[^\r\n]*+"
 _NUMBER = rb"(?:\s|%b)++([0-9]++)" % _COMMENT

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 
 from srforge.errors import BadFileError
-from srforge.files.formats.header import Format, Header
+from srforge.files.formats.base import Format, Header
 from srforge.files.raster import ImageInfo
 
 

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from srforge.files.formats.header import Format, Header, exif_orientation, muted, require_end
+from srforge.files.formats.base import Format, Header, exif_orientation, muted, require_end
 from srforge.files.raster import ImageInfo
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from srforge.errors import BadFileError
+from srforge.files.formats.base import EXIF_ORIENTATION, Format, Header, muted
 from srforge.files.formats.geotiff import write_placed
-from srforge.files.formats.header import EXIF_ORIENTATION, Format, Header, muted
 from srforge.files.formats.jpeg_damage import decode_strictly
 from srforge.files.raster import ImageInfo
 

@@ -6,7 +6,7 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from srforge.files.formats.header import Format, Header, exif_orientation, write_with_pillow
+from srforge.files.formats.base import Format, Header, exif_orientation, write_with_pillow
 
 
 def read_header(file: BinaryIO) -> Header:
