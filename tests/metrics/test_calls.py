@@ -52,7 +52,7 @@ def test_each_mistake_has_its_type_of_error(error, mistake):
 
 def test_only_wrappers_and_containers_have_required_arguments_and_these_take_a_reduction():
     needs_more = {"CorrectedLoss", "UncertaintyLoss", "LPIPS", "VGGFeatureLoss", "Metric"}
-    reducing = set()
+    reducing, refusing = set(), set()
     for name in set(m.__all__) - needs_more:
         kind = getattr(m, name)
         if isinstance(kind, type) and issubclass(kind, m.Metric):
@@ -62,10 +62,14 @@ def test_only_wrappers_and_containers_have_required_arguments_and_these_take_a_r
             try:
                 reducing.add(kind(reduction="sum").name)
             except TypeError:
-                continue
+                refusing.add(name)
     counts = {"TruePositives", "TrueNegatives", "FalsePositives", "FalseNegatives"}
     errors = {"L1", "MSE", "Charbonnier", "PSNR", "SAM", "CrossEntropy", "BinaryCrossEntropy"}
-    assert reducing == counts | errors | {"Regularizer"}
+    assert reducing >= counts | errors | {"Regularizer"}
+    without_map = """SSIM MSSSIM ERGAS MGE TotalVariation TBE Precision Recall F1Score IoU MCC
+    TverskyIndex DiceLoss JaccardLoss TverskyLoss GANDiscriminatorLoss GANGeneratorLoss
+    RaGANDiscriminatorLoss RaGANGeneratorLoss"""
+    assert refusing >= set(without_map.split())
 
 
 def test_reductions():

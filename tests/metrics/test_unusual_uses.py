@@ -60,6 +60,29 @@ def test_eroded_user_metric_leaves_out_a_sample_without_windows():
     assert value(Windowed(), x=X, y=Y, y_mask=THIN) == pytest.approx(expected)
 
 
+def test_threads_that_share_a_metric_each_leave_out_their_own_samples():
+    both_inside, found = threading.Barrier(2, timeout=5), {}
+
+    class Windowed(Metric):
+        best_min = True
+
+        def calculate_score(self, x, y, y_mask=None):
+            both_inside.wait()
+            scores = self.reduce((x - y).abs(), erode_mask(y_mask, 11))
+            both_inside.wait()
+            return scores
+
+    def run(key, mask):
+        found[key] = metric(x=X, y=Y, y_mask=mask)["Windowed"].scored_samples().tolist()
+
+    metric = Windowed()
+    other = threading.Thread(target=run, args=("other", THIN.flip(0)))
+    other.start()
+    run("this", THIN)
+    other.join()
+    assert found == {"this": [True, False], "other": [False, True]}
+
+
 @pytest.mark.parametrize("frames", [1, 3])
 def test_luma_of_clips(frames):
     x, y = (t[:, None].expand(-1, frames, -1, -1, -1) for t in (X, Y))

@@ -178,6 +178,10 @@ class Binarized:
 def _check_two_classes(y: Any, mask: Tensor | None) -> tuple[Check, ...]:
     if not isinstance(y, Tensor) or y.dtype == torch.bool or not y.ndim or not y.numel():
         return ()
+    if y.is_cpu and host_can_read():
+        found = {*probe(y).unique().tolist()}
+        if found <= {0, 1} or found <= {0, 255}:
+            return ()
     message = (
         "The protocol binary takes a target of yes and no, but this one holds class numbers, which "
         "would count as no. Set levels to 1 if every class but 0 means yes, or to 255 if only that "

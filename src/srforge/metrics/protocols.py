@@ -1,6 +1,7 @@
 """Named, fixed sets of metrics, so that two people who quote one mean the same number."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -37,7 +38,9 @@ PROTOCOLS = (*PHOTOGRAPHIC_PROTOCOLS, "probav", "multispectral", "binary")
 class ScoringProtocol(LossCombiner):
     """What `protocol` builds: a combiner that can say what it does."""
 
-    def __init__(self, name: str, scale: int | None, levels: int | None, is_luma: bool = False):
+    def __init__(
+        self, name: str, scale: int | None, levels: int | None, is_luma: bool = False
+    ) -> None:
         build = {"probav": _probav, "multispectral": _multispectral, "binary": _binary}.get(name)
         recipe = build(scale, levels) if build else _photographic(name, scale, levels, is_luma)
         metrics, preparation, method, _ = recipe
@@ -51,7 +54,7 @@ class ScoringProtocol(LossCombiner):
         fields = fields_of_call("A protocol", args, keywords)
         if fields is None or self.name not in _LUMA:
             return super().forward(*args, **keywords)
-        reads = metrics_in(self)[0].binding.fields()
+        reads = cast(Metric, self._members[0]).binding.fields()
         if not fields.get(f"{reads['y']}_grey"):
             return super().forward(fields)
         # A dataset repeated the target's grey file to RGB. It is scored as that file would be.
@@ -86,7 +89,7 @@ class ScoringProtocol(LossCombiner):
     def fit_to(self, target: FieldSpec) -> None:
         """Become `fitted_to(target)`, for a dataset's floats: only rounding follows the files."""
         if self.name in _LUMA:
-            fitted = self.fitted_to(target)
+            fitted = self.fitted_to(replace(target, max_value=target.max_value or 1))
             self.members, self._members = fitted.members, fitted._members
             self._preparation, self._method = fitted._preparation, fitted._method
             self._facts = fitted._facts

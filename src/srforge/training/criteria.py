@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from srforge.errors import BadTypeError, BadValueError
 from srforge.metrics import (
     Criterion,
-    LossCombiner,
     LossScheduler,
     Metric,
     MetricScores,
@@ -32,27 +31,19 @@ def checked_criterion(criterion: object, option: str) -> Criterion:
 
 
 def follow_schedules(criteria: Iterable[Criterion], epoch: int) -> None:
-    for scheduler in _schedulers(criteria):
+    for scheduler in loss_schedulers(criteria):
         scheduler.update(epoch)
 
 
 def switch_epochs(criteria: Iterable[Criterion]) -> list[int]:
     """Epoch 0, and each epoch at which one of the criteria changes."""
-    return sorted({0}.union(*(scheduler.schedule for scheduler in _schedulers(criteria))))
+    return sorted({0}.union(*(scheduler.schedule for scheduler in loss_schedulers(criteria))))
 
 
 def current_terms(*criteria: Criterion) -> list[tuple[Metric, float]]:
     """The metrics that are in force, each with the weight by which it enters the total."""
-    terms = []
-    for criterion in criteria:
-        if isinstance(criterion, LossScheduler | LossCombiner):
-            members = (
-                [criterion.current_loss] if isinstance(criterion, LossScheduler) else criterion
-            )
-            terms += [(m, weight * criterion.weight) for m, weight in current_terms(*members)]
-        else:
-            terms += [(m, 0.0 if m.aggregate == "custom" else w) for m, w in terms_in(criterion)]
-    return terms
+    terms = [term for criterion in criteria for term in terms_in(criterion, current=True)]
+    return [(metric, 0.0 if metric.aggregate == "custom" else weight) for metric, weight in terms]
 
 
 def fields_read(metrics: Iterable[Metric]) -> set[str]:
@@ -128,8 +119,9 @@ def warn_of_free_uncertainty(criterion: Criterion) -> None:
     for epoch in switch_epochs([criterion]):
         follow_schedules([criterion], epoch)
         weighted = [metric for metric, weight in current_terms(criterion) if weight]
-        restrained = fields_read(metric for metric in weighted if not _is_uncertainty(metric))
-        for metric in filter(_is_uncertainty, weighted):
+        uncertain = [metric for metric in weighted if traits_of(metric).uncertainty]
+        restrained = fields_read(metric for metric in weighted if metric not in uncertain)
+        for metric in uncertain:
             if (field := metric.binding.fields()["log_var"]) not in restrained:
                 log.warning(
                     "%s is the only kind of weighted term that reads %r, so the model can make the "
@@ -140,9 +132,5 @@ def warn_of_free_uncertainty(criterion: Criterion) -> None:
                 return
 
 
-def _is_uncertainty(metric: Metric) -> bool:
-    return traits_of(metric).uncertainty
-
-
-def _schedulers(criteria: Iterable[Criterion]) -> list[LossScheduler]:
+def loss_schedulers(criteria: Iterable[Criterion]) -> list[LossScheduler]:
     return [m for each in criteria for m in each.modules() if isinstance(m, LossScheduler)]

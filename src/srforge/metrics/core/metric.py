@@ -168,7 +168,7 @@ class Metric(Bindable, Criterion):
 
     def _score_band(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         """The result for one band, or for all bands at once. Wrappers call this on their base."""
-        if self._whole_inputs:
+        if self._whole_inputs and bands.band_dicts(inputs):
             fitted = bands.each_band(self._fit_inputs, self._stack_bands(inputs))
         else:
             fitted = self._fit_inputs(inputs)
@@ -183,7 +183,7 @@ class Metric(Bindable, Criterion):
         """The result of `calculate_score`, or else of `pointwise`."""
         by_element = not self._stages.calculate_score
         hiding = self.labels, self.masked_value, by_element
-        if self._whole_inputs:
+        if self._whole_inputs and bands.band_dicts(fitted):
             inputs = bands.each_band(lambda band: prepare(band, *hiding), fitted)
             pairs = sum(map(self._unit_pairs, bands.split(fitted).values()), ())
         else:

@@ -43,7 +43,8 @@ class SAM(Metric):
         return getattr(inputs["x"], "ndim", 3) == 3  # `[B, C]` is a batch of spectra.
 
     def pointwise(self, x: Tensor | dict[str, Tensor], y: Tensor | dict[str, Tensor]) -> Tensor:
-        x, y = self._stack_bands({"x": x, "y": y}).values()
+        if isinstance(x, dict) or isinstance(y, dict):
+            x, y = self._stack_bands({"x": x, "y": y}).values()
         assert isinstance(x, Tensor) and isinstance(y, Tensor)
         if x.ndim < 2:
             raise BadValueError(
@@ -61,8 +62,6 @@ class SAM(Metric):
 
     def _stack_bands(self, inputs: dict[str, Any]) -> dict[str, Any]:
         x, y, mask = inputs["x"], inputs["y"], inputs.get(MASK)
-        if not (isinstance(x, dict) or isinstance(y, dict) or isinstance(mask, dict)):
-            return inputs
         _check_both_dicts(self, x, y)
         names = [band for band in x if band in y]
         stacks = [[_with_channels(bands[name]) for name in names] for bands in (x, y)]

@@ -23,6 +23,7 @@ class ProtocolMetric(Metric):
         self.base_metric, self.preparation, self.method = base, preparation, method
         self.best_min, self.differentiable = base.best_min, base.differentiable
         self.reductions, self._part_columns = base.reductions, base._part_columns
+        self._score_base = base._score_band  # Looking up a child module is slow.
         self._declare_inputs(Inputs(base.binding.parameters, base._whole_inputs))
 
     def calculate_score(self, x: Tensor, y: Tensor, y_mask: Tensor | None = None) -> Any:
@@ -40,5 +41,5 @@ class ProtocolMetric(Metric):
 
     def _score_band(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         prepared = once(memo, self.preparation, inputs, lambda: self.preparation(inputs))
-        raw, support, checks, pairs = self.base_metric._score_band(prepared.inputs, memo)
+        raw, support, checks, pairs = self._score_base(prepared.inputs, memo)
         return Measurement(raw, support, prepared.checks + checks, prepared.pairs or pairs)
