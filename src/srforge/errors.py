@@ -4,19 +4,45 @@ import difflib
 import errno
 import importlib
 import math
+import textwrap
 from collections.abc import Iterable
 from numbers import Integral, Real
 from types import ModuleType
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 _NO_MEMORY = ("DefaultCPUAllocator", "out of memory", "Cannot allocate memory", "std::bad_alloc")
 
 
+COMMAND_LINE = 0  # The "line" of a key that an override set.
+
+
+class Place(NamedTuple):
+    """Where in a config a mistake stands."""
+
+    file: str
+    line: int | None
+    key: str
+
+    def __str__(self) -> str:
+        line = {None: "", COMMAND_LINE: " (command line)"}.get(self.line, f":{self.line}")
+        return f"{self.file}{line}: {self.key}".rstrip()
+
+
 class UserError(Exception):
-    """A mistake in a config, a file or a call. The message names the cause and the remedy."""
+    """A mistake in a config, a file or a call. The message names the cause and the remedy.
+
+    Attributes:
+        component, key: The object at fault, and the key of its config node.
+        place: The file, line and key, once a config has found them. They head the message.
+        suggestion: The name that was probably meant, where `key` is a misspelt one.
+        remedy_option: The option with which the same command would go through.
+    """
 
     component: object = None
     key: str = ""
+    place: Place | None = None
+    suggestion: str | None = None
+    remedy_option: str | None = None
 
     def at(self, component: object, key: str = "") -> Self:
         """Record the object and the key of its config node at fault, so a config can add a line."""
@@ -24,12 +50,12 @@ class UserError(Exception):
         return self
 
     def __str__(self) -> str:
-        # KeyError would show the message in quotes.
-        return Exception.__str__(self)
+        message = Exception.__str__(self)  # KeyError would show it in quotes.
+        return f"{self.place}\n{textwrap.indent(message, '  ')}" if self.place else message
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         # The component means nothing in another process, and may not pickle.
-        return type(self), self.args
+        return type(self), self.args, {"place": self.place}
 
 
 class BadValueError(UserError, ValueError):
@@ -71,11 +97,16 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     )
 
 
+def nearest(name: object, choices: Iterable[Any]) -> Any:
+    """The choice that a misspelt name most likely stands for; None if none is near."""
+    known = {str(choice).lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(str(name).lower(), known, n=1)
+    return known[matches[0]] if matches else None
+
+
 def did_you_mean(name: object, choices: Iterable[object]) -> str:
     """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
-    known = {str(choice).lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
-    return f" Did you mean {known[nearest[0]]!r}?" if nearest else ""
+    return "" if (meant := nearest(name, choices)) is None else f" Did you mean {meant!r}?"
 
 
 def one_of(owner: str, option: str, value: object, choices: Iterable[object]) -> None:

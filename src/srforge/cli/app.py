@@ -53,9 +53,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if debug or not isinstance(error, UserError | OSError):
             raise
         print(error, file=sys.stderr)
-        if option := getattr(error, "remedy_option", None):
-            print(f"  {shlex.join(['srforge', *tokens, option])}", file=sys.stderr)
-        return MISTAKE if isinstance(error, UserError) else 1
+        if not isinstance(error, UserError):
+            return 1
+        if error.remedy_option:
+            print(f"  {shlex.join(['srforge', *tokens, error.remedy_option])}", file=sys.stderr)
+        return MISTAKE
     except KeyboardInterrupt:
         if debug:
             raise

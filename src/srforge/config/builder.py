@@ -1,17 +1,17 @@
 """Build the objects of a config: children first, and each path once."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from srforge.config.interpolation import Broken
-from srforge.config.options import Options
+from srforge.config.options import Options, unknown_key
 from srforge.config.references import Reference
-from srforge.config.source import KeyPath, Problems, Source, dotted, is_placed
+from srforge.config.source import KeyPath, Problems, Source, dotted
 from srforge.config.targets import find_target
 from srforge.config.tree import at, children, is_object
-from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean
+from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean, nearest
 
 NODE_KEYS = ("_target", "params", "io", "adapt")
 _METRIC_LIBRARIES = ("torchmetrics", "pyiqa")
@@ -23,11 +23,14 @@ Supplies = Mapping[str, Callable[[], Any]]
 class Builder:
     """Builds plain values in which references are `Reference` objects. It reads no `${...}`.
 
-    A subclass may write `supplies` and `adjust` to fill in options, and `find` and `construct` to
-    limit what is built.
+    A subclass may write `supplies` and `adjust` to fill in options, and `find`, `build` and
+    `construct` to limit what is built.
     If `typos` is set, a misspelt option or `params` is noted there and then read as the nearest
     name, so that it hides no other mistake.
+    A `stored` tree, of a run or a model file, may name a built-in by a file that it has since left.
     """
+
+    stored = False
 
     def __init__(self, tree: dict[Any, Any], source: Source, folders: Sequence[Path] = ()) -> None:
         self.tree, self.source, self.folders = tree, source, folders
@@ -39,7 +42,7 @@ class Builder:
 
     def find(self, name: Any) -> Callable[..., Any]:
         """The class or function that a `_target` names."""
-        return find_target(name, self.folders)
+        return find_target(name, self.folders, self.stored)
 
     def supplies(self, path: KeyPath, target: Callable[..., Any]) -> Supplies:
         """Makers of options, used where the target has them and the node leaves them out."""
@@ -75,7 +78,7 @@ class Builder:
         if path not in self.built:
             self._active.append(path)
             try:
-                self.built[path] = self._build(at(self.tree, path), path)
+                self.built[path] = self.build(at(self.tree, path), path)
             except UserError as error:
                 self._failed[path] = self.locate(error, path)
                 raise
@@ -90,7 +93,7 @@ class Builder:
     def locate(self, error: UserError, otherwise: KeyPath | None = None) -> UserError:
         """Add the place of the component that an error blames, or else the place `otherwise`."""
         path = self.path_of(error.component) or otherwise
-        if path is None or is_placed(error):
+        if path is None:
             return error
         return self.source.place(error, (*path, *filter(None, error.key.split("."))))
 
@@ -103,7 +106,8 @@ class Builder:
             self.locate(error, otherwise or None)
             raise
 
-    def _build(self, value: Any, path: KeyPath) -> Any:
+    def build(self, value: Any, path: KeyPath) -> Any:
+        """Make the object for the value at a path. `get` calls this once for each."""
         if isinstance(value, Broken):
             raise value.error
         if isinstance(value, Reference):
@@ -125,7 +129,7 @@ class Builder:
     def _object(self, node: dict[Any, Any], path: KeyPath, extra: Supplies | None = None) -> Any:
         problems, blocks = Problems(), dict[str, Any]()
         strays = [self.locate(error, path) for error in _stray_keys(node)]
-        meant = self._forgive(strays, node, ["params"], problems)
+        meant = self._read_typos(strays, node, problems)
         written_as = {name: key for key, name in meant.items()}
         for key in ("params", "io", "adapt"):
             with problems.collecting():
@@ -142,7 +146,7 @@ class Builder:
             if written or ("params" in blocks and len(strays) == len(meant)):
                 place = (*path, written_as.get("params", "params"))
                 found = [self.locate(error, place) for error in options.problems(own, supplies)]
-                meant = self._forgive(found, own, options.parameters, problems)
+                meant = self._read_typos(found, own, problems)
         problems.raise_any()
 
         params = {meant.get(key, key): value for key, value in blocks["params"].items()}
@@ -161,13 +165,13 @@ class Builder:
                 self._paths.setdefault(id(part), (path, part))
         return built
 
-    def _forgive(
-        self, errors: list[UserError], given: Collection[Any], names: Iterable[str], fatal: Problems
+    def _read_typos(
+        self, errors: list[UserError], given: Collection[Any], fatal: Problems
     ) -> dict[Any, str]:
         """Sort errors into `typos` and `fatal`. Returns what each typo among `given` stands for."""
-        meant, names = dict[Any, str](), list(names)
+        meant: dict[Any, str] = {}
         for error in errors:
-            name = next((name for name in names if did_you_mean(name, [name]) in str(error)), None)
+            name = error.suggestion
             if self.typos is None or name is None or name in [*given, *meant.values()]:
                 fatal.add(error)
             else:
@@ -185,10 +189,12 @@ class Builder:
 
 def _stray_keys(node: dict[Any, Any]) -> list[UserError]:
     return [
-        BadTypeError(
+        unknown_key(
             f"{key!r} cannot stand beside _target, which takes params, io and adapt."
-            f"{did_you_mean(key, NODE_KEYS) or ' Options go under params.'}"
-        ).at(None, str(key))
+            f"{did_you_mean(key, NODE_KEYS) or ' Options go under params.'}",
+            key,
+            ["params"] if nearest(key, NODE_KEYS) == "params" else [],
+        )
         for key in node
         if key not in NODE_KEYS
     ]
@@ -198,7 +204,7 @@ def _refuse_lost_target(mapping: dict[Any, Any]) -> None:
     """A mapping that was meant to be built must not pass as plain data."""
     bound = isinstance(mapping.get("io"), dict) and "inputs" in mapping["io"]
     for key in map(str, mapping):
-        if (key[:1] == "_" or bound or "params" in mapping) and did_you_mean(key, ["_target"]):
+        if (key[:1] == "_" or bound or "params" in mapping) and nearest(key, ["_target"]):
             raise BadTypeError(f"Unknown key {key!r}. Did you mean '_target'?").at(None, key)
     if bound:
         raise BadTypeError("This has an io block but no _target. Check the indentation.")

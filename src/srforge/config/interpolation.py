@@ -1,31 +1,27 @@
-"""Replace each `${a.b}` by its value, within the limits on a config's size."""
+"""Replace each `${a.b}` by its value, within the limits on a config's size.
 
-import re
-from collections.abc import Callable
-from contextlib import suppress
+OmegaConf's parser reads the text. Its own evaluation has no limit, so keys are looked up here.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, grammar_parser
 from omegaconf.errors import OmegaConfBaseException
+from omegaconf.grammar_visitor import GrammarVisitor
 
-from srforge.config.document import (
-    MAX_DEPTH,
-    MAX_VALUES,
-    PARSED_CHARACTERS_PER_VALUE,
-    TOO_DEEP,
-    TOO_MANY,
-)
+from srforge.config.document import MAX_VALUES, PARSED_CHARACTERS_PER_VALUE, TOO_DEEP, TOO_MANY
 from srforge.config.source import KeyPath, Source, dotted
 from srforge.config.tree import at, children, key_named, names_in, walk
-from srforge.errors import UserError
+from srforge.errors import BadValueError, UserError
 
-_PLAIN = re.compile(r"(?<!\\)\$\{\s*(\.*)([^\s${}:'\"\\]+)\s*\}")
-_SELECTED = re.compile(r"\$\{\s*oc\.(?:select|dict\.\w+|deprecated):[\s'\"]*(\.*)([^\s${},'\"]+)")
-_OPEN_KEY = re.compile(r"\$\{[^\s${}:]*\Z")
-_MAX_CHAIN = 3 * MAX_DEPTH
 _CHARACTERS_PER_VALUE = 50
-_VALUES_PER_PARSE = 20  # OmegaConf parses text again at each use, which is slow.
+_VALUES_PER_PARSE = 20  # Parsing is slow, and a resolver may parse text again at each use.
+_TAKE_A_KEY = ("oc.select", "oc.dict.keys", "oc.dict.values", "oc.deprecated")
+
+_parse = lru_cache(maxsize=1024)(grammar_parser.parse)
 
 
 @dataclass(frozen=True)
@@ -35,130 +31,146 @@ class Broken:
     error: UserError
 
 
-def resolvers_in(text: str) -> set[str]:
-    """The resolvers that a text calls, with `*` for any part of a name that is worked out.
+class ResolverCall(NamedTuple):
+    """A `${name:args}` in the `text` at a path."""
 
-    >>> sorted(resolvers_in("${a.${b}}/${oc.decode:${oc.${c}:N}}"))
-    ['oc.*', 'oc.decode']
-    """
-    count = 1
-    while count:
-        text, count = re.subn(r"\$\{[^${}:]*\}", "*", text)
-    return {name.strip() for name in re.findall(r"\$\{(?=([^:]{0,80}))", text)}
+    path: KeyPath
+    text: str
+    name: str
+    args: Sequence[Any]
 
 
 class Interpolation:
     """`tree` is the config as plain values, with only `${ref:...}` left to follow.
 
-    Text for which `withheld` gives an error is never worked out, and is `Broken` with that error.
+    Any resolver but `ref` and `oc.select` can be made to read the environment. A call for which
+    `withheld` gives an error is never made, and its text is `Broken` with that error.
     """
 
     def __init__(
         self,
         config: DictConfig,
         source: Source,
-        withheld: Callable[[KeyPath, str], UserError | None],
+        withheld: Callable[[ResolverCall], UserError | None],
     ) -> None:
-        self._config, self._source = config, source
+        self._source, self._withheld = source, withheld
         self.written: Any = OmegaConf.to_container(config, resolve=False)
-        self._done: dict[KeyPath, tuple[Any, int]] = {}
-        for path, text in walk(self.written):
-            if isinstance(text, str) and "${" in text and (error := withheld(path, text)):
-                self._done[path] = Broken(source.place(error, path)), 1
-        if self._done:  # OmegaConf follows keys by itself, so it must not have that text either.
-            rest: Any = OmegaConf.to_container(config, resolve=False)
-            for path in self._done:
-                at(rest, path[:-1])[path[-1]] = "${withheld:}"
-            self._config = OmegaConf.create(rest)
-        self._active: list[KeyPath] = []
         self.copies: dict[KeyPath, KeyPath] = {}
-        self.tree: dict[Any, Any] = self._expand(())[0]
+        self._done: dict[KeyPath, tuple[Any, int]] = {}
+        # The paths being worked out, each with the path, value and size of what it has read.
+        self._active: dict[KeyPath, list[tuple[KeyPath, Any, int]]] = {}
+        try:
+            self.tree: dict[Any, Any] = self._expand(())[0]
+        except RecursionError:
+            raise source.error((), TOO_DEEP) from None
 
     def _expand(self, path: KeyPath) -> tuple[Any, int]:
         """The value at a path, and its size."""
-        if path in self._done:
-            return self._done[path]
         if path in self._active:
-            loop = " -> ".join(map(dotted, [*self._active[self._active.index(path) :], path]))
-            raise self._source.error(self._active[-1], f"This refers to itself: {loop}.")
-        if len(self._active) > _MAX_CHAIN:
-            raise self._source.error(self._active[-1], TOO_DEEP)
-        self._active.append(path)
-        try:
-            value, size = self._evaluate(path)
-        finally:
-            self._active.pop()
-        if size > MAX_VALUES:
+            chain = list(self._active)
+            loop = " -> ".join(map(dotted, [*chain[chain.index(path) :], path]))
+            raise self._source.error(chain[-1], f"This refers to itself: {loop}.")
+        if path not in self._done:
+            self._active[path] = []
+            try:
+                self._done[path] = self._evaluate(at(self.written, path), path)
+            except UserError as error:
+                if not isinstance(at(self.written, path), str):
+                    raise
+                self._done[path] = Broken(self._source.place(error, path)), 1
+            finally:
+                del self._active[path]
+        if self._done[path][1] > MAX_VALUES:
             raise self._source.error(path, TOO_MANY)
-        self._done[path] = value, size
-        return value, size
+        return self._done[path]
 
-    def _evaluate(self, path: KeyPath) -> tuple[Any, int]:
-        value = at(self.written, path)
+    def _evaluate(self, value: Any, path: KeyPath) -> tuple[Any, int]:
         if isinstance(value, dict | list):
             parts = {key: self._expand((*path, key)) for key, _ in children(value)}
             values = {key: part for key, (part, _) in parts.items()}
             size = 1 + sum(size for _, size in parts.values())
             return (values if isinstance(value, dict) else list(values.values())), size
         if value == "???":
-            message = f"This needs a value. Write one here, or add {dotted(path)}=VALUE."
-            return Broken(self._source.error(path, message)), 1
+            raise BadValueError(f"This needs a value. Write one here, or add {dotted(path)}=VALUE.")
         if not isinstance(value, str) or "${" not in value:
-            return value, 1 + len(str(value)) // _CHARACTERS_PER_VALUE
+            return value, _size(value)
+        visitor = GrammarVisitor(
+            lambda key, _: self._read(key.relative_dots, key.parts, path),
+            lambda name, args, args_str: self._call(name, args, args_str, path),
+            None,
+        )
         try:
-            return self._interpolate(value, path)
-        except UserError as error:
-            return Broken(self._source.place(error, path)), 1
-
-    def _interpolate(self, text: str, path: KeyPath) -> tuple[Any, int]:
-        text = _PLAIN.sub(lambda match: self._as_key(match, path), text)
-        if whole := _PLAIN.fullmatch(text):
-            target = self._target(whole, path)
-            result = self._expand(target)
-            self.copies[path] = target
-            return result
-        parts = [self._expand(self._target(match, path)) for match in _PLAIN.finditer(text)]
-        size = sum(size for _, size in parts)
-        size += _VALUES_PER_PARSE + len(text) // PARSED_CHARACTERS_PER_VALUE
-        selected = []
-        for match in _SELECTED.finditer(text):
-            with suppress(UserError):  # These may name a key that is not there.
-                selected.append(self._expand(self._target(match, path)))
-        size += sum(size for _, size in selected)
-        broken = [part for part, _ in parts if isinstance(part, Broken)]
-        if broken or size > MAX_VALUES:
-            return (broken[0] if broken else None), size
-        try:
-            value = at(self._config, path)
-            if OmegaConf.is_config(value):
-                value = OmegaConf.to_container(value, resolve=True)
+            parsed = _parse(value)
+            result, read = visitor.visit(parsed), self._active[path]
         except OmegaConfBaseException as error:
-            if causes := [
-                v for part, _ in selected for _, v in walk(part) if isinstance(v, Broken)
-            ]:
-                return causes[0], size
-            reason = str(error).splitlines()[0]
-            raise self._source.error(path, f"Cannot work out {text}: {reason}.") from error
-        return value, size
+            raise BadValueError(
+                f"Cannot work out {value}: {str(error).splitlines()[0]}."
+            ) from error
+        if parsed.text().getChildCount() == 1 and read and result is read[-1][1]:
+            self.copies[path] = read[-1][0]
+            return result, read[-1][2]
+        self._refuse_broken(path)
+        own = _VALUES_PER_PARSE + len(value) // PARSED_CHARACTERS_PER_VALUE
+        return result, own + sum(size for *_, size in read)
 
-    def _as_key(self, match: re.Match[str], origin: KeyPath) -> str:
-        """The value of the inner part of `${a.${b}}`. Any other match stays as it is."""
-        start = match.string.rfind("${", 0, match.start())
-        if start < 0 or not _OPEN_KEY.match(match.string, start, match.start()):
-            return match[0]
-        key = self._expand(self._target(match, origin))[0]
-        return str(key) if type(key) in (str, int) else match[0]
+    def _read(self, dots: int, names: Sequence[str], origin: KeyPath, *default: Any) -> Any:
+        """The value of a key that the text at `origin` names, or else the default, if any."""
+        if dots > len(origin):
+            raise BadValueError(f"{at(self.written, origin)} has more dots than it has parents.")
+        path, size = origin[:-dots] if dots else (), None
+        value = at(self.written, path)
+        for name in names:
+            if isinstance(value, str) and size is None:  # The way leads through another `${...}`.
+                value, size = self._expand(path)
+            if isinstance(value, Broken):
+                raise value.error
+            if default and name not in (str(key) for key, v in children(value) if v != "???"):
+                return default[0]
+            path = (*path, key_named(value, name, path))
+            value = value[path[-1]]
+        value, size = self._expand(path) if size is None else (value, _size(value))
+        if isinstance(value, Broken):
+            raise value.error
+        self._active[origin].append((path, value, size))
+        if sum(size for *_, size in self._active[origin]) > MAX_VALUES:
+            raise BadValueError(TOO_MANY)
+        return value
 
-    def _target(self, match: re.Match[str], origin: KeyPath) -> KeyPath:
-        dots, names = match.groups()
-        if len(dots) > len(origin):
-            raise self._source.error(origin, f"{match[0]} has more dots than it has parents.")
-        path = origin[: -len(dots)] if dots else ()
-        for name in names_in(names):
-            if isinstance(at(self.written, path), str):
-                if isinstance(found := self._expand(path)[0], Broken):
-                    raise found.error
-                while path in self.copies:
-                    path = self.copies[path]
-            path = (*path, key_named(at(self.written, path), name, path))
-        return path
+    def _call(self, name: str, args: Sequence[Any], texts: Sequence[str], path: KeyPath) -> Any:
+        """The result of a resolver, given its arguments and how they are written."""
+        if name == "ref":
+            return f"${{ref:{','.join(map(str, args))}}}"
+        if name in _TAKE_A_KEY and args:
+            key = str(args[0])
+            found = self._read(
+                len(key) - len(key.lstrip(".")), names_in(key), path, *args[1:], None
+            )
+            if name == "oc.select":
+                return found
+        if error := self._withheld(ResolverCall(path, at(self.written, path), name, args)):
+            raise error
+        self._refuse_broken(path)
+        holder = at(self._scratch, path[:-1])
+        holder[path[-1]] = f"${{{name}:{','.join(texts)}}}"
+        try:
+            value = holder[path[-1]]
+            return (
+                OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            )
+        finally:
+            holder[path[-1]] = at(self.written, path)
+
+    def _refuse_broken(self, path: KeyPath) -> None:
+        for _, part in walk([value for _, value, _ in self._active[path]]):
+            if isinstance(part, Broken):
+                raise part.error
+
+    @cached_property
+    def _scratch(self) -> Any:
+        """A copy of the config, in which OmegaConf can be given one call at a time."""
+        return OmegaConf.create(self.written)
+
+
+def _size(value: Any) -> int:
+    parts = (part for _, part in walk(value))
+    return sum(1 + (len(p) // _CHARACTERS_PER_VALUE if isinstance(p, str) else 0) for p in parts)

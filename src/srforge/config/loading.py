@@ -9,9 +9,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from srforge.config.document import MAX_BYTES, MAX_DEPTH, TOO_DEEP, parse
-from srforge.config.source import COMMAND_LINE, KeyPath, Problems, Source
+from srforge.config.source import KeyPath, Problems, Source
 from srforge.config.tree import at, is_object, key_named, mentions, names_in, walk
-from srforge.errors import BadFileError, BadValueError, UserError, did_you_mean
+from srforge.errors import COMMAND_LINE, BadFileError, BadValueError, UserError, did_you_mean
 
 _SOURCE = "srforge.source"
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
-from srforge.errors import BadTypeError, UserError, did_you_mean
+from srforge.errors import BadTypeError, UserError, did_you_mean, nearest
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _NAMED = {kind.__name__: kind for kind in _SCALARS} | {"None": types.NoneType}
@@ -46,21 +46,19 @@ class Options:
     def problems(self, given: Mapping[Any, Any], supplied: Collection[str] = ()) -> list[UserError]:
         """Unknown, ill-typed and missing options. Each error's `key` is the option at fault."""
         found: list[UserError] = []
-        hints = ""
         for name, value in given.items():
             if name in self.parameters:
-                message = self._misfit(name, value)
-            elif self.open and isinstance(name, str):
-                continue
-            else:
-                hint = did_you_mean(name, self.parameters)
-                hints += hint
-                accepted = ", ".join(self.parameters) or "none"
-                message = f"{self.owner} has no option {name!r}.{hint} It takes: {accepted}."
-            if message:
-                found.append(BadTypeError(message).at(None, str(name)))
+                if message := self._misfit(name, value):
+                    found.append(BadTypeError(message).at(None, name))
+            elif not (self.open and isinstance(name, str)):
+                hint, accepted = did_you_mean(name, self.parameters), ", ".join(self.parameters)
+                message = (
+                    f"{self.owner} has no option {name!r}.{hint} It takes: {accepted or 'none'}."
+                )
+                found.append(unknown_key(message, name, self.parameters))
+        meant = [error.suggestion for error in found]
         for name in self.required:
-            if name not in given and name not in supplied and repr(name) not in hints:
+            if name not in (*given, *supplied, *meant):
                 found.append(BadTypeError(f"{self.owner} needs {name!r}. Add it.").at(None, name))
         return found
 
@@ -80,6 +78,13 @@ class Options:
             f"The option {name!r} of {self.owner} must be {' or '.join(wanted)}, not {shown}."
             f"{' Write it without quotes.' if quoted else ''}"
         )
+
+
+def unknown_key(message: str, key: Any, choices: Collection[str]) -> UserError:
+    """The refusal of a key that is not among `choices`, with the one that it may stand for."""
+    error = BadTypeError(message).at(None, str(key))
+    error.suggestion = nearest(key, choices)
+    return error
 
 
 def _signatures(target: Callable[..., Any]) -> Iterator[list[Parameter]]:

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from srforge.config.builder import Builder
-from srforge.config.interpolation import Broken, Interpolation
+from srforge.config.interpolation import Broken, Interpolation, ResolverCall
 from srforge.config.loading import create, keep_references, source_of
 from srforge.config.references import link
 from srforge.config.source import KeyPath, Problems, Source
@@ -48,8 +48,8 @@ class ConfigResolver(Builder):
         if problems is None:
             found.raise_any()
 
-    def withheld(self, path: KeyPath, text: str) -> UserError | None:
-        """Why text with a `${...}` must not be worked out, if a subclass has a reason."""
+    def withheld(self, call: ResolverCall) -> UserError | None:
+        """Why a resolver such as `oc.env` must not be called, if a subclass has a reason."""
         return None
 
     def resolve(self, node: Any) -> Any:

@@ -1,18 +1,15 @@
 """Where each key of a config was written, and errors that say so."""
 
-import textwrap
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from srforge.errors import BadValueError, UserError
+from srforge.errors import BadValueError, Place, UserError
 
 KeyPath = tuple[Hashable, ...]
 ErrorT = TypeVar("ErrorT", bound=UserError)
-
-COMMAND_LINE = 0  # The "line" of a key that an override set.
 
 
 def dotted(path: KeyPath) -> str:
@@ -47,24 +44,13 @@ class Source:
         return next((self.lines[key] for key in around if key in self.lines), None)
 
     def place(self, error: ErrorT, path: KeyPath, line: int | None = None) -> ErrorT:
-        """Start the message with `file:line: key.path`, unless it already has a place."""
-        if not is_placed(error):
-            line = self.line(path) if line is None else line
-            if line == COMMAND_LINE:
-                where = f"{self.name} (command line)"
-            else:
-                where = self.name if line is None else f"{self.name}:{line}"
-            heading = f"{where}: {dotted(path)}".rstrip()
-            error.args = (f"{heading}\n{textwrap.indent(str(error), '  ')}",)
-            vars(error)["config_line"] = line or 0
+        """Give an error its file, line and key, unless it has them already."""
+        if error.place is None and not isinstance(error, ManyProblemsError):
+            error.place = Place(self.name, self.line(path) if line is None else line, dotted(path))
         return error
 
     def error(self, path: KeyPath, message: str, line: int | None = None) -> BadValueError:
         return self.place(BadValueError(message), path, line)
-
-
-def is_placed(error: UserError) -> bool:
-    return "config_line" in vars(error) or isinstance(error, ManyProblemsError)
 
 
 class ManyProblemsError(BadValueError):
@@ -75,7 +61,7 @@ class ManyProblemsError(BadValueError):
         listed = "\n\n".join(map(str, self.problems))
         super().__init__(f"{listed}\n\n{len(self.problems)} problems.")
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.problems,)
 
 
@@ -106,6 +92,6 @@ class Problems:
         return len(self._by_text)
 
     def raise_any(self) -> None:
-        found = sorted(self, key=lambda error: vars(error).get("config_line", 0))
+        found = sorted(self, key=lambda error: (error.place and error.place.line) or 0)
         if found:
             raise found[0] if len(found) == 1 else ManyProblemsError(found)

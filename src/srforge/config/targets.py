@@ -26,13 +26,25 @@ BUILT_IN = tuple(
 _TORCH = ("torch.optim", "torch.optim.lr_scheduler")
 
 
-def find_target(name: Any, folders: Sequence[Path] = ()) -> Callable[..., Any]:
-    """Import a dotted path, looking in `folders` first, or look up a built-in's bare name."""
+def find_target(
+    name: Any, folders: Sequence[Path] = (), stored: bool = False
+) -> Callable[..., Any]:
+    """Import a dotted path, looking in `folders` first, or look up a built-in's bare name.
+
+    If the name was `stored` by an earlier version, a built-in is found although it has moved.
+    """
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
         raise BadTypeError(
             f"_target must name a class or a function, such as L1 or torch.optim.SGD, not {name!r}."
         )
-    found = _import(name, folders) if "." in name else _built_in(name)
+    try:
+        found = _import(name, folders) if "." in name else _bare(name)
+    except BadValueError as error:
+        if (found := built_in(name)) is None:
+            raise
+        if not stored:
+            bare = name.rpartition(".")[2]
+            raise BadValueError(f"{error} A built-in needs only its bare name: {bare}.") from None
     if not callable(found):
         kind = "a module" if isinstance(found, ModuleType) else "a value"
         raise BadTypeError(f"{name} is {kind}, not a class or a function.")
@@ -50,23 +62,24 @@ def folder_holding(name: str, folders: Sequence[Path]) -> Path | None:
     return None
 
 
-def _built_in(name: str) -> Any:
-    known: list[str] = []
-    for package in map(importlib.import_module, BUILT_IN):
-        exported = getattr(package, "__all__", None) or _defined_in(package)
-        if name in exported:
-            return getattr(package, name)
-        known += exported
+def built_in(name: str) -> Any:
+    """The built-in that a bare name, or the end of a path in this package, names; else None."""
+    if "." in name and not name.startswith("srforge."):
+        return None
+    bare, packages = name.rpartition(".")[2], map(importlib.import_module, BUILT_IN)
+    return next((getattr(each, bare) for each in packages if bare in each.__all__), None)
+
+
+def _bare(name: str) -> Any:
+    if (found := built_in(name)) is not None:
+        return found
+    known = [each for package in BUILT_IN for each in importlib.import_module(package).__all__]
     in_torch = [f"{m}.{name}" for m in _TORCH if hasattr(importlib.import_module(m), name)]
     near = f" Did you mean {in_torch[0]!r}?" if in_torch else did_you_mean(name, known)
     raise BadValueError(
         f"Nothing built in is called {name!r}.{near} "
         "Name anything else by its dotted path, such as my_module.MyClass."
     )
-
-
-def _defined_in(module: ModuleType) -> list[str]:
-    return [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
 
 
 def _import(name: str, folders: Sequence[Path]) -> Any:
