@@ -73,7 +73,7 @@ def test_the_same_call_resumes_and_then_leaves_the_run_alone(project):
     assert train(config, ["training.epochs=1"]).epochs_trained == 0
     assert contents(RUN) == before
     # The saved config finds the module that lay beside the first one.
-    assert Experiment(RUN / "config.yaml").folders[-1] == Path()
+    assert Experiment(RUN / "config.yaml").resolver.folders[-1] == Path()
 
 
 def test_what_may_change_continues_the_run(project, caplog):

@@ -43,7 +43,7 @@ def release(request, tmp_path, monkeypatch):
     more = [("batch_size", int, field(default=3)), ("new_setting", bool, field(default=False))]
     for kind, fields in (settings.Training, more), (settings.System, [("seed", int, 7), more[1]]):
         later = make_dataclass(kind.__name__, fields, bases=(kind,), frozen=True)
-        monkeypatch.setattr(f"srforge.experiment.build.experiment.{kind.__name__}", later)
+        monkeypatch.setattr(f"srforge.experiment.build.resolver.{kind.__name__}", later)
     monkeypatch.setitem(defaults.DEFAULT_NODES, "optimizer", {"_target": "torch.optim.SGD"})
     monkeypatch.setattr(models.Compact, "learning_rate", 0.05)
     change_default(monkeypatch, models.Compact.__init__, depth=1)

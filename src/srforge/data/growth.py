@@ -4,14 +4,17 @@ from typing import NamedTuple
 
 MAX_SCALE = 64
 MAX_CHANNELS = 4096
-NOMINAL_SIDE = 256
-"""The side of the input that a step with a fixed output size is taken to enlarge."""
+NOMINAL_SIDE = 64
+"""The side of the input that a step with a fixed output size is taken to enlarge.
+
+It is small, since neither tiles nor a small input spare such a step any memory.
+"""
 
 
 class Size(NamedTuple):
     """A bound on a picture: its side as a multiple of the first input's, and its channels.
 
-    A step that changes it by more than its `scale` says so in a method `grown(size)`.
+    Every model and transform says what it makes of one, in its method `grown`.
     """
 
     side: float = 1

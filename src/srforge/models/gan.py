@@ -23,6 +23,8 @@ class GANModel(Model):
         self.generator, self.discriminator = as_model(generator), as_model(discriminator)
         self.binding = self.generator.binding
         self.reach, self.size_multiple = self.generator.reach, self.generator.size_multiple
+        # Faster, and a generator outruns its discriminator.
+        self.learning_rate = min(self.generator.learning_rate, 2e-4)
         for trait in ("scale", "channels"):
             if hasattr(self.generator, trait):
                 setattr(self, trait, getattr(self.generator, trait))
@@ -36,6 +38,9 @@ class GANModel(Model):
 
     def predicting_part(self) -> Model:
         return self.generator.predicting_part()
+
+    def adversarial_part(self) -> Model:
+        return self.discriminator
 
     def run(self, entry: Entry) -> Entry:
         return self.generator(entry)

@@ -30,6 +30,7 @@ class Pretrained(Model):
     """
 
     learning_rate = 1e-4
+    built_from_weights = True  # So a model file stands in for its `path`, with a `prefix`.
 
     def __init__(self, path: str | Path, prefix: str = "") -> None:
         super().__init__()

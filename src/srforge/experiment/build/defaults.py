@@ -7,8 +7,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from srforge.config import ConfigResolver
 from srforge.config.loading import create, source_of
-from srforge.config.source import COMMAND_LINE, Problems
-from srforge.errors import did_you_mean
+from srforge.config.source import Problems
+from srforge.errors import COMMAND_LINE, did_you_mean
 from srforge.experiment.build.settings import System, Training
 
 DEFAULT_NODES: dict[str, Any] = {

@@ -1,4 +1,8 @@
-"""The defaults that a stored run or model file was made with, whatever they are today."""
+"""The defaults that a stored run or model file was made with, whatever they are today.
+
+Each records its edition, which gives its settings and parts, and the defaults of the built-ins that
+it uses. For an option that it does not record, `editions.yaml` may have the value.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -10,6 +14,7 @@ import yaml
 
 from srforge.config.builder import Supplies
 from srforge.config.options import Options
+from srforge.config.tree import children
 from srforge.errors import BadFileError
 
 LATEST_EDITION = 2
@@ -31,16 +36,17 @@ class Edition:
     lr: float | None = None
 
     @classmethod
-    def numbered(cls, number: Any) -> "Edition":
+    def numbered(cls, number: Any, recorded: Any = None) -> "Edition":
+        """An edition, with the options that a run or a model file has `recorded`."""
         if type(number) is not int or not 1 <= number <= LATEST_EDITION:
             raise BadFileError(
                 f"This was made with edition {number!r} of the defaults, but this SR-Forge knows "
                 f"1 to {LATEST_EDITION}. Use the release that wrote it, or a later one."
             )
         changes = [_editions()[each] for each in range(1, number + 1)]
-        options: dict[str, Any] = {}
-        for name, values in (item for each in changes for item in each.get("options", {}).items()):
-            options[name] = options.get(name, {}) | values
+        options = dict(_editions()["options"])
+        for name, values in children(recorded):
+            options[name] = options.get(name, {}) | dict(children(values))
         training, system, parts = (
             {key: value for each in changes for key, value in each.get(block, {}).items()}
             for block in ("training", "system", "parts")
@@ -55,15 +61,25 @@ class Edition:
             training = saved.get("training")
             record = {"lr": training.get("lr") if isinstance(training, Mapping) else None}
         rate = record.get("lr")
-        edition = cls.numbered(record.get("edition", 1))
+        edition = cls.numbered(record.get("edition", 1), record.get("options"))
         return replace(edition, lr=rate if isinstance(rate, float) else None)
 
     def options_of(self, target: Callable[..., Any]) -> dict[str, Any]:
         """The defaults of a built-in class or function."""
-        if not getattr(target, "__module__", "").startswith("srforge."):
+        if not _is_built_in(target):
             return {}
         owners = reversed(getattr(target, "__mro__", [target]))
         return {k: v for each in owners for k, v in self.options.get(each.__name__, {}).items()}
+
+    def record_of(self, target: Callable[..., Any]) -> dict[str, Any]:
+        """What a run or a model file records of a built-in that it uses."""
+        then = self.options_of(target)
+        today = current_defaults(target) if _is_built_in(target) else {}
+        options = {name: then.get(name, value) for name, value in today.items()}
+        storable = {
+            k: v for k, v in options.items() if isinstance(v, float | int | str | list | None)
+        }
+        return {target.__name__: storable} if storable else {}
 
     def supplies(self, target: Callable[..., Any]) -> Supplies:
         """The options whose defaults have changed since."""
@@ -85,6 +101,10 @@ def current_defaults(target: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
+def _is_built_in(target: Callable[..., Any]) -> bool:
+    return (getattr(target, "__module__", None) or "").startswith("srforge.")
+
+
 @functools.cache
-def _editions() -> dict[int, Any]:
+def _editions() -> dict[Any, Any]:
     return yaml.safe_load(resources.files(__package__).joinpath("editions.yaml").read_bytes())

@@ -9,6 +9,7 @@ from srforge.config.document import parse
 from srforge.config.loading import create
 from srforge.config.source import Problems, Source
 from srforge.errors import BadValueError
+from srforge.experiment.build.resolver import listed
 from srforge.metrics import LossCombiner
 
 
@@ -16,7 +17,7 @@ def build_metrics(items: Iterable[str]) -> LossCombiner:
     """Each item is a metric's name, a node in YAML, or a YAML file with a list under `metrics`.
 
     >>> nodes = ["L1,MSE", "{_target: PSNR, params: {name: peak}}"]
-    >>> [metric.name for metric in build_metrics(nodes).metrics()]
+    >>> [metric.name for metric in metrics_in(build_metrics(nodes))]
     ['L1', 'MSE', 'peak']
     """
     if not (metrics := [metric for item in items for metric in _built(item)]):
@@ -33,9 +34,8 @@ def _built(item: str) -> list[Any]:
         problems = Problems()
         nodes = parse(item if item.startswith("[") else f"[{item}]", Source("--metrics"), problems)
         problems.raise_any()
-        tree = {
-            "metrics": [node if isinstance(node, dict) else {"_target": node} for node in nodes]
-        }
-        resolver = ConfigResolver(create(tree, Source("--metrics", Path())))
-    built = resolver.get("metrics")
-    return built if isinstance(built, list) else [built]
+        resolver = ConfigResolver(create({"metrics": nodes}, Source("--metrics", Path())))
+    nodes = resolver.tree["metrics"]
+    for index, node in enumerate(nodes) if isinstance(nodes, list) else ():
+        nodes[index] = {"_target": node} if isinstance(node, str) else node
+    return listed(resolver.get("metrics"))

@@ -1,7 +1,8 @@
 """Validation and tests score a target in the units of its files, however it was normalised."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -9,33 +10,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from srforge.config.source import KeyPath, dotted
-from srforge.data import Entry, FieldSpec, map_tensors
+from srforge.config.source import dotted
+from srforge.data import Entry, FieldSpec, map_tensors, named_tensors
 from srforge.dataset.base import specs_of, transforms_of
-from srforge.experiment.build.experiment import TRAINING, VALIDATION, Experiment, listed
+from srforge.errors import UserError
+from srforge.experiment.build.parts import Parts, Split
 from srforge.files import to_float, to_grey, to_stored
-from srforge.metrics import Metric, ScoringProtocol
-from srforge.metrics.fidelity import FidelityMetric
+from srforge.metrics import Metric, ScoringProtocol, metrics_in, traits_of
 from srforge.transform.base import Transform
 from srforge.transform.lineage import Lineage, UnknownUnitsError
 
 Step = Callable[[Entry], Entry]
 
-_WIDEST_NORMALISED = 10  # A larger data_range does not describe standardised values.
+_WIDEST_NORMALISED = 10  # A larger data_range does not describe values of about 1.
 
 
 @dataclass(frozen=True)
 class Target:
     """A field that validation metrics compare predictions with, in one dataset."""
 
-    experiment: Experiment
-    path: KeyPath
+    parts: Parts
+    split: Split
     field: str
 
     @property
     def metrics(self) -> list[Metric]:
-        every = self.experiment.criteria()[1].metrics()
-        return [metric for metric in every if metric.binding.fields().get("y") == self.field]
+        return [m for m in self.split.metrics if m.binding.fields().get("y") == self.field]
 
     @property
     def predictions(self) -> list[str]:
@@ -44,12 +44,12 @@ class Target:
 
     @property
     def lineage(self) -> Lineage:
-        before = transforms_of(self.experiment.dataset(self.path))
-        return Lineage.of(self.field, [*before, *self.experiment.postprocessors()[1]])
+        steps = [*transforms_of(self.split.dataset), *self.split.postprocessing]
+        return Lineage.of(self.field, steps)
 
     @property
     def stored(self) -> FieldSpec:
-        return specs_of(self.experiment.dataset(self.path)).get(self.lineage.source, FieldSpec())
+        return specs_of(self.split.dataset).get(self.lineage.source, FieldSpec())
 
     @property
     def scored(self) -> FieldSpec:
@@ -59,123 +59,175 @@ class Target:
         """The steps that have taken it out of the units of its files."""
         if self.stored.kind != "image":
             return []
-        return self.lineage.rescalings(self.experiment.own_steps_keep_units)
+        return self.lineage.rescalings(self.parts.own_steps_keep_units)
+
+    def kept(self) -> list[Transform]:
+        """The first of the rescalings, in whose units the metrics mean to score."""
+        steps = self.rescalings()
+        # Where the files do not say what white is, a plain factor is how the config says it.
+        factors = [] if _says_white(self.stored) else list(takewhile(lambda s: s.uniform, steps))
+        normalised = [m for m in self.metrics if factors != steps and self._wants_normalised(m)]
+        if normalised:
+            shifted = not all(step.uniform for step in steps)
+            for other in (m for m in self.metrics if m not in normalised):
+                if shifted or traits_of(other).white == 1:
+                    raise UnknownUnitsError(
+                        f"{other.name} scores {self.field!r} in the units of its files, but "
+                        f"{normalised[0].name} takes it as {steps[-1].label} leaves it, and one set "
+                        "of validation metrics cannot have both. Give validation_metrics without "
+                        f"one of the two, or without a data_range."
+                    )
+        elif (
+            factors != steps
+            and self.span(factors) > 1
+            and any(traits_of(m).white for m in self.metrics)
+        ):
+            raise UnknownUnitsError(
+                f"{factors[0].label} may say what white is in the files of {self.field!r}, or may "
+                f"be part of the normalisation by {steps[len(factors)].label}. Let the dataset's "
+                "max_value say what white is, and normalise with one Standardize."
+            )
+        kept = steps if normalised else factors
+        for metric in self.metrics if self.stored.is_scaled else ():
+            if (traits_of(metric).white or 0) > max(
+                1, _WIDEST_NORMALISED * (span := self.span(kept))
+            ) and span:
+                raise UnknownUnitsError(
+                    f"{metric.name} has a data_range of {traits_of(metric).white:g}, but the files of "
+                    f"{self.field!r} are divided by {self.stored.max_value:g} first, and black and "
+                    f"white end up {span:.3g} apart. Leave out the data_range; the dataset's "
+                    "max_value says what white is."
+                )
+        return kept
+
+    def span(self, rescalings: Sequence[Transform]) -> float:
+        """How far apart these steps take 0 and 1; 0 if they need more than a pixel to tell."""
+        spec = self.scored
+        ends = torch.tensor([0.0, 1.0]).expand(1, spec.channels or 1, 1, 2)
+        entry = Entry([""], ends=dict.fromkeys(spec.bands, ends) or ends)
+        with suppress(UserError):
+            if all(step.reach == 0 for step in rescalings):
+                for step in rescalings:
+                    entry = _bound(step, ["ends"])(entry)
+                return max(float(each.diff().abs().max()) for _, each in named_tensors(entry))
+        return 0
+
+    def _wants_normalised(self, metric: Metric) -> bool:
+        white, scaled = traits_of(metric).white, self.stored.is_scaled
+        stated = white is not None and white != 1 and (scaled or white <= _WIDEST_NORMALISED)
+        # An uncertainty, say, is in the units in which it was learnt.
+        others = {*self.parts.network.output_fields()[1:]} - {*self.predictions}
+        return stated or not others.isdisjoint(metric.binding.fields().values())
 
 
-def targets(experiment: Experiment, path: KeyPath) -> Iterator[Target]:
-    reads = [metric.binding.fields() for metric in experiment.criteria()[1].metrics()]
-    return (Target(experiment, path, y) for y in dict.fromkeys(r["y"] for r in reads if "y" in r))
+def _says_white(stored: FieldSpec) -> bool:
+    """8-bit files do, and a max_value does. 16-bit files seldom use their whole range."""
+    return stored.is_scaled and stored.max_value not in (2**15 - 1, 2**16 - 1)
 
 
-def fit_protocols(experiment: Experiment, path: KeyPath) -> None:
+def _targets(parts: Parts, split: Split) -> list[Target]:
+    reads = [metric.binding.fields() for metric in split.metrics]
+    return [Target(parts, split, y) for y in dict.fromkeys(r["y"] for r in reads if "y" in r)]
+
+
+def fit_protocols(parts: Parts, split: Split) -> None:
     """Have the protocols among the validation metrics round as the files of a dataset do."""
-    for part in experiment.criteria()[1].modules():
+    for part in parts.validation_metrics.modules():
         if isinstance(part, ScoringProtocol):
-            part.fit_to(Target(experiment, path, part.metrics()[0].binding.fields()["y"]).scored)
+            part.fit_to(Target(parts, split, metrics_in(part)[0].binding.fields()["y"]).scored)
 
 
-def fit_validation(experiment: Experiment) -> None:
-    """Have the trainer validate in the units of the files."""
-    fit_protocols(experiment, VALIDATION)
-    try:
-        steps = scoring_steps(experiment, VALIDATION)
-    except UnknownUnitsError as error:
-        experiment.refuse_if_new(str(error))
-    else:
-        experiment.trainer.validation_epoch_runner.to_file_units = steps
-    if experiment.resumes and experiment.edition.number == 1:
-        # Its losses took a range of 1 for any float target, and must stay what they were.
-        floats = specs_of(experiment.dataset(TRAINING))
-        for part in experiment.criteria()[0].modules() if floats else ():
-            if isinstance(part, FidelityMetric):
-                part.data_range = part.data_range or 1
-
-
-def scoring_steps(experiment: Experiment, path: KeyPath, as_saved: bool = False) -> list[Step]:
+def scoring_steps(parts: Parts, split: Split, as_saved: bool = False) -> list[Step]:
     """What comes between postprocessing and the validation metrics.
 
     With `as_saved`, predictions are also clipped and rounded as `predict` saves them.
     """
     steps: list[Step] = []
-    for target in targets(experiment, path):
-        fields = [target.field, *target.predictions]
+    undone: dict[str, tuple[Target, list[Any]]] = {}
+    for target in _targets(parts, split):
+        fields = [field for field in (target.field, *target.predictions) if field not in undone]
         try:
             rescalings = target.rescalings()
         except UnknownUnitsError as error:
-            if not (own := _listed_way_back(target, error)):
-                continue
-            steps += [_on_fields(own, target.predictions[0], fields)]
-            kept: list[Transform] = []
+            kept, back = [], _listed_way_back(target, error)
+            steps += [_on_fields(back, target.predictions[0], fields)] if back else []
+            known = bool(back)
         else:
-            kept = _kept(target, rescalings)
-            steps += _undoing(rescalings[len(kept) :], fields)
-        if as_saved and (saving := _saving(target)):
-            steps += [*_undoing(kept, fields), saving, *(_bound(step, fields) for step in kept)]
+            kept, known = target.kept(), True
+            back = rescalings[len(kept) :]
+            steps += _undoing(back, fields)
+        for field in (target.field, *target.predictions):
+            first, theirs = undone.setdefault(field, (target, back))
+            if len(theirs) != len(back) or not all(map(Transform.same_as, theirs, back)):
+                raise UnknownUnitsError(
+                    f"{field!r} is compared with {first.field!r} and with {target.field!r}, which "
+                    "are in different units. Give both targets the same transforms."
+                )
+        main = [field for field in target.predictions[:1] if field in fields]
+        if as_saved and known and (saving := _saving(target, main, target.metrics)):
+            steps += [*_undoing(kept, main), *saving, *(_bound(step, main) for step in kept)]
+    # A result that is compared with nothing is saved like the model's input.
+    result, inputs = parts.network.output_fields()[0], parts.network.input_fields()
+    if as_saved and inputs and result not in undone:
+        readers = [m for m in split.metrics if m.binding.fields().get("x") == result]
+        steps += _saving(Target(parts, split, inputs[0]), [result] * bool(readers), readers)
     return steps
 
 
-def _kept(target: Target, rescalings: list[Transform]) -> list[Transform]:
-    """The first of the rescalings, in whose units the metrics mean to score."""
-    scaled = target.stored.is_scaled
-    # Where reading leaves files as they are, a plain factor is how the config says what white is.
-    scaling = [] if scaled else list(takewhile(lambda step: step.uniform, rescalings))
-    others = set(target.experiment.network.output_fields()[1:]) - {*target.predictions}
-
-    def wants_them_normalised(metric: Metric) -> bool:
-        stated = metric.white not in (None, 1) and (scaled or metric.white <= _WIDEST_NORMALISED)
-        # An uncertainty, say, is in the units in which it was learnt.
-        return stated or not others.isdisjoint(metric.binding.fields().values())
-
-    normalised = [metric.name for metric in target.metrics if wants_them_normalised(metric)]
-    if not normalised or scaling == rescalings:
-        return scaling
-    if unit := [m.name for m in target.metrics if m.white == 1 and m.name not in normalised]:
-        raise UnknownUnitsError(
-            f"{unit[0]} scores {target.field!r} in the units of its files, but {normalised[0]} "
-            f"takes it as {rescalings[-1].label} leaves it, and one set of validation metrics "
-            f"cannot have both. Leave out {normalised[0]}, or its data_range."
-        )
-    return rescalings
+def units_caption(parts: Parts, split: Split) -> str:
+    """Sentences, each with a leading space, on the units in which targets are scored."""
+    caption = ""
+    for target in _targets(parts, split):
+        with suppress(UnknownUnitsError):
+            kept, stored = target.kept(), target.stored
+            white = max((traits_of(metric).white or 0 for metric in target.metrics), default=0)
+            if shifts := [step.label for step in kept if not step.uniform]:
+                caption += (
+                    f" {target.field} is scored in the normalised units that {shifts[-1]} leaves, "
+                    "not in those of its files."
+                )
+            elif white and stored.dtype and (span := target.span(kept)):
+                value = white * (stored.max_value or 1) / span
+                caption += f" White is {value:.5g} in the files of {target.field}."
+    return caption
 
 
 def _listed_way_back(target: Target, error: UnknownUnitsError) -> list[Step]:
     """The config's own steps to the units of the files, if the metrics need and can use them."""
-    experiment, whites = target.experiment, {metric.white for metric in target.metrics}
-    if experiment.gives("prediction_postprocessing"):
-        usable = target.stored.is_scaled and target.predictions and whites <= {None, 1}
-        return listed(experiment.get("prediction_postprocessing")) if usable else []
-    if unit := [metric.name for metric in target.metrics if metric.white == 1]:
+    if listed := target.parts.listed_way_back:
+        plain = all(traits_of(metric).white in (None, 1) for metric in target.metrics)
+        return listed() if target.stored.is_scaled and target.predictions and plain else []
+    if unit := [metric.name for metric in target.metrics if traits_of(metric).white == 1]:
         raise UnknownUnitsError(
             f"{unit[0]} scores {target.field!r} in the units of its files, but in "
-            f"{dotted(target.path)}, {error}. Or list the transforms that take a prediction back "
-            "to those units under prediction_postprocessing in the config ([] for none)."
+            f"{dotted(target.split.path)}, {error}. Or list the transforms that take a prediction "
+            "back to those units under prediction_postprocessing in the config ([] for none)."
         )
     return []
 
 
-def _saving(target: Target) -> Step | None:
-    """What a file does to the main prediction, if that is a picture like the target."""
-    spec, main = target.scored, target.predictions[:1]
-    if spec.kind != "image" or spec.dtype is None or spec.dtype.is_floating_point or not main:
-        return None
-    if any(metric.labels or getattr(metric, "from_logits", False) for metric in target.metrics):
-        return None
-    dtype = spec.dtype
+def _saving(like: Target, fields: list[str], metrics: Iterable[Metric]) -> list[Step]:
+    """What a file does to these predictions, if they are pictures `like` a field."""
+    spec, grey = like.scored, f"{like.lineage.source}_grey"
+    if spec.kind != "image" or (dtype := spec.dtype) is None or dtype.is_floating_point:
+        return []
+    if any(metric.labels or traits_of(metric).logits for metric in metrics):
+        return []
 
     def save(entry: Entry) -> Entry:
         def saved(image: Tensor) -> Tensor:
             pixels = to_stored(image.nan_to_num(), dtype, spec.max_value)
-            if entry.get(f"{target.lineage.source}_grey") and pixels.shape[1] == 3:
+            if entry.get(grey) and pixels.shape[1] == 3:
                 pixels = to_grey(pixels).expand_as(pixels)
             return torch.where(image.isnan(), image, to_float(pixels, spec.max_value))
 
-        return Entry(entry | {main[0]: map_tensors(saved, entry[main[0]])})
+        return Entry(entry | {field: map_tensors(saved, entry[field]) for field in fields})
 
-    return save
+    return [save] if fields else []
 
 
 def _undoing(rescalings: Sequence[Transform], fields: list[str]) -> list[Step]:
-    return [_bound(step.inverse(), fields) for step in reversed(rescalings)]
+    return [_bound(step.inverse(), fields) for step in reversed(rescalings) if fields]
 
 
 def _bound(step: Any, fields: list[str]) -> Step:

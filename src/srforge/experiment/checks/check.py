@@ -10,26 +10,28 @@ from pathlib import Path
 from srforge.config import ConfigResolver
 from srforge.config.loading import read
 from srforge.config.source import KeyPath, Problems, dotted
+from srforge.config.tree import is_object
+from srforge.data import is_built_in
+from srforge.dataset.base import specs_of
 from srforge.distributed import World
-from srforge.errors import BadValueError, UserError, is_out_of_memory
+from srforge.errors import BadValueError, UserError
 from srforge.experiment.build.defaults import PARTS, PREDICTION_KEYS
-from srforge.experiment.build.experiment import TRAINING, VALIDATION, Experiment, listed
-from srforge.experiment.build.scored_units import fit_validation
-from srforge.experiment.checks.data import FieldFacts, check_files, read_all, stores_integers
-from srforge.experiment.checks.trial import diagnose, metrics_of
-from srforge.experiment.checks.warnings import log_warnings, refuse_misleading
+from srforge.experiment.build.experiment import Experiment
+from srforge.experiment.build.parts import TRAINING, VALIDATION, Split
+from srforge.experiment.build.resolver import ExperimentResolver, listed
+from srforge.experiment.build.run_files import FINGERPRINT
+from srforge.experiment.build.scored_units import fit_protocols, scoring_steps
+from srforge.experiment.checks.data import FieldFacts, file_problems, read_all, stores_integers
+from srforge.experiment.checks.no_data import refuse_unmasked
+from srforge.experiment.checks.trial import as_far_as_built, try_batches
+from srforge.experiment.checks.warnings import log_warnings, misleading
 from srforge.experiment.model_file.description import describe
 from srforge.files.weights import load_weights
-from srforge.models import GANModel
-from srforge.training import (
-    GANTrainingRunner,
-    PyTorchTrainer,
-    R1GradientPenalty,
-    TrainingEpochRunner,
-)
-from srforge.training.criteria import refuse_undifferentiable
+from srforge.metrics import Metric, metrics_in, traits_of
+from srforge.training import PyTorchTrainer
 from srforge.training.runners.adversarial import SCORE_FIELDS
 from srforge.transform.base import Transform
+from srforge.transform.lineage import UnknownUnitsError
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,14 @@ def check(config: str | Path, overrides: Iterable[str] = ()) -> Checked:
     facts = examine(experiment)
     check_plan(experiment, config, overrides)
     experiment.problems.raise_any()
-    log_warnings(experiment)
+    parts = experiment.parts(facts)
+    log_warnings(parts)
     describe(experiment)
     return Checked(
         {dotted(path[1:]): len(experiment.dataset(path)) for path in facts},
         {dotted(path[1:]): fields for path, fields in facts.items()},
-        experiment.network.binding.owner,
-        sum(parameter.numel() for parameter in experiment.network.parameters()),
+        parts.network.binding.owner,
+        sum(parameter.numel() for parameter in parts.network.parameters()),
         len(experiment.training_batches),
         experiment.training.epochs,
     )
@@ -70,35 +73,36 @@ def check(config: str | Path, overrides: Iterable[str] = ()) -> Checked:
 
 def build(experiment: Experiment) -> None:
     """Build every part, and note what cannot be built or is given in vain."""
-    problems = experiment.typos = experiment.problems
+    resolver = experiment.resolver
+    problems = resolver.typos = resolver.problems
     # The model comes first, so that its initial weights depend on the seed alone.
     with problems.collecting():
         experiment.model  # noqa: B018
     with problems.collecting():
-        _refuse_idle_parts(experiment)
+        _refuse_idle_parts(resolver, experiment.trainer)
     for key in PARTS:
-        if key in experiment.given_keys and key in experiment.tree:
+        if key in resolver.given_keys and key in resolver.tree:
             with problems.collecting():
                 experiment.get(key)
     for key in PREDICTION_KEYS:
         with problems.collecting():
-            for step in listed(experiment.optional(key)):
+            for step in listed(resolver.optional(key)):
                 if not isinstance(step, Transform):
                     message = f"This lists transforms, not a {type(step).__name__}."
-                    raise experiment.source.error((key,), message)
+                    raise resolver.source.error((key,), message)
     for path in experiment.dataset_paths():
         with problems.collecting():
             experiment.dataset(path)
     if not problems:
         with problems.collecting(), experiment.locating(*VALIDATION):
-            fit_validation(experiment)
+            _validate_in_file_units(experiment)
 
 
 def warm_start(experiment: Experiment) -> None:
     """Give the model the weights that `training.init_from` names."""
     if (path := experiment.training.init_from) is not None:
         with experiment.problems.collecting(), experiment.locating("training", "init_from"):
-            load_weights(experiment.network, Path(path).expanduser())
+            load_weights(experiment.model.predicting_part(), Path(path).expanduser())
 
 
 def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dict[str, FieldFacts]]:
@@ -106,22 +110,28 @@ def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dic
 
     With `to_train`, training samples are not read more than the run itself calls for.
     """
-    built = [path for path in experiment.dataset_paths() if check_files(experiment, path)]
+    problems, inputs = experiment.problems, []
+    splits = {p: split for p in experiment.dataset_paths() if (split := _opened(experiment, p))}
+    with suppress(UserError):
+        inputs = experiment.model.input_fields()
+
+    def read(path: KeyPath, most: int | None = None) -> dict[str, FieldFacts]:
+        facts, found = read_all(splits[path], inputs, most)
+        problems.add(*(experiment.resolver.locate(error, path) for error in found))
+        return facts
+
     # The trial decodes these for the run anyway, and integers hide no NaN.
-    spared = to_train and TRAINING in built and stores_integers(experiment.dataset(TRAINING))
+    spared = to_train and TRAINING in splits and stores_integers(splits[TRAINING].dataset)
     most: dict[KeyPath, int | None] = {TRAINING: _draws(experiment)} if to_train else {}
-    facts = {
-        path: read_all(experiment, path, most.get(path))
-        for path in built
-        if not (spared and path == TRAINING)
-    }
-    # Each process has read its share.
-    experiment.problems.add(*chain(*World.current().gather(list(experiment.problems))))
-    _try_batches(experiment, built)
-    if spared and experiment.problems:
-        read_all(experiment, TRAINING)
-    if not experiment.problems:
-        refuse_misleading(experiment)
+    facts = {p: read(p, most.get(p)) for p in splits if not (spared and p == TRAINING)}
+    problems.add(*chain(*World.current().gather(list(problems))))  # Each has read its share.
+    try_batches(experiment, splits)
+    if spared and problems:
+        read(TRAINING)
+    for split in () if problems else splits.values():
+        for error in misleading(experiment.parts([TRAINING]), split):
+            with problems.collecting(), experiment.locating(*split.path):
+                experiment.refuse_if_new(error)
     return facts
 
 
@@ -137,6 +147,12 @@ def check_plan(experiment: Experiment, config: str | Path, overrides: Sequence[s
     with experiment.problems.collecting(), experiment.locating("system", "precision"):
         trainer.check_new_run()
     if experiment.problems or not trainer.check_schedules:  # Its length may not be known.
+        return
+    if (
+        FINGERPRINT in experiment.resolver.given_keys
+        and not experiment.resolver.source.overridden & {*PARTS}
+    ):
+        trainer.check_schedules = False  # A run's own config reruns it, even if that was a trial.
         return
     epochs, batches = settings.epochs, len(experiment.training_batches)
     with suppress(UserError, KeyError, TypeError):  # The file may be incomplete without them.
@@ -158,86 +174,72 @@ def _draws(experiment: Experiment) -> int | None:
     return steps and steps * settings.batch_size * settings.epochs
 
 
-def _try_batches(experiment: Experiment, datasets: list[KeyPath]) -> None:
-    """Try a batch of each kind. If that fails or cannot be done, try each metric on its own."""
-    problems, ready = experiment.problems, False
-    if TRAINING in datasets:
-        with problems.collecting(), experiment.locating(*TRAINING):
-            _prepare(experiment)
-            ready = True
-    failure = _try_trainer(experiment) if ready else None
-    known = len(problems)
-    for metric in () if experiment.has_trainer else metrics_of(experiment, TRAINING):
-        with problems.collecting(), experiment.locating():
-            refuse_undifferentiable(metric)
-    # The trainer does not see the test sets.
-    for path in datasets if failure or problems else datasets[2:]:
-        diagnose(experiment, path, metrics_of(experiment, path))
-    if TRAINING not in datasets and VALIDATION in datasets:
-        diagnose(experiment, VALIDATION, metrics_of(experiment, TRAINING))
-    if isinstance(failure, UserError) and len(problems) == known:
-        problems.add(failure)
-    elif failure and not problems:
-        raise failure
-
-
-def _try_trainer(experiment: Experiment) -> Exception | None:
-    """What stops the trainer's own trial, which also makes sure that gradients flow."""
+def _validate_in_file_units(experiment: Experiment) -> None:
+    parts, resolver = experiment.parts([TRAINING, VALIDATION]), experiment.resolver
+    training, validation = parts.splits.values()
+    fit_protocols(parts, validation)
+    unconverted = [experiment.trainer.training_criterion] if specs_of(training.dataset) else []
     try:
-        trainer = experiment.trainer
-        batches = experiment.training_batches, experiment.validation_batches
-        with experiment.locating("loss" if "loss" in experiment.tree else "trainer"):
-            trainer.check(*batches)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return error
-    return None
+        experiment.trainer.validation_epoch_runner.to_file_units = scoring_steps(parts, validation)
+    except UnknownUnitsError as error:
+        experiment.refuse_if_new(error)
+        unconverted.append(parts.validation_metrics)
+    if resolver.resumes and resolver.edition.number == 1:
+        # Its metrics took a range of 1 for any float target, and must stay what they were.
+        for part in (part for criterion in unconverted for part in criterion.modules()):
+            if isinstance(part, Metric) and traits_of(part).assumes_range:
+                part.data_range = 1
 
 
-def _prepare(experiment: Experiment) -> None:
+def _opened(experiment: Experiment, path: KeyPath) -> Split | None:
+    """Note what is wrong with a dataset short of decoding it. None if it cannot be built."""
+    resolver = experiment.resolver
     try:
-        # A dataset that is read anew for each use shows its faults only in a batch.
-        next(iter(experiment.training_batches))
+        split = as_far_as_built(experiment, path, experiment.dataset(path))
     except UserError as error:
-        if error.component is None and error.key == "patch_size":
-            experiment.source.place(error, ("training", "patch_size"))
-        raise
+        found = [error]
+        with suppress(UserError):
+            # Files without a partner must not hide the faults of those that have one.
+            if error.key == "params.folders" and is_object(resolver.node(*path)):
+                node = (*resolver.origin(*path[:-1]), path[-1])
+                found += file_problems(resolver.again(node, {"allow_missing": lambda: True}))
+        resolver.problems.add(*(resolver.locate(each, path) for each in found))
+        return None
+    with resolver.problems.collecting(), resolver.locating(*path):
+        resolver.problems.add(*(resolver.locate(e, path) for e in file_problems(split.dataset)))
+        for metric in split.metrics:
+            with resolver.problems.collecting(), resolver.locating(*path):
+                refuse_unmasked(metric, split)
+    return split
 
 
-def _refuse_idle_parts(experiment: Experiment) -> None:
-    trainer, source = experiment.trainer, experiment.source
+def _refuse_idle_parts(resolver: ExperimentResolver, trainer: PyTorchTrainer) -> None:
     for key in PARTS:
-        given = key in experiment.given_keys and experiment.tree.get(key) is not None
-        idle = given and experiment.origin(key) not in experiment.built
-        if idle and key not in experiment.mentioned():
+        given = key in resolver.given_keys and resolver.gives(key)
+        if given and resolver.origin(key) not in resolver.built and key not in resolver.mentioned():
             message = (
                 f"Nothing uses {key}: the trainer or a runner has its own in params. Keep one."
             )
-            experiment.problems.add(source.error((key,), message))
-    _refuse_idle_adversary(experiment, trainer)
-
-
-def _refuse_idle_adversary(experiment: Experiment, trainer: PyTorchTrainer) -> None:
-    runner, source = trainer.training_epoch_runner, experiment.source
-    plain_runner = type(runner) is TrainingEpochRunner
-    if isinstance(trainer.model, GANModel) and plain_runner:
-        raise source.error(
-            ("model", "_target"),
-            "A GANModel needs training_runner: {_target: GANTrainingRunner, params: ...}, or its "
-            "discriminator is never trained. `srforge init gan` writes an example.",
-        )
-    for hook in [*trainer.hooks, *runner.hooks] if plain_runner else ():
-        if isinstance(hook, R1GradientPenalty):
-            message = "This penalises a discriminator, which only a GANTrainingRunner trains."
-            raise experiment.locate(BadValueError(message).at(hook), ("hooks",))
-    if isinstance(runner, GANTrainingRunner):
+            resolver.problems.add(resolver.source.error((key,), message))
+    runner = trainer.training_epoch_runner
+    if runner.adversarial:
         *criteria, _ = runner.criteria(trainer.training_criterion)
-        read = {f for each in criteria for m in each.metrics() for f in m.binding.fields().values()}
+        read = {
+            f for each in criteria for m in metrics_in(each) for f in m.binding.fields().values()
+        }
         if SCORE_FIELDS.isdisjoint(read):
             message = (
                 "No term of the generator reads the discriminator, so it is never trained. "
                 "Add g_criterion: {_target: GANGeneratorLoss, params: {weight: 0.005}}."
             )
-            error = BadValueError(message).at(runner, "params")
-            raise experiment.locate(error, ("training_runner",))
+            raise resolver.locate(BadValueError(message).at(runner, "params"), ("training_runner",))
+    elif is_built_in(runner):  # One's own may train a discriminator in its own way.
+        if trainer.model.adversarial_part() is not None:
+            raise resolver.source.error(
+                ("model", "_target"),
+                "A GANModel needs training_runner: {_target: GANTrainingRunner, params: ...}, or "
+                "its discriminator is never trained. `srforge init gan` writes an example.",
+            )
+        for hook in (hook for hook in (*trainer.hooks, *runner.hooks) if hook.needs_discriminator):
+            message = "This penalises a discriminator, which only a GANTrainingRunner trains."
+            raise resolver.locate(BadValueError(message).at(hook), ("hooks",))

@@ -1,14 +1,13 @@
 """Checks on the files of a dataset, and on what its samples hold."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from srforge.config.source import KeyPath, dotted
-from srforge.config.tree import at, is_object
 from srforge.data import Entry, named_tensors
 from srforge.dataset import Dataset
 from srforge.dataset.base import Samples, is_repeatable, stage
@@ -16,11 +15,9 @@ from srforge.dataset.batching.draws import own_randomness
 from srforge.dataset.threads import read_ahead
 from srforge.distributed import World
 from srforge.errors import BadValueError, UserError
-from srforge.experiment.build.experiment import Experiment
-from srforge.experiment.checks.no_data import refuse_unmasked
-from srforge.experiment.checks.trial import inputs_of, metrics_of, steps_after_model
-from srforge.metrics import Metric
-from srforge.metrics.fidelity import FidelityMetric
+from srforge.experiment.build.parts import Split
+from srforge.metrics import Metric, traits_of
+from srforge.metrics.fidelity import check_target
 from srforge.transform.lineage import Lineage
 
 _SAMPLES_SHOWN = 20
@@ -36,34 +33,12 @@ class FieldFacts:
     high: float = -math.inf
 
 
-def check_files(experiment: Experiment, path: KeyPath) -> bool:
-    """Note what the headers of a dataset's files reveal. False if it cannot be built."""
-    try:
-        dataset = experiment.dataset(path)
-    except UserError as error:
-        experiment.problems.add(experiment.locate(error, path))
-        if error.key == "params.folders":
-            # Files without a partner must not hide the faults of those that have one.
-            with suppress(UserError):
-                node = (*experiment.origin(*path[:-1]), path[-1])
-                if is_object(at(experiment.tree, experiment.origin(*node))):
-                    paired = experiment.again(node, {"allow_missing": lambda: True})
-                    _note_files(experiment, path, paired)
-        return False
-    with experiment.problems.collecting(), experiment.locating(*path):
-        _note_files(experiment, path, dataset)
-        for metric in metrics_of(experiment, path):
-            with experiment.problems.collecting(), experiment.locating(*path):
-                refuse_unmasked(metric, experiment, path)
-    return True
-
-
-def _note_files(experiment: Experiment, path: KeyPath, dataset: Samples) -> None:
+def file_problems(dataset: Samples) -> Iterator[UserError]:
+    """What the headers of a dataset's files reveal."""
     found = dataset.problems() if isinstance(dataset, Dataset) else []
-    experiment.problems.add(*(experiment.locate(error, path) for error in found[:_SAMPLES_SHOWN]))
+    yield from found[:_SAMPLES_SHOWN]
     if more := found[_SAMPLES_SHOWN:]:
-        message = f"{len(more)} more files have problems, which are not listed."
-        experiment.problems.add(experiment.source.error(path, message))
+        yield BadValueError(f"{len(more)} more files have problems, which are not listed.")
 
 
 def stores_integers(dataset: Samples) -> bool:
@@ -76,15 +51,15 @@ def stores_integers(dataset: Samples) -> bool:
 
 @own_randomness()
 def read_all(
-    experiment: Experiment, path: KeyPath, most: int | None = None
-) -> dict[str, FieldFacts]:
-    """Decode this process's share of the samples, and note damaged files and impossible values."""
-    world = World.current()
-    dataset, metrics = experiment.dataset(path), metrics_of(experiment, path)
-    after = steps_after_model(experiment, path) if experiment.has_trainer else []
+    split: Split, inputs: list[str], most: int | None = None
+) -> tuple[dict[str, FieldFacts], list[UserError]]:
+    """Decode this process's share of the samples, and find damaged files and impossible values."""
+    world, dataset, after = World.current(), split.dataset, split.postprocessing
     # A target that is changed after the model is checked as it is scored.
-    metrics = [m for m in metrics if not Lineage.of(m.binding.fields().get("y", ""), after).steps]
-    inputs, facts, failures = inputs_of(experiment), dict[str, FieldFacts](), 0
+    metrics = [
+        m for m in split.metrics if not Lineage.of(m.binding.fields().get("y", ""), after).steps
+    ]
+    facts, problems, failures = dict[str, FieldFacts](), list[UserError](), 0
 
     def read(index: int) -> Entry | UserError:
         try:
@@ -94,8 +69,12 @@ def read_all(
 
     share = range(world.rank, len(dataset), world.size)[:most]
     for entry in (read_ahead if is_repeatable(dataset) else map)(read, share):
-        found = [entry] if isinstance(entry, UserError) else _misfits(entry, inputs, metrics, path)
-        experiment.problems.add(*(experiment.locate(error, path) for error in found))
+        found = (
+            [entry]
+            if isinstance(entry, UserError)
+            else _misfits(entry, inputs, metrics, split.path)
+        )
+        problems += found
         failures += bool(found)
         if failures >= _SAMPLES_SHOWN:
             break
@@ -103,7 +82,7 @@ def read_all(
             _note(entry, facts)
             # One sample is enough to show that a metric needs another range.
             metrics = [m for m in metrics if all(error.component is not m for error in found)]
-    return facts
+    return facts, problems
 
 
 def _note(entry: Entry, facts: dict[str, FieldFacts]) -> None:
@@ -135,7 +114,7 @@ def _misfits(
     for metric in metrics:
         reads = metric.binding.fields()
         target = entry.get(reads.get("y", ""))
-        if not isinstance(metric, FidelityMetric) or target is None:
+        if not traits_of(metric).assumes_range or target is None:
             continue
         mask = entry.get(reads["y_mask"])
         for band, tensor in target.items() if isinstance(target, dict) else [(None, target)]:
@@ -143,7 +122,7 @@ def _misfits(
             fits = valid is None or valid.shape[-2:] == tensor.shape[-2:]
             try:
                 if tensor.is_floating_point() and fits:
-                    metric.check_values({"y": tensor, "y_mask": valid})
+                    check_target(metric.name, tensor, valid)
             except BadValueError as error:
                 where = f" That is so for {entry.name} in {dotted(path)}."
                 found.append(BadValueError(f"{error}{where}").at(metric, "params"))

@@ -1,22 +1,21 @@
 """The rule that a target's no-data pixels are not scored, under whatever name it ends up."""
 
-from srforge.config.source import KeyPath, dotted
+from srforge.config.source import dotted
 from srforge.dataset.base import pipelines, specs_of
 from srforge.errors import BadValueError
-from srforge.experiment.build.experiment import TRAINING, Experiment
+from srforge.experiment.build.parts import Split
 from srforge.metrics import Metric
 from srforge.transform.lineage import Lineage, declared
 
 
-def refuse_unmasked(metric: Metric, experiment: Experiment, path: KeyPath) -> None:
+def refuse_unmasked(metric: Metric, split: Split) -> None:
     """Refuse a metric that could leave out a target's no-data pixels, but would score them."""
     reads = metric.binding.fields()
     if not {"y", "y_mask"} <= reads.keys():
         return
     target, mask = reads["y"], reads["y_mask"]
-    after = experiment.postprocessors()[path != TRAINING] if experiment.has_trainer else ()
-    for dataset, before in pipelines(experiment.dataset(path)):
-        specs, steps = specs_of(dataset), [*before, *after]
+    for dataset, before in pipelines(split.dataset):
+        specs, steps = specs_of(dataset), [*before, *split.postprocessing]
         gaps = [f for f in Lineage.of(target, steps).ancestors if f in specs and specs[f].nodata]
         needed = {f"{field}_mask" for field in gaps}
         if not needed or needed & Lineage.of(mask, steps).ancestors:
@@ -28,6 +27,6 @@ def refuse_unmasked(metric: Metric, experiment: Experiment, path: KeyPath) -> No
             right = next(name for name in names if Lineage.of(name, steps).source in needed)
             other = f" To use {mask} as well, call that field {right}: the two are then joined."
             raise BadValueError(
-                f"{target!r} has no-data pixels in {dotted(path)}, which would be scored as zeros. "
-                f"Add y_mask: {right} to these inputs.{other * (mask in specs)}"
+                f"{target!r} has no-data pixels in {dotted(split.path)}, which would be scored as "
+                f"zeros. Add y_mask: {right} to these inputs.{other * (mask in specs)}"
             ).at(metric, "io.inputs")

@@ -8,19 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from srforge.config.tree import at, is_object, walk
-from srforge.dataset.base import View, specs_of, transforms_of
+from srforge.config.tree import is_object, walk
+from srforge.dataset.base import specs_of, transforms_of
 from srforge.distributed import World
 from srforge.errors import UserError
 from srforge.experiment.build.defaults import PREDICTION_KEYS
-from srforge.experiment.build.experiment import TRAINING, VALIDATION, Experiment, listed
+from srforge.experiment.build.experiment import Experiment
+from srforge.experiment.build.parts import TRAINING, VALIDATION, Parts
+from srforge.experiment.build.resolver import ExperimentResolver, listed
 from srforge.experiment.build.scored_units import Target
 from srforge.experiment.model_file.input_steps import AGAIN, InputSteps, Node, UndecidedStepError
 from srforge.experiment.model_file.nodes import node_of
-from srforge.experiment.model_file.private_text import PrivateText
+from srforge.experiment.model_file.private_text import LEFT_OUT, PrivateText
 from srforge.experiment.run.saved_config import modules_folder
 from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_description, read_weights, save_model
-from srforge.models.model import PlainModel
+from srforge.metrics import terms_in
 from srforge.transform import DataTransform
 from srforge.transform.lineage import Lineage, UnknownUnitsError, declared
 
@@ -31,11 +33,12 @@ _STEPS = ("transforms", "postprocessing", "incomplete")
 
 def describe(experiment: Experiment) -> dict[str, Any]:
     """The model's node, how its inputs are read and prepared, and what becomes of its output."""
-    private = PrivateText(experiment)
+    resolver = experiment.resolver
+    private = PrivateText(resolver)
     try:
-        description = _describe(experiment)
+        description = _describe(experiment.parts([TRAINING, VALIDATION]), resolver)
     except UserError as error:
-        if experiment.probed_description and not experiment.gives("prediction_transforms"):
+        if experiment.probed_description and not resolver.gives("prediction_transforms"):
             return private.concealed(experiment.probed_description)
         reason = str(error)
         if not isinstance(error, UndecidedStepError):
@@ -45,13 +48,17 @@ def describe(experiment: Experiment) -> dict[str, Any]:
         if World.current().is_main:
             log.warning("The model files will not be enough to predict with, since %s", reason)
         return {"incomplete": private.censored(reason)}
+    used = {str(n["_target"]).rpartition(".")[2] for _, n in walk(description) if is_object(n)}
+    description["defaults"] = {
+        name: each for name, each in resolver.defaults.items() if name in used
+    }
     for field, how in description["scaling"].items():
         # Predicting can do without these, so they need no placeholder.
         if "folder" in how and not private.is_written(how["folder"]):
             del how["folder"]
         if field not in description["inputs"] and private.holds(how.get("pattern")):
             del how["pattern"]
-    if (folder := modules_folder(experiment, description)) and not private.holds(folder):
+    if (folder := modules_folder(resolver, description)) and not private.holds(folder):
         description |= _ways_to(Path(folder), experiment.out)
     return private.concealed(description)
 
@@ -66,64 +73,66 @@ def _ways_to(modules: Path, run: Path) -> dict[str, str]:
     return ways
 
 
-def stale_model_files(experiment: Experiment) -> list[Path]:
-    """The run's model files that have other steps for prediction than the config now lists."""
+def stale_model_files(resolver: ExperimentResolver) -> list[Path]:
+    """The run's model files that have private text, or other steps than the config now lists."""
+    now, listed_steps = resolver.description, any(map(resolver.gives, PREDICTION_KEYS))
 
-    def steps(description: dict[str, Any]) -> str:
-        return json.dumps([description.get(key) for key in _STEPS])
+    def is_stale(then: dict[str, Any]) -> bool:
+        old, new = (json.dumps([each.get(key) for key in _STEPS]) for each in (then, now))
+        tells = LEFT_OUT in now and LEFT_OUT not in then
+        return tells or (old != new and (listed_steps or "incomplete" in then))
 
-    paths = [path for name in (BEST_MODEL, LAST_MODEL) if (path := experiment.out / name).exists()]
-    stored = {path: read_description(path) for path in paths}
-    listed_steps = any(map(experiment.gives, PREDICTION_KEYS))
-    return [
-        path
-        for path, then in stored.items()
-        if (listed_steps or "incomplete" in then) and steps(then) != steps(experiment.description)
-    ]
+    paths = (resolver.out / name for name in (BEST_MODEL, LAST_MODEL))
+    return [path for path in paths if path.exists() and is_stale(read_description(path))]
 
 
-def renew_description(experiment: Experiment, path: Path) -> None:
-    save_model(path, read_weights(path), experiment.description)
-    log.info("%s now has other steps around the model.", path)
+def renew_description(resolver: ExperimentResolver, path: Path) -> None:
+    save_model(path, read_weights(path), resolver.description)
+    log.info("%s now has a new description of its model, and the same weights.", path)
 
 
-def gains_statistics(experiment: Experiment, path: Path) -> bool:
+def gains_statistics(resolver: ExperimentResolver, path: Path) -> bool:
     """Whether a model file would be given numbers that neither it nor the config has so far."""
 
     def numbers(*trees: Any) -> set[float]:
         return {value for _, value in walk(list(trees)) if isinstance(value, float)}
 
-    wanted = numbers(*(experiment.description.get(key) for key in ("model", *_STEPS)))
-    return bool(wanted - numbers(experiment.values, read_description(path)))
+    wanted = numbers(*(resolver.description.get(key) for key in ("model", *_STEPS)))
+    return bool(wanted - numbers(resolver.values, read_description(path)))
 
 
-def _describe(experiment: Experiment) -> dict[str, Any]:
-    model, dataset = experiment.network, experiment.dataset(VALIDATION)
-    scored = [
-        metric.binding.fields()
-        for metric, _ in sorted(experiment.criteria()[1].terms(), key=lambda term: not term[1])
-    ]
+def _describe(parts: Parts, resolver: ExperimentResolver) -> dict[str, Any]:
+    model, split = parts.network, parts.splits[VALIDATION]
+    terms = sorted(terms_in(parts.validation_metrics), key=lambda term: not term[1])
+    scored = [metric.binding.fields() for metric, _ in terms]
     targets = [fields["y"] for fields in scored if "y" in fields]
     inputs = model.input_fields()
     fields = [*inputs, *model.output_fields()]
-    after, made = _runnable(experiment, experiment.postprocessors()[1], fields)
+    after, made = _runnable(resolver, split.postprocessing, fields)
     results = [f["x"] for f in scored if f.get("x") in made and f["x"] not in inputs]
 
-    chosen, applied = experiment.gives("prediction_transforms"), transforms_of(dataset)
-    candidates = listed(experiment.get("prediction_transforms")) if chosen else applied
-    steps = InputSteps(candidates, inputs, targets, partial(node_of, experiment), chosen)
-    reading, output = _reading(experiment, dataset), (results or model.output_fields())[0]
+    chosen, applied = resolver.gives("prediction_transforms"), transforms_of(split.dataset)
+    candidates = listed(resolver.get("prediction_transforms")) if chosen else applied
+    steps = InputSteps(
+        candidates,
+        inputs,
+        targets,
+        partial(node_of, resolver),
+        chosen,
+        resolver.edition.number == 1,
+    )
+    reading, output = _reading(parts), (results or model.output_fields())[0]
     # An input that a transform made is read as the files that it was made from.
     files = {
         n: f if f in reading else Lineage.of(f, applied).source for f, n in steps.sources.items()
     }
-    if experiment.gives("prediction_postprocessing"):
-        after += _listed_after(experiment, made, output)
+    if resolver.gives("prediction_postprocessing"):
+        after += _listed_after(resolver, made, output)
     elif target := next((f["y"] for f in scored if "y" in f and f.get("x") == output), None):
-        after += _restoring(Target(experiment, VALIDATION, target), output)
+        after += _restoring(resolver, Target(parts, split, target), output)
     return {
-        "edition": experiment.edition.number,
-        "model": _model_node(experiment),
+        "edition": resolver.edition.number,
+        "model": _model_node(resolver),
         "transforms": steps.nodes,
         "postprocessing": after,
         "inputs": list(steps.sources.values()),
@@ -133,7 +142,7 @@ def _describe(experiment: Experiment) -> dict[str, Any]:
     }
 
 
-def _restoring(target: Target, output: str) -> list[Node]:
+def _restoring(resolver: ExperimentResolver, target: Target, output: str) -> list[Node]:
     """The steps that take `output` from the units of its target to those of the target's files."""
     try:
         rescalings = target.rescalings()
@@ -144,25 +153,25 @@ def _restoring(target: Target, output: str) -> list[Node]:
             f"target's files under prediction_postprocessing in the config ([] for none), {AGAIN}"
         ) from None
     io = {"inputs": {"image": output}}
-    nodes = [node_of(target.experiment, step) for step in reversed(rescalings)]
+    nodes = [node_of(resolver, step) for step in reversed(rescalings)]
     return [{"_target": "Inverse", "params": {"transform": node}, "io": io} for node in nodes]
 
 
-def _listed_after(experiment: Experiment, fields: set[str], output: str) -> list[Node]:
+def _listed_after(resolver: ExperimentResolver, fields: set[str], output: str) -> list[Node]:
     nodes = []
-    for step in listed(experiment.get("prediction_postprocessing")):
-        found, _ = _runnable(experiment, [step], fields)
+    for step in listed(resolver.get("prediction_postprocessing")):
+        found, _ = _runnable(resolver, [step], fields)
         if isinstance(step, DataTransform) and not any(output in n["io"]["outputs"] for n in found):
             raise UndecidedStepError.about_idle(step, "prediction_postprocessing", [output])
         nodes += found
     return nodes
 
 
-def _model_node(experiment: Experiment) -> Node:
-    model = experiment.network
-    unbound = isinstance(model, PlainModel) and experiment.path_of(model.wrapped)
-    node = node_of(experiment, model.wrapped if unbound else model)
-    if experiment.model is not model:
+def _model_node(resolver: ExperimentResolver) -> Node:
+    model = resolver.model.predicting_part()
+    plain = model.original_module()
+    node = node_of(resolver, plain if resolver.path_of(plain) else model)
+    if resolver.model is not model:
         # The binding may have been written on the GANModel around this one.
         call = model.binding.calls[0]
         node["io"] = {"inputs": call.inputs, "outputs": list(call.outputs)}
@@ -170,41 +179,26 @@ def _model_node(experiment: Experiment) -> Node:
 
 
 def _runnable(
-    experiment: Experiment, steps: list[Any], fields: Iterable[str]
+    resolver: ExperimentResolver, steps: list[Any], fields: Iterable[str]
 ) -> tuple[list[Node], set[str]]:
     """The steps after the model that need only `fields`, and every field there is after them."""
     nodes, held = [], set(fields)
     for step in steps:
         if not isinstance(step, DataTransform):
-            nodes.append(node_of(experiment, step))
+            nodes.append(node_of(resolver, step))
             held |= {link.result for link in declared(step).links() or ()}
             continue
         for call in step.binding.calls:
             reads = step.required_inputs(call)
             if held.issuperset(reads.values()):
                 io = {"inputs": reads, "outputs": list(call.outputs)}
-                nodes.append(node_of(experiment, step) | {"io": io})
+                nodes.append(node_of(resolver, step) | {"io": io})
                 held.update(call.outputs)
     return nodes, held
 
 
-def _reading(experiment: Experiment, dataset: Any) -> dict[str, dict[str, Any]]:
-    """The scaling of each field, with the pattern of its files or the name of its folder."""
-    reading = {field: spec.to_json() for field, spec in specs_of(dataset).items()}
-    for field, spec in specs_of(experiment.dataset(TRAINING)).items():
-        if spec.nodata and field in reading:
-            reading[field]["nodata"] = True
-    while isinstance(dataset, View):
-        dataset = dataset.datasets[0]
-    path = experiment.path_of(dataset)
-    node: Any = path and at(experiment.tree, path)
-    params = (
-        experiment.get(*path, "params") if path and is_object(node) and node.get("params") else {}
-    )
-    patterns, folders = params.get("mappings"), params.get("folders")
-    for field, how in reading.items():
-        if isinstance(patterns, dict) and field in patterns:
-            how["pattern"] = patterns[field]
-        if isinstance(folders, dict) and field in folders:
-            how["folder"] = Path(folders[field]).name
-    return reading
+def _reading(parts: Parts) -> dict[str, dict[str, Any]]:
+    """How the files of each field are found and read."""
+    training, validation = (specs_of(parts.splits[path].dataset) for path in (TRAINING, VALIDATION))
+    gaps = {field: {"nodata": True} for field, spec in training.items() if spec.nodata}
+    return {field: spec.to_json() | gaps.get(field, {}) for field, spec in validation.items()}

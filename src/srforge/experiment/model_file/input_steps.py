@@ -31,7 +31,8 @@ class InputSteps:
 
     `nodes` are the steps to run. `sources` maps each field of the dataset that they start from to
     the name under which a new image takes its place. With `chosen`, the user has listed the
-    transforms, so none is left out for its role.
+    transforms, so none is left out for its role. With `alike_prepares`, a step without a role is
+    kept if the target passes it too.
     """
 
     def __init__(
@@ -41,11 +42,12 @@ class InputSteps:
         targets: Collection[str],
         node_of: Callable[[Any], Node],
         chosen: bool = False,
+        alike_prepares: bool = False,
     ) -> None:
         self.sources = {field: field for field in inputs}
         self.nodes: list[Node] = []
         self._targets, self._node_of, self._chosen = targets, node_of, chosen
-        self._degraded = False
+        self._alike_prepares, self._degraded = alike_prepares, False
         for step in reversed(transforms):
             if isinstance(step, DataTransform):
                 self._data(step)
@@ -58,7 +60,10 @@ class InputSteps:
             return True
         written = {link.result for link in step.links() or ()} - {result}
         from_target = source in self._targets and source != result
-        role = step.role_in(Use(from_target, not written.isdisjoint(self._targets), self._degraded))
+        use = Use(from_target, not written.isdisjoint(self._targets), self._degraded)
+        role = step.role_in(use) or (
+            "prepare" if self._alike_prepares and use.also_on_target else None
+        )
         if role is None:
             raise UndecidedStepError(
                 f"{step.label} may prepare the model's input, as a normalisation does, or degrade "

@@ -10,18 +10,17 @@ from srforge.config import ConfigResolver, load
 from srforge.config.builder import Builder, Supplies
 from srforge.config.document import MAX_DEPTH, MAX_VALUES
 from srforge.config.source import KeyPath, Problems, Source
-from srforge.config.tree import at, is_object, walk
+from srforge.config.tree import is_object, walk
 from srforge.data import FieldSpec
 from srforge.data.growth import MAX_CHANNELS, Size
 from srforge.errors import BadFileError, UserError
 from srforge.experiment.build.editions import Edition
 from srforge.experiment.build.run_files import CONFIG
 from srforge.experiment.model_file.private_text import LEFT_OUT, revealed
-from srforge.experiment.trust.builders import TRUST, UntrustedBuilder
-from srforge.experiment.trust.builders import UntrustedModelError as UntrustedModelError
+from srforge.experiment.trust.filter import TRUST, TrustFilter, UntrustedModelError
 from srforge.experiment.trust.growth import Growth
 from srforge.files.weights import load_weights, model_file, read_description
-from srforge.models import Model, Pretrained, as_model
+from srforge.models import Model, as_model
 
 
 @dataclass(frozen=True)
@@ -102,20 +101,23 @@ def _checked_inputs(fields: Any, scaling: dict[str, Any]) -> Size:
 
 
 class _FileBuilder(Builder):
+    stored = True
+
     def __init__(self, description: dict[str, Any], path: Path, folders: list[Path]) -> None:
         super().__init__(description, Source(str(path)), folders)
-        self.weights, self._edition = path, Edition.numbered(description.get("edition", 1))
+        self.weights = path
+        self._edition = Edition.numbered(description.get("edition", 1), description.get("defaults"))
 
     def supplies(self, path: KeyPath, target: Callable[..., Any]) -> Supplies:
         return self._edition.supplies(target)
 
-    def adjust(self, path: KeyPath, params: dict[str, Any]) -> None:
-        target: Callable[..., Any] = self.find(at(self.tree, path)["_target"])
-        if target is Pretrained:
+    def construct(self, path: KeyPath, target: Callable[..., Any], params: dict[str, Any]) -> Any:
+        if getattr(target, "built_from_weights", False):
             params["path"] = self.weights
+        return super().construct(path, target, params)
 
 
-class _UntrustedFileBuilder(_FileBuilder, UntrustedBuilder):
+class _UntrustedFileBuilder(TrustFilter, _FileBuilder):
     def __init__(self, description: dict[str, Any], path: Path) -> None:
         super().__init__(description, path, [])
         if description.get(LEFT_OUT):
@@ -133,6 +135,7 @@ def _trusted(description: dict[str, Any], path: Path) -> _FileBuilder:
     config, folders = None, [Path(str(description.get("modules") or ".")), Path()]
     with suppress(UserError):  # The file may have left its run folder.
         config = ConfigResolver(load(path.with_name(CONFIG)), Problems())
+        config.stored = True
         near = path.parent / str(description.get("modules_from_run") or ".")
         folders = config.folders = [near, *config.folders, *folders]
     return _FileBuilder(revealed(description, config), path, folders)

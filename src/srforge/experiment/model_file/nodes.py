@@ -12,7 +12,6 @@ from srforge.config.references import Reference
 from srforge.config.source import KeyPath
 from srforge.config.tree import at, is_object
 from srforge.errors import BadValueError
-from srforge.models import Pretrained
 
 
 def node_of(builder: Builder, component: object) -> dict[str, Any]:
@@ -38,7 +37,7 @@ def _frozen(builder: Builder, path: KeyPath, prefixes: Mapping[int, str]) -> Any
     if not isinstance(written, dict) or (is_object(written) and not callable(built)):
         raise BadValueError(f"a model file cannot hold the {type(built).__name__} that it needs")
     node = {str(key): _frozen(builder, (*path, key), prefixes) for key in written}
-    if isinstance(built, Pretrained):
+    if getattr(built, "built_from_weights", False):
         # The model file will stand in for the checkpoint.
         node["params"] = {"path": "", "prefix": prefixes.get(id(built), "")}
     return node

@@ -10,23 +10,22 @@ from contextlib import suppress
 from typing import Any
 
 from srforge.config import ConfigResolver
-from srforge.config.interpolation import Interpolation, resolvers_in
+from srforge.config.interpolation import Interpolation, ResolverCall
 from srforge.config.references import Reference, reached
 from srforge.config.resolver import MODULES_KEY
 from srforge.config.source import KeyPath, dotted
+from srforge.config.targets import built_in
 from srforge.config.tree import at, children, is_object, walk
-from srforge.data import is_built_in
-from srforge.errors import BadFileError, BadValueError, UserError
+from srforge.errors import BadFileError, UserError
 from srforge.experiment.build.defaults import KEYS
 from srforge.experiment.model_file.nodes import plain
 
 LEFT_OUT = "left_out"
 
-_ABSOLUTE = re.compile(
-    r"(?:^|(?<=[\s=:,;'\"(\[])|file://)(?:/[^\s/]|[A-Za-z]:[\\/]|\\\\\w)\S*|^//\w"
-)
+_ABSOLUTE = re.compile(r"(?:^|(?<=[\s=:,;'\"(\[])|:///?)(?:/[^\s/]|[A-Za-z]:[\\/]|\\\\\w)\S*|^//\w")
 _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)(,[^${}]*)?\}")
 _NUMBER = re.compile(r"[0-9./]+")
+_SHORTEST_SECRET = 6  # A shorter value may well be part of other text by chance.
 _NOT_DESCRIBED = ("tracker", "hooks", "training", "system")
 
 
@@ -47,14 +46,15 @@ class PrivateText:
                 with suppress(TypeError):  # Code may work out text, such as a joined path.
                     if texts := _texts(plain(config.built[path])):
                         read = any(below in outside for below, _ in reached(config.tree, path))
-                        self._note(path, read or not set(texts).isdisjoint(os.environ.values()))
+                        self._note(path, read or any(map(_quotes_environment, texts)))
 
     def holds(self, value: Any) -> bool:
         return not self._origins.keys().isdisjoint(_texts(value))
 
     def is_written(self, name: str) -> bool:
-        """Whether the config itself spells out this name of a folder."""
-        return any(name in re.split(r"[\\/]", text) for text in self._literal)
+        """Whether the config itself spells out this name of a folder, or each of its parts."""
+        written = {part for text in self._literal for part in re.split(r"[\\/]", text)}
+        return written.issuperset(name.split("/"))
 
     def concealed(self, description: dict[str, Any]) -> dict[str, Any]:
         found = dict.fromkeys(text for text in _texts(description) if text in self._origins)
@@ -84,8 +84,9 @@ class PrivateText:
 
     def _is_number(self, path: KeyPath, value: Any) -> bool:
         """Our own components read text such as `1/3` as a number. To others it may be a PIN."""
-        owner = self._config.built.get(path[:-2])
-        return is_built_in(owner) and isinstance(value, str) and bool(_NUMBER.fullmatch(value))
+        node = at(self._config.tree, path[:-2])
+        ours = is_object(node) and built_in(str(node["_target"])) is not None
+        return ours and isinstance(value, str) and bool(_NUMBER.fullmatch(value))
 
 
 def revealed(description: dict[str, Any], config: ConfigResolver | None) -> dict[str, Any]:
@@ -111,11 +112,17 @@ def revealed(description: dict[str, Any], config: ConfigResolver | None) -> dict
     return _replaced(description, texts)
 
 
-def _from_outside(_path: KeyPath, text: str) -> UserError | None:
-    """A resolver that the user has registered may read anything."""
-    names = resolvers_in(text) - {"ref"}
-    outside = any(name == "oc.env" or not re.fullmatch(r"oc\.[\w.]+", name) for name in names)
-    return BadValueError() if outside else None
+def _from_outside(call: ResolverCall) -> UserError | None:
+    """A resolver may read anything, but the default of an unset variable is in the config."""
+    unset = call.name == "oc.env" and call.args and str(call.args[0]) not in os.environ
+    return None if unset else UserError()
+
+
+def _quotes_environment(text: str) -> bool:
+    values = os.environ.values()
+    return text in values or any(
+        len(value) >= _SHORTEST_SECRET and value in text for value in values
+    )
 
 
 def _differing(value: Any, other: Any, path: KeyPath = ()) -> list[KeyPath]:

@@ -6,12 +6,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from srforge.config.builder import Builder
 from srforge.config.source import KeyPath, dotted
 from srforge.config.tree import at, is_object
 from srforge.dataset import Dataset, PatchedDataset
 from srforge.dataset.base import View
 from srforge.dataset.threads import read_ahead
-from srforge.experiment.build.experiment import TRAINING, VALIDATION, Experiment
+from srforge.experiment.build.experiment import Experiment
+from srforge.experiment.build.parts import TRAINING, VALIDATION
 
 _SAMPLES_READ = 8
 
@@ -28,13 +30,13 @@ def sample_files(dataset: Any) -> Iterator[tuple[tuple[Path, ...], tuple[int, ..
             yield tuple(Path(file).absolute() for file in files), tuple(tile)
 
 
-def file_datasets(experiment: Experiment) -> dict[KeyPath, Dataset]:
+def file_datasets(builder: Builder) -> dict[KeyPath, Dataset]:
     """Each built node that is a dataset whose files are known."""
     return {
         path: built
-        for path, built in experiment.built.items()
+        for path, built in builder.built.items()
         if isinstance(built, Dataset)
-        and is_object(at(experiment.tree, path))
+        and is_object(at(builder.tree, path))
         and any(sample_files(built))
     }
 
@@ -49,7 +51,7 @@ def data_digests(experiment: Experiment) -> dict[str, dict[str, Any]]:
     for dataset in splits:  # The list grows as the parts of views are found.
         splits += dataset.datasets if isinstance(dataset, View) else ()
     # Such as those that statistics are worked out from.
-    others = {p: d for p, d in file_datasets(experiment).items() if d not in splits}
+    others = {p: d for p, d in file_datasets(experiment.resolver).items() if d not in splits}
     datasets = {TRAINING: splits[0], VALIDATION: splits[1], **others}
     return {dotted(path): _digest(each, path == VALIDATION) for path, each in datasets.items()}
 

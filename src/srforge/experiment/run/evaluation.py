@@ -8,19 +8,19 @@ from typing import Any
 
 from torch import nn
 
-from srforge.config.source import KeyPath
 from srforge.errors import BadFileError, BadValueError, UserError
 from srforge.evaluation import Evaluation, score_model, write_report
-from srforge.experiment.build.experiment import VALIDATION, Experiment
+from srforge.experiment.build.experiment import Experiment
+from srforge.experiment.build.parts import VALIDATION, Parts, Split
 from srforge.experiment.build.run_files import CONFIG
-from srforge.experiment.build.scored_units import fit_protocols, scoring_steps
+from srforge.experiment.build.scored_units import fit_protocols, scoring_steps, units_caption
 from srforge.experiment.checks.input_units import refuse_other_units
 from srforge.experiment.checks.no_data import refuse_unmasked
-from srforge.experiment.trust.builders import UntrustedExperiment
+from srforge.experiment.trust.run import UntrustedExperiment
+from srforge.files.overwrite import is_foreign
 from srforge.files.weights import load_weights, model_file, read_description
-from srforge.metrics import LossScheduler
 from srforge.tracking import read_history
-from srforge.training.criteria import own_parameters
+from srforge.training.criteria import follow_schedules, own_parameters
 from srforge.training.state.checkpoint import BEST_CHECKPOINT, read_checkpoint
 from srforge.training.state.run_folder import SUMMARY
 
@@ -52,14 +52,16 @@ def evaluate_run(
         )
     with experiment.locating():
         _restore_best(experiment, _summary(run / SUMMARY))
-        description = read_description(model_file(run))
-        for path in paths:
+        parts, description = experiment.parts(paths), read_description(model_file(run))
+        inputs, steps = parts.network.input_fields(), {}
+        for path, split in parts.splits.items():
             with experiment.locating(*path):
-                refuse_other_units(experiment, path, description)
-            for metric in experiment.criteria()[1].metrics():
-                refuse_unmasked(metric, experiment, path)
-        steps = {path: scoring_steps(experiment, path, as_saved=True) for path in paths}
-        return [_scored(experiment, path, steps[path], progress) for path in paths]
+                refuse_other_units(experiment.resolver, split, inputs, description)
+            for metric in split.metrics:
+                refuse_unmasked(metric, split)
+            steps[path] = scoring_steps(parts, split, as_saved=True)
+        device = experiment.system.device
+        return [_scored(parts, s, steps[s.path], device, progress) for s in parts.splits.values()]
 
 
 def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | None:
@@ -67,11 +69,18 @@ def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | Non
     path, best = experiment.out / REPORT, summary["best_epoch"]
     if path.exists() and path.stat().st_mtime_ns >= (experiment.out / SUMMARY).stat().st_mtime_ns:
         return path
-    network = experiment.network
-    size = sum(parameter.numel() for parameter in network.parameters())
+    if is_foreign(path):
+        log.warning(
+            "The run is saved, but %s may have been changed since it was written, so it is kept. "
+            "Remove it and run the same command again for a new report.",
+            path,
+        )
+        return None
+    parts = experiment.parts([VALIDATION])
+    size = sum(parameter.numel() for parameter in parts.network.parameters())
     kept = "no epoch had a finite validation score" if best is None else f"epoch {best} kept"
     facts = [
-        f"{type(getattr(network, 'wrapped', network)).__name__}, {size:,} parameters",
+        f"{type(parts.network.original_module()).__name__}, {size:,} parameters",
         f"epochs 0 to {summary['last_epoch']} trained",
         kept,
     ]
@@ -80,17 +89,11 @@ def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | Non
         if best is not None:
             _restore_best(experiment, summary)
             steps = experiment.trainer.validation_epoch_runner.to_file_units
-            evaluations = [_scored(experiment, VALIDATION, steps, None)]
+            evaluations = [
+                _scored(parts, parts.splits[VALIDATION], steps, experiment.system.device)
+            ]
         title, history = experiment.out.resolve().name, read_history(experiment.out)
-        write_report(
-            evaluations,
-            path,
-            title=title,
-            history=history,
-            kept_epoch=best,
-            facts=facts,
-            overwrite=True,
-        )
+        write_report(evaluations, path, title=title, history=history, kept_epoch=best, facts=facts)
     except UserError as error:
         log.warning("The run is saved, but its report could not be written. %s", error)
         path.unlink(missing_ok=True)
@@ -107,11 +110,10 @@ def _summary(path: Path) -> dict[str, Any]:
 
 def _restore_best(experiment: Experiment, summary: Mapping[str, Any]) -> None:
     """The weights of the best epoch, and the validation criterion that judged it."""
-    load_weights(experiment.network, experiment.out)
-    for part in experiment.criteria()[1].modules():
-        if isinstance(part, LossScheduler):
-            part.update(summary["best_epoch"])
-    if any(own_parameters(experiment.criteria()[1])):  # It may be a loss, and have learnt them.
+    load_weights(experiment.model.predicting_part(), experiment.out)
+    criterion = experiment.scoring(VALIDATION)[1]
+    follow_schedules([criterion], summary["best_epoch"])
+    if any(own_parameters(criterion)):  # It may be a loss, and have learnt them.
         trainer = experiment.trainer
         trained = trainer.training_epoch_runner.criteria(trainer.training_criterion)
         state = read_checkpoint(experiment.out / BEST_CHECKPOINT)["criteria"]
@@ -119,15 +121,17 @@ def _restore_best(experiment: Experiment, summary: Mapping[str, Any]) -> None:
 
 
 def _scored(
-    experiment: Experiment, path: KeyPath, steps: Iterable[Any], progress: Progress
+    parts: Parts, split: Split, steps: Iterable[Any], device: str, progress: Progress = None
 ) -> Evaluation:
-    fit_protocols(experiment, path)
-    return score_model(
-        experiment.network,
-        experiment.dataset(path),
-        experiment.criteria()[1],
-        postprocessing=[*experiment.postprocessors()[1], *steps],
-        title=str(path[-1]),
-        device=experiment.system.device,
+    fit_protocols(parts, split)
+    scored = score_model(
+        parts.network,
+        split.dataset,
+        parts.validation_metrics,
+        postprocessing=[*split.postprocessing, *steps],
+        title=str(split.path[-1]),
+        device=device,
         progress=progress,
     )
+    scored.protocol["description"] += units_caption(parts, split)
+    return scored

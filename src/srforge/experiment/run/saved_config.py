@@ -15,7 +15,7 @@ from srforge.config.tree import children, mentions, names_in, walk
 from srforge.errors import BadFileError, UserError
 from srforge.experiment.build.defaults import KEYS, PREDICTION_KEYS
 from srforge.experiment.build.editions import DEFAULTS, current_defaults
-from srforge.experiment.build.experiment import Experiment
+from srforge.experiment.build.resolver import ExperimentResolver
 from srforge.experiment.build.run_files import CONFIG, FINGERPRINT, has_started
 from srforge.experiment.run.data_digests import file_datasets
 from srforge.files.atomic import replacing
@@ -39,30 +39,30 @@ _HEADING = (
 )
 
 
-def save_config(experiment: Experiment, data: dict[str, Any]) -> None:
+def save_config(resolver: ExperimentResolver, data: dict[str, Any]) -> None:
     """Write config.yaml. Interpolations stay, so nothing from the environment is written down."""
-    tree = _completed(experiment, experiment.written)
+    tree = _completed(resolver, resolver.written)
     # With aliases copied and overrides applied, a key may have lost its use.
-    used = experiment.source.mentioned | experiment.source.aliased
+    used = resolver.source.mentioned | resolver.source.aliased
     while idle := (used & tree.keys()) - mentions(tree) - set(KEYS):
         tree = {key: value for key, value in tree.items() if key not in idle}
-    values = _completed(experiment, experiment.values)
+    values = _completed(resolver, resolver.values)
     tree[FINGERPRINT] = _fingerprint(_essence(values))
-    tree[PLACELESS] = _fingerprint(_essence(_without_places(experiment, values)))
+    tree[PLACELESS] = _fingerprint(_essence(_without_places(resolver, values)))
     tree[DATA] = data
-    own_rate = _has_default_optimizer(experiment) and not experiment.training.lr
-    rate = {"lr": experiment.learning_rate} if own_rate else {}
-    tree[DEFAULTS] = {"edition": experiment.edition.number, **rate}
-    if folder := modules_folder(experiment, experiment.values):
+    own_rate = _has_default_optimizer(resolver) and not resolver.training.lr
+    rate = {"lr": resolver.learning_rate} if own_rate else {}
+    tree[DEFAULTS] = {"edition": resolver.edition.number, **rate, "options": resolver.defaults}
+    if folder := modules_folder(resolver, resolver.values):
         tree[MODULES_KEY] = folder
-    with replacing(experiment.out / CONFIG) as temporary:
+    with replacing(resolver.out / CONFIG) as temporary:
         temporary.write_bytes((_HEADING + to_yaml(tree)).encode())
 
 
-def modules_folder(experiment: Experiment, tree: Any) -> str | None:
+def modules_folder(resolver: ExperimentResolver, tree: Any) -> str | None:
     """The folder of the user's own modules, if a target in `tree` comes from one."""
     names = [name for path, name in walk(tree) if path[-1:] == ("_target",)]
-    folders = (folder_holding(str(name), experiment.folders) for name in names)
+    folders = (folder_holding(str(name), resolver.folders) for name in names)
     return next((folder.as_posix() for folder in folders if folder), None)
 
 
@@ -74,14 +74,14 @@ class Earlier(NamedTuple):
 
 
 def refuse_another_run(
-    experiment: Experiment, data: dict[str, Any] | None = None
+    resolver: ExperimentResolver, data: dict[str, Any] | None = None
 ) -> Earlier | None:
     """Refuse a folder that holds a different run, or files of the same names that no run wrote.
 
     Datasets may have new paths. With `data`, from `data_digests`, they must then be the same data.
     Returns None if the folder has no run to continue.
     """
-    out, path = experiment.out, experiment.out / CONFIG
+    out, path = resolver.out, resolver.out / CONFIG
     started = has_started(out)
     saved = ConfigResolver(load(path), Problems()).values if path.is_file() else {}
     if FINGERPRINT not in saved:
@@ -93,13 +93,13 @@ def refuse_another_run(
         return None
     if not started:
         return None  # That run never finished an epoch, so there is nothing of it to keep.
-    values, then = _completed(experiment, experiment.values), saved.get(DATA) or {}
-    _drop_later_settings(experiment, values, saved)
+    values, then = _completed(resolver, resolver.values), saved.get(DATA) or {}
+    _drop_later_settings(resolver, values, saved)
     if _fingerprint(_essence(values)) == saved[FINGERPRINT]:
         return Earlier(then, moved=False)
-    placeless = [_without_places(experiment, tree) for tree in (saved, values)]
+    placeless = [_without_places(resolver, tree) for tree in (saved, values)]
     only_paths = _fingerprint(_essence(placeless[1])) == saved.get(PLACELESS)
-    if only_paths and not other_data(experiment, then, data or {}):
+    if only_paths and not other_data(resolver, then, data or {}):
         return Earlier(then, moved=True)
     old, new = map(_essence, (saved, values) if only_paths else placeless)
     changes = _differences(old, new, ())
@@ -113,37 +113,37 @@ def refuse_another_run(
 
 
 def _drop_later_settings(
-    experiment: Experiment, values: dict[Any, Any], saved: dict[Any, Any]
+    resolver: ExperimentResolver, values: dict[Any, Any], saved: dict[Any, Any]
 ) -> None:
     """A setting that the run did not know changes nothing, unless it is given another value."""
     for block in "training", "system":
         known, settings = saved.get(block), values[block]
         if isinstance(known, dict) and isinstance(settings, dict):
-            defaults = current_defaults(type(getattr(experiment, block)))
-            for name, default in (defaults | getattr(experiment.edition, block)).items():
+            defaults = current_defaults(type(getattr(resolver, block)))
+            for name, default in (defaults | getattr(resolver.edition, block)).items():
                 if name not in known and settings[name] == default:
                     del settings[name]
 
 
 def other_data(
-    experiment: Experiment, then: dict[str, Any], now: dict[str, Any]
+    resolver: ExperimentResolver, then: dict[str, Any], now: dict[str, Any]
 ) -> UserError | None:
     """The refusal of a dataset whose digest is not what it was, if there is one."""
     for key in (key for key in now if then.get(key, now[key]) != now[key]):
         before, after = then[key]["samples"], now[key]["samples"]
         change = "Its files differ" if before == after else f"It had {before} samples, not {after}"
-        return experiment.source.error(
+        return resolver.source.error(
             names_in(key),
-            f"This data has changed since the run in {experiment.out} began. {change}. Put it "
+            f"This data has changed since the run in {resolver.out} began. {change}. Put it "
             "back, or start a new run with --out; to keep the weights, add "
-            f"training.init_from={experiment.out}.",
+            f"training.init_from={resolver.out}.",
         )
     return None
 
 
-def _without_places(experiment: Experiment, tree: dict[Any, Any]) -> dict[Any, Any]:
+def _without_places(resolver: ExperimentResolver, tree: dict[Any, Any]) -> dict[Any, Any]:
     """`tree` without the paths of its datasets. Their files are compared instead."""
-    tree, datasets = copy.deepcopy(tree), file_datasets(experiment)
+    tree, datasets = copy.deepcopy(tree), file_datasets(resolver)
     for path, params in list(walk(tree)):
         if path[-1:] == ("params",) and path[:-1] in datasets and isinstance(params, dict):
             for key in params.keys() & _PLACES:
@@ -151,17 +151,17 @@ def _without_places(experiment: Experiment, tree: dict[Any, Any]) -> dict[Any, A
     return tree
 
 
-def _completed(experiment: Experiment, values: dict[Any, Any]) -> dict[Any, Any]:
+def _completed(resolver: ExperimentResolver, values: dict[Any, Any]) -> dict[Any, Any]:
     """`values` with every setting spelt out, and without the default parts that went unused."""
     unused = [
         key
-        for key in experiment.default_parts
-        if key not in experiment.given_keys and (key,) not in experiment.built
+        for key in resolver.default_parts
+        if key not in resolver.given_keys and (key,) not in resolver.built
     ]
     tree = {key: copy.deepcopy(value) for key, value in values.items() if key not in unused}
-    settings = {"training": asdict(experiment.training), "system": asdict(experiment.system)}
-    if _has_default_optimizer(experiment):
-        settings["training"]["lr"] = experiment.learning_rate
+    settings = {"training": asdict(resolver.training), "system": asdict(resolver.system)}
+    if _has_default_optimizer(resolver):
+        settings["training"]["lr"] = resolver.learning_rate
     for key, defaults in settings.items():
         if isinstance(tree.get(key), dict | None):
             given = tree.get(key) or {}
@@ -169,9 +169,9 @@ def _completed(experiment: Experiment, values: dict[Any, Any]) -> dict[Any, Any]
     return tree
 
 
-def _has_default_optimizer(experiment: Experiment) -> bool:
-    default = experiment.default_parts["optimizer"]
-    return ("optimizer",) in experiment.built and experiment.values["optimizer"] == default
+def _has_default_optimizer(resolver: ExperimentResolver) -> bool:
+    default = resolver.default_parts["optimizer"]
+    return ("optimizer",) in resolver.built and resolver.values["optimizer"] == default
 
 
 def _essence(tree: dict[Any, Any]) -> dict[Any, Any]:

@@ -51,7 +51,7 @@ def train(config: str | Path, overrides: Iterable[str] = (), out: str | Path | N
     with join(_device(config, overrides)) as world:
         experiment = Experiment(config, overrides, out)
         finished = _prepare(experiment, world, config, overrides)
-        with experiment.folder, experiment.locating():
+        with experiment.resolver.folder, experiment.locating():
             world.on_main(lambda: _claim(experiment, finished))
             batches = experiment.training_batches, experiment.validation_batches
             try:
@@ -70,11 +70,11 @@ def _conclude(experiment: Experiment, world: World) -> tuple[dict[str, Any], Pat
 
 def _claim(experiment: Experiment, finished: bool) -> None:
     """Make sure that the locked folder is this run's, and write down what the run is."""
-    data = data_digests(experiment)
+    resolver, data = experiment.resolver, data_digests(experiment)
     # Another run may have taken the folder before it was locked.
-    earlier, stale = refuse_another_run(experiment, data), stale_model_files(experiment)
-    if earlier and (refusal := other_data(experiment, earlier.data, data)):
-        if not finished or any(gains_statistics(experiment, path) for path in stale):
+    earlier, stale = refuse_another_run(resolver, data), stale_model_files(resolver)
+    if earlier and (refusal := other_data(resolver, earlier.data, data)):
+        if not finished or any(gains_statistics(resolver, path) for path in stale):
             raise refusal
         log.warning(
             "The data has changed since the run ended. To train on it, start a new run with --out."
@@ -83,9 +83,9 @@ def _claim(experiment: Experiment, finished: bool) -> None:
     if finished:
         log.info("The run in %s has already finished.", experiment.out)
     for path in stale:
-        renew_description(experiment, path)
+        renew_description(resolver, path)
     if stale or not finished or (earlier and earlier.moved):
-        save_config(experiment, data)
+        save_config(resolver, data)
 
 
 def _device(config: str | Path, overrides: list[str]) -> str:
@@ -101,8 +101,8 @@ def _prepare(
     """Build and check the experiment, writing nothing. True if its run has finished."""
 
     def progress() -> tuple[int, bool]:
-        refuse_another_run(experiment)
-        state = experiment.folder.checkpoint()
+        refuse_another_run(experiment.resolver)
+        state = experiment.resolver.folder.checkpoint()
         return (state["epochs_done"], state["stopped"]) if state else (0, False)
 
     checks.build(experiment)
@@ -116,6 +116,6 @@ def _prepare(
         checks.check_plan(experiment, config, overrides)
     experiment.problems.raise_any()
     if world.is_main and not finished:
-        log_warnings(experiment)
-    experiment.description.update(describe(experiment))
+        log_warnings(experiment.parts(experiment.dataset_paths()))
+    experiment.resolver.description.update(describe(experiment))
     return finished

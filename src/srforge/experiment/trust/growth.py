@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
-
-from srforge.data import Bindable
+from srforge.data import Bindable, Binding
 from srforge.data.growth import MAX_SCALE, Size
 from srforge.errors import BadFileError
-from srforge.models import GANModel, SequentialModel
+from srforge.models import Model
+from srforge.transform.lineage import declared
 
 MAX_WORK = 20_000
 """In passes over the input, where a pass covers up to `_PER_PASS` channels, layers or taps."""
@@ -24,32 +23,29 @@ class Growth:
 
     def through(self, steps: Iterable[Any], start: Size) -> Size:
         """The largest field after `steps`, if none is larger than `start` before them."""
-        return self._through(((step, getattr(step, "binding", None)) for step in steps), start)
+        bound = ((step, step.binding if isinstance(step, Bindable) else None) for step in steps)
+        return self._through(bound, start)
 
-    def _through(self, steps: Iterable[tuple[Any, Any]], start: Size) -> Size:
+    def _through(self, steps: Iterable[tuple[Any, Binding | None]], start: Size) -> Size:
         sizes: dict[str, Size] = defaultdict(lambda: start)
         for step, binding in steps:
-            while isinstance(step, GANModel):
-                step = step.generator
-            if isinstance(step, Bindable) and not isinstance(step, SequentialModel):
+            part = step.predicting_part() if isinstance(step, Model) else declared(step)
+            inner = part.bound_steps() if isinstance(part, Model) else []
+            if binding and not inner:
                 for call in binding.calls:
                     read = largest(sizes[field] for field in binding.fields(call).values())
-                    sizes.update(dict.fromkeys(call.outputs, self._after(step, read)))
+                    sizes.update(dict.fromkeys(call.outputs, self._after(part, read)))
             else:  # It takes the whole entry, so any field may come out under any name.
-                start = self._after(step, largest([start, *sizes.values()]))
+                read = largest([start, *sizes.values()])
+                start = self._through(inner, read) if inner else self._after(part, read, whole=True)
                 sizes.clear()
         return largest([start, *sizes.values()])
 
-    def _after(self, step: Any, before: Size) -> Size:
-        if isinstance(step, SequentialModel):
-            return self._through(step.bound_steps(), before)
-        after = before._replace(side=before.side * (getattr(step, "scale", None) or 1))
-        if isinstance(step, nn.Module):
-            after = largest([after, Size(channels=getattr(step, "channels", 1))])
-        after = step.grown(before) if hasattr(step, "grown") else after
-        depth = len([*step.modules()]) if isinstance(step, nn.Module) else getattr(step, "reach", 0)
-        copies = len(getattr(step, "mapping", ())) or 1
-        self._work += copies * _passes(after) + _passes(before) * (depth or 0) / _PER_PASS
+    def _after(self, step: Any, before: Size, whole: bool = False) -> Size:
+        after = step.grown(before)
+        depth = len([*step.modules()]) if isinstance(step, Model) else step.reach or 0
+        copies = len(step.links() or [None]) if whole else 1
+        self._work += copies * _passes(after) + _passes(before) * depth / _PER_PASS
         if after.side > MAX_SCALE or self._work > MAX_WORK:
             raise BadFileError(
                 f"With {type(step).__name__}, the steps enlarge an image more than {MAX_SCALE} "
