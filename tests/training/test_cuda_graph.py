@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ from srforge.training import (
     seed_everything,
 )
 from srforge.training.step.replayable import unknown_code
-from tests.training.toys import SCORED, Scale, batch, critic, network, scale_trainer
+from tests.training.toys import SCORED, Crash, Scale, batch, critic, network, scale_trainer
 
 on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -70,6 +71,40 @@ def test_the_code_of_users_is_found_wherever_it_hides():
 
     for part, found in ((Mine(), "Mine"), (transform.Clamp(), None)):
         assert unknown_code([models.SequentialModel({"f": part}, ["a -> f -> b"])]) == found
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"kind": Steady}, None),
+        ({"kind": Steady, "hooks": [GradientClip(1.0)], "ema": 0.9}, None),
+        ({"kind": Steady, "hooks": [Crash(9)]}, "Crash may run Python"),
+        ({}, "Scale may run Python"),
+        ({"runner": {"cuda_graph": True}}, None),
+    ],
+)
+def test_a_runner_on_a_gpu_asks_for_a_graph_or_says_why_not(monkeypatch, caplog, options, reason):
+    caplog.set_level("INFO", "srforge")
+    trainer, asked = scale_trainer(**options), []
+    runner = trainer.training_epoch_runner
+    runner.optimizer.param_groups[0]["fused"] = True
+    choose = runner._fastest_step
+
+    def as_on_a_gpu(*given):
+        with mock.patch.object(runner, "device", torch.device("cuda")):
+            return choose(*given)
+
+    def graph(step, *_):
+        asked.append(mock.Mock(side_effect=step, replays=1, failed=False))
+        return asked[-1]
+
+    monkeypatch.setattr(runner, "_fastest_step", as_on_a_gpu)
+    monkeypatch.setattr("srforge.training.step.cuda_graph.CudaGraphStep", graph)
+    trainer.train(2, [batch(1)], [batch(1)])
+    assert (
+        runner.graphs.replays == sum(each.release.call_count for each in asked) == 2 * (not reason)
+    )
+    assert caplog.text.count(reason or "eagerly") == bool(reason)
 
 
 def train_twice(make, batches, epochs=3):
@@ -118,8 +153,8 @@ def test_rates_schedules_and_dropout_move_as_in_an_eager_run(precision, accumula
     batches = photographs(24)
     batches.append(Entry.collate(batches[0].unbatch()[:1]))
     eager, replayed = train_twice(make, batches)
-    assert eager.training_epoch_runner.replayed_steps == 0
-    assert replayed.training_epoch_runner.replayed_steps >= 3 * (24 // accumulation - 4)
+    assert eager.training_epoch_runner.graphs.replays == 0
+    assert replayed.training_epoch_runner.graphs.replays >= 3 * (24 // accumulation - 4)
     assert_same_training(eager, replayed)
 
 
@@ -136,7 +171,7 @@ def test_an_adversarial_step_replays(precision):
         return PyTorchTrainer(model, runner, ValidationEpochRunner(), loss, loss)
 
     eager, replayed = train_twice(make, photographs(10))
-    assert replayed.training_epoch_runner.replayed_steps >= 18
+    assert replayed.training_epoch_runner.graphs.replays >= 18
     assert_same_training(eager, replayed)
 
 
@@ -208,7 +243,7 @@ def test_a_replayed_step_skips_what_is_not_finite_and_follows_the_default_schedu
         return scale_trainer(kind=Steady, lr=0.01, device="cuda", **options)
 
     eager, replayed = train_twice(make, [*ALIKE, batch(math.nan), *ALIKE], epochs=1)
-    assert replayed.training_epoch_runner.replayed_steps > 20
+    assert replayed.training_epoch_runner.graphs.replays > 20
     assert replayed.model.w.item() == pytest.approx(eager.model.w.item())
     assert caplog.text.count("L1 is nan in batch 12") == 2
 

@@ -108,7 +108,7 @@ class Exhaust(Hook):
 @pytest.mark.parametrize("epoch", [0, 2])
 def test_an_epoch_whose_validation_fails_is_not_trained_again(tmp_path, epoch):
     train_everything(tmp_path / "unbroken", 4, adversarial=True)
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(torch.OutOfMemoryError, match="the same command resumes there"):
         train_everything(tmp_path / "run", 4, [Exhaust(epoch)], adversarial=True)
     train_everything(tmp_path / "run", 4, [watch := Exhaust()], adversarial=True)
     assert watch.trained == list(range(epoch + 1, 4))

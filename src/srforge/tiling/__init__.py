@@ -1,10 +1,9 @@
 """Running a model on images that are too large for it, for validation and prediction alike."""
 
 from srforge.tiling.stitching import Pictures, Tiling, Window, assembled, stitched
-from srforge.tiling.tiles import MAX_WHOLE_PIXELS, choose_tiling, frame_count, run_in_tiles
+from srforge.tiling.tiles import choose_tiling, frame_count, run_in_tiles
 
 __all__ = [
-    "MAX_WHOLE_PIXELS",
     "Pictures",
     "Tiling",
     "Window",

@@ -35,6 +35,10 @@ class Tiling(NamedTuple):
     margin: int
     fade: int = 0
 
+    def splits(self, length: int) -> bool:
+        """Whether a side of this length gets more than one tile."""
+        return length > self.tile + self.margin
+
 
 class _Span(NamedTuple):
     seen: range  # What the model is shown.

@@ -6,8 +6,9 @@ from typing import Any
 from torch.optim import lr_scheduler as torch_lr
 
 from srforge.errors import BadValueError
-from srforge.metrics import Criterion, LossScheduler
+from srforge.metrics import Criterion
 from srforge.torch_internals import scheduler_members
+from srforge.training.criteria import loss_schedulers
 from srforge.training.schedule import Schedules, WarmupCosine
 
 _TRIAL = (
@@ -47,9 +48,9 @@ def refuse_idle_schedules(
                 f"{type(scheduler).__name__} counts steps, and {run}, so it would {finding} step "
                 f"{at}. Fit it to {total} steps, or train for longer. {_TRIAL}"
             ).at(scheduler, "params")
-    for part in (part for each in criteria for part in each.modules()) if epochs > 1 else ():
+    for part in loss_schedulers(criteria) if epochs > 1 else ():
         # A stage that starts just where the run ends is the second phase, still to come.
-        if isinstance(part, LossScheduler) and (at := _first(part.schedule)) > slack * epochs:
+        if (at := _first(part.schedule)) > slack * epochs:
             raise BadValueError(
                 f"LossScheduler would never switch: its keys count epochs from 0, the second is "
                 f"{at}, and {run}. To switch after a number of steps, divide it by the steps of "

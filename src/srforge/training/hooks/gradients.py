@@ -27,6 +27,8 @@ class R1GradientPenalty(Hook):
     The squared norm is logged as `R1`. A map of logits is averaged first, as the losses do.
     """
 
+    needs_discriminator = True
+
     def __init__(self, gamma: float = 10.0) -> None:
         check_not_negative("R1GradientPenalty", "gamma", gamma)
         self.gamma = gamma

@@ -16,6 +16,8 @@ class Hook:
     time. Without it, a hook that acts in a step keeps that step out of a CUDA graph.
     """
 
+    needs_discriminator = False
+
     def on_training_began(self, ctx: TrainerContext) -> None:
         """Before the first epoch of this call, after any checkpoint has been restored."""
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from srforge.distributed import World
-from srforge.errors import BadFileError
+from srforge.errors import BadFileError, is_out_of_memory
 from srforge.files.atomic import replacing
 from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_weights, save_model
 from srforge.tracking import strict_json
@@ -77,9 +77,14 @@ class PyTorchModelSaver(Hook):
         copies = {key: storable(state[key], key, copy=unsaved) for key in ("model", "hooks")}
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             if unsaved:
                 self._write(path, state | copies)
+            if is_out_of_memory(error):
+                error.add_note(
+                    "This epoch's training is saved: with more free memory, the same command "
+                    "resumes there. Other settings or data need a new run, in another folder."
+                )
             raise
 
     def unvalidated(self, epoch: int) -> dict[str, Any] | None:

@@ -42,6 +42,8 @@ class GANTrainingRunner(TrainingEpochRunner):
     The other arguments are those of `TrainingEpochRunner`.
     """
 
+    adversarial = True
+
     def __init__(
         self,
         optimizer_G: Optimizer,

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
@@ -26,12 +25,10 @@ from srforge.training.hooks.hook import Hook, Hooks
 from srforge.training.runners.runner import EpochRunner, Loader, Postprocessor, map_fields
 from srforge.training.step.accumulation import Accumulation
 from srforge.training.step.buffers import BufferGuard, buffers_kept
-from srforge.training.step.cuda_graph import CudaGraphStep, Outcome
+from srforge.training.step.cuda_graph import Outcome, Step, StepGraphs
 from srforge.training.step.epoch_scores import Scored
-from srforge.training.step.replayable import unknown_code, unknown_step_code
+from srforge.training.step.replayable import obstacle, unknown_code
 from srforge.training.step.update import Update
-
-log = logging.getLogger(__name__)
 
 Forward = Callable[[RunnerContext, Criterion], None]
 """Takes `ctx.entry` through a network, and sets `ctx.scores`."""
@@ -50,6 +47,7 @@ class TrainingEpochRunner(EpochRunner):
     """
 
     training = True
+    adversarial = False
 
     def __init__(
         self,
@@ -69,11 +67,8 @@ class TrainingEpochRunner(EpochRunner):
         self.gradient_accumulation_steps = gradient_accumulation_steps
         self.compile, self.cuda_graph = compile, cuda_graph
         self.updates = [Update(optimizer, self.device, precision == "fp16")]
-        self.replayed_steps = 0
         self._adopted: set[Criterion] = set()
-        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        self._explained: set[str] = set()
-        self._unrecordable: list[Any] | None = None
+        self.graphs = StepGraphs(self.device)
 
     @property
     def optimizer(self) -> Optimizer:
@@ -152,50 +147,21 @@ class TrainingEpochRunner(EpochRunner):
         if not ctx.samples:
             raise BadValueError("The training loader gave no batch. Check the training dataset.")
 
-    def _fastest_step(
-        self, ctx: RunnerContext, criterion: Criterion
-    ) -> Callable[[list[Entry]], Outcome]:
+    def _fastest_step(self, ctx: RunnerContext, criterion: Criterion) -> Step:
         self._buffers = BufferGuard(ctx.model)
         terms = current_terms(*self.criteria(criterion))
         self._pooled = [m.name for m, weight in terms if weight and m.aggregate == "micro"]
         if self.compile:
             _compile_for_this_epoch(ctx)
         step = partial(self._guarded_step, ctx, criterion)
-        if self._stream is None or self.cuda_graph is False:
+        if self.device.type != "cuda" or self.cuda_graph is False:
             return step
-        if obstacle := self._obstacle(ctx, criterion):
-            self._explain(obstacle)
-        if obstacle or terms == self._unrecordable:
-            return step
-        replay = CudaGraphStep(step, self._active_updates(criterion), self._stream, self._explain)
-
-        @ctx.cleanup.callback
-        def release() -> None:
-            self.replayed_steps += replay.replays
-            self._unrecordable = terms if replay.failed else None
-            replay.release()
-
-        return replay
-
-    def _obstacle(self, ctx: RunnerContext, criterion: Criterion) -> str | None:
-        if ctx.world.size > 1:
-            return "several processes share it"
-        for update in self.updates:
-            if not update.is_fused:
-                return f"{type(update.optimizer).__name__} is not a fused optimizer"
         parts = [ctx.model, self.criteria(criterion), self.postprocessor]
         hooks = self._hooks.acting_in_steps()
-        if not self.cuda_graph and (name := unknown_step_code(self.updates, hooks, parts)):
-            return (
-                f"{name} may run Python that a graph would freeze. If it does the same tensor "
-                "operations in every step, set replayable = True on it"
-            )
-        return None
-
-    def _explain(self, reason: str) -> None:
-        if reason not in self._explained:
-            self._explained.add(reason)
-            log.info("The training step runs eagerly, not as a CUDA graph: %s.", reason)
+        if reason := obstacle(ctx.world, self.updates, hooks, parts, bool(self.cuda_graph)):
+            self.graphs.explain(reason)
+            return step
+        return self.graphs.for_epoch(step, self._active_updates(criterion), terms, ctx.cleanup)
 
     def _active_updates(self, criterion: Criterion) -> list[Update]:
         return self.updates

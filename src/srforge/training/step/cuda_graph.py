@@ -1,8 +1,9 @@
 """A training step recorded once as a CUDA graph, and replayed."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from srforge.data import Entry, map_tensors
 from srforge.metrics import MetricScores
 from srforge.training.state.randomness import host_state, set_host_state
 from srforge.training.step.update import Update
+
+log = logging.getLogger(__name__)
 
 # Ordinary steps come first: they set up kernels, workspaces and the optimizer's state.
 EAGER_STEPS = 2
@@ -24,6 +27,40 @@ class Outcome(NamedTuple):
     entry: Entry
     scores: list[MetricScores]
     skipped: Tensor
+
+
+Step = Callable[[list[Entry]], Outcome]
+
+
+class StepGraphs:
+    """Gives a runner a graph for each epoch, and counts the steps that were replayed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.replays = 0
+        self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._explained: set[str] = set()
+        self._unrecordable: object = None
+
+    def for_epoch(
+        self, step: Step, updates: Sequence[Update], terms: object, cleanup: ExitStack
+    ) -> Step:
+        """The step with a graph, unless recording has failed with the same `terms` in the loss."""
+        if terms == self._unrecordable:
+            return step
+        graph = CudaGraphStep(step, updates, self._stream, self.explain)
+
+        @cleanup.callback
+        def release() -> None:
+            self.replays += graph.replays
+            self._unrecordable = terms if graph.failed else None
+            graph.release()
+
+        return graph
+
+    def explain(self, reason: str) -> None:
+        if reason not in self._explained:
+            self._explained.add(reason)
+            log.info("The training step runs eagerly, not as a CUDA graph: %s.", reason)
 
 
 class CudaGraphStep:
@@ -40,7 +77,7 @@ class CudaGraphStep:
 
     def __init__(
         self,
-        step: Callable[[list[Entry]], Outcome],
+        step: Step,
         updates: Sequence[Update],
         stream: torch.cuda.Stream,
         explain: Callable[[str], None],

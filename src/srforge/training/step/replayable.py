@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from srforge.data import is_built_in
+from srforge.distributed import World
 from srforge.torch_internals import registered_hooks
 from srforge.training.step.update import Update
 
@@ -13,13 +14,27 @@ from srforge.training.step.update import Update
 _STATELESS_LIBRARIES = ("torch", "torchvision", "lpips", "builtins")
 
 
-def unknown_step_code(
-    updates: Sequence[Update], hooks: Iterable[object], parts: Iterable[object]
+def obstacle(
+    world: World,
+    updates: Sequence[Update],
+    hooks: Iterable[object],
+    parts: Iterable[object],
+    all_replayable: bool,
 ) -> str | None:
-    """The name of a hook, or of anything in the optimizers or `parts`, that is not replayable."""
+    """Why a step of these optimizers, hooks and other parts must run eagerly, if it must."""
+    if world.size > 1:
+        return "several processes share it"
+    for update in updates:
+        if not update.is_fused:
+            return f"{type(update.optimizer).__name__} is not a fused optimizer"
     optimizers = [(type(each.optimizer), registered_hooks(each.optimizer)) for each in updates]
     names = (type(hook).__name__ for hook in hooks if not _is_replayable(hook))
-    return next(names, None) or unknown_code([*parts, optimizers])
+    if not all_replayable and (name := next(names, None) or unknown_code([*parts, optimizers])):
+        return (
+            f"{name} may run Python that a graph would freeze. If it does the same tensor "
+            "operations in every step, set replayable = True on it"
+        )
+    return None
 
 
 def unknown_code(parts: Iterable[object], seen: set[int] | None = None) -> str | None:
