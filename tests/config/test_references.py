@@ -1,4 +1,5 @@
 import graphlib
+import pickle
 from collections import Counter
 from pathlib import Path
 
@@ -135,3 +136,33 @@ def test_exactly_the_circular_graphs_are_refused(edges, shared):
             assert [
                 part is built[f"k{j}"] for part, j in zip(built[f"k{i}"], targets, strict=True)
             ] == [shared] * len(targets)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "${oc.select:a.b}",
+        "${oc.select:a.none}",
+        "${oc.select:a.none,7}",
+        "${oc.select:.a.b,7}",
+        "${oc.select:${oc.select:key}}",
+        "${oc.dict.keys:a}",
+        "${oc.dict.values:a}",
+        "${oc.decode:'[${.a.b}, 2]'}",
+        "${oc.env:SR_NOT_SET,${a.b}}/x",
+        "${alias.list[1]}",
+        r"\${a} and ${a.b}",
+    ],
+)
+def test_a_text_means_what_it_means_to_omegaconf(text):
+    tree = {"a": {"b": 3, "list": [4, 5]}, "alias": "${a}", "key": "a.b", "it": text}
+    expected = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+    assert ConfigResolver(tree).get() == expected
+
+
+def test_an_error_has_its_place_and_its_suggestion_as_fields(resolver):
+    with pytest.raises(UserError) as caught:
+        resolver("a: 1\nb: {_target: L1, params: {wieght: 2}}").get("b")
+    assert caught.value.place == ("train.yaml", 2, "b.params.wieght")
+    assert caught.value.suggestion == "weight"
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)

@@ -357,3 +357,17 @@ def test_only_what_prepares_an_input_is_kept(steps, kept, source):
     assert found.sources == {source: "lr"}
     for node in found.nodes:
         assert (node["io"]["outputs"] if "io" in node else node["params"]["field"]) == "lr"
+
+
+def test_a_run_of_the_release_keeps_an_undeclared_step_that_the_target_passes_too(project):
+    Path("own.py").write_text(OWN)
+    step = "{_target: own.Darken, io: {inputs: [{image: lr}, {image: hr}]}}"
+    both = [f"dataset.{s}.params.transforms={step}" for s in ("training", "validation")]
+    saved = train(project(), both).folder / "config.yaml"
+    saved.write_text(saved.read_text().replace("edition: 2", "edition: 1"))
+    back = "prediction_postprocessing={_target: own.Brighten, io: {inputs: {image: sr}}}"
+    loaded = load_model(train(project(), [*both, back]).folder, trust=True)
+    assert [step.label for step in (*loaded.transforms, *loaded.postprocessing)] == [
+        "Darken",
+        "Brighten",
+    ]

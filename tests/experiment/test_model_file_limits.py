@@ -46,6 +46,10 @@ TOO_MUCH = [
     ({"transforms": [node("Resize", "lr", scale="1e999999999")]}, "to 64"),
     ({"transforms": [node("Resize", "lr", size=10**5)]}, "to 16384"),
     ({"transforms": [node("Resize", "lr", size=16384)]}, "64 times"),
+    (
+        {"model": node("Bicubic", scale=1), "postprocessing": [node("Resize", "sr", size=8192)]},
+        "64",
+    ),
     ({"transforms": [node("Resize", "lr", scale=s) for s in (0.001, 64, 64)]}, "64 times"),
     ({"transforms": [node("GaussianBlur", "lr", sigma=1000)]}, "to 100"),
     ({"transforms": [node("GaussianBlur", "lr", sigma=100)] * 1000}, "20,000 times"),

@@ -13,6 +13,8 @@ from srforge.files.weights import read_description, read_weights, save_model
 
 SECRET = "s3cr3t"
 OWN = """
+from torch import nn
+
 from srforge.models import Compact
 from srforge.transform import DataTransform
 
@@ -20,6 +22,14 @@ class Net(Compact):
     def __init__(self, token="", more=None):
         super().__init__(2, features=4, depth=0)
         self.token, self.more = token, more
+
+class Plain(nn.Module):
+    def __init__(self, token):
+        super().__init__()
+        self.token, self.up = token, nn.ConvTranspose2d(3, 3, 2, 2)
+
+    def forward(self, image):
+        return self.up(image)
 
 class Step(DataTransform):
     def __init__(self, token=""):
@@ -157,3 +167,34 @@ def test_an_export_says_as_little(own):
     pytest.importorskip("onnxruntime")
     export(own("model.params.token=${oc.env:SR_TOKEN}"), "model.onnx", trust=True)
     assert_private(Path("model.onnx"))
+
+
+@pytest.mark.parametrize(
+    "token",
+    [
+        "${oc.env:SR_PIN}",
+        "{_target: os.path.expandvars, params: {path: Bearer $SR_PIN}}",
+        "sqlite:////907153/x.db",
+    ],
+)
+def test_a_plain_module_keeps_no_pin_and_no_path_in_a_uri(own, monkeypatch, token):
+    monkeypatch.setenv("SR_PIN", "907153")
+    run = own("model._target=private_net.Plain", f"model.params.token={token}")
+    assert "907153" not in str(read_description(run))
+    assert "907153" in load_model(run, trust=True).model.wrapped.token
+
+
+def test_the_default_of_an_unset_variable_stays(own):
+    run = own("model.params.token=a${oc.env:SR_UNSET,relu}")
+    alone = shutil.copy(run / "model_best.safetensors", "alone.safetensors")
+    assert load_model(alone, trust=True).model.token == "arelu"
+
+
+def test_training_again_cleans_a_model_file_that_holds_private_text(own):
+    best = own("model.params.token=${oc.env:SR_TOKEN}") / "model_best.safetensors"
+    revealed = load_model(best, trust=True).description
+    del revealed["left_out"]
+    save_model(best, read_weights(best), revealed)
+    assert SECRET.encode() in best.read_bytes()
+    own("model.params.token=${oc.env:SR_TOKEN}")
+    assert_private(best)

@@ -9,7 +9,7 @@ import torch
 
 from srforge.config import load
 from srforge.errors import UserError
-from srforge.experiment import Experiment, evaluate_run, train
+from srforge.experiment import Experiment, build_metrics, evaluate_run, train
 from srforge.files import read_image, write_image
 from srforge.files.weights import read_weights
 from srforge.tracking import read_history
@@ -309,3 +309,23 @@ def test_another_program_s_results_are_not_overwritten(project, name):
     with pytest.raises(UserError, match=name):
         train(project(), out="data")
     assert Path("data", name).read_text() == "{}"
+
+
+def test_a_report_that_has_been_changed_is_kept(project, caplog):
+    train(project())
+    assert train(project(), ["training.epochs=3"]).report
+    (RUN / "report.html").write_text("mine")
+    assert train(project(), ["training.epochs=4"]).report is None
+    assert (RUN / "report.html").read_text() == "mine"
+    assert "is kept" in caplog.text
+
+
+def test_the_config_of_a_shortened_run_reruns_it(project):
+    steps = "{_target: torch.optim.lr_scheduler.MultiStepLR, params: {milestones: [12, 25]}}"
+    train(project(f"lr_scheduler: {steps}\n", {"epochs: 2": "epochs: 30"}), ["training.epochs=2"])
+    assert train(RUN / "config.yaml", out="again").epochs_trained == 2
+
+
+def test_a_file_of_metrics_may_list_bare_names(project):
+    Path("m.yaml").write_text("metrics: [L1, {_target: PSNR}]")
+    assert [metric.name for metric in build_metrics(["m.yaml"]).losses] == ["L1", "PSNR"]

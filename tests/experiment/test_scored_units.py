@@ -142,3 +142,93 @@ def test_a_test_set_in_other_units_is_refused(project, trained, params, message)
     test = f"dataset.test={{_target: ImageFolders, params: {params}}}"
     with pytest.raises(UserError, match=message):
         evaluate_run(run.folder, [test])
+
+
+def as_floats():
+    for path in [path for f in ("train", "hr", "lr") for path in list_images(f"data/{f}")]:
+        write_image(path.with_suffix(".tif"), read_image(path).pixels / 255)
+        path.unlink()
+
+
+def as_16_bit():
+    rewrite(lambda pixels: (pixels.int() * 30).to(torch.uint16), "train", "hr", "lr")
+
+
+def ranged(data_range):
+    return f"{{_target: PSNR, params: {{data_range: {data_range}}}}}"
+
+
+COPY = "{_target: CopyFields, params: {mapping: {hr: h2}}}"
+TWO_TARGETS = (
+    "validation_metrics={_target: LossCombiner, params: {losses: ["
+    f"{{_target: PSNR, {IO}}}, {{_target: L1, {IO.replace('hr', 'h2')}}}, "
+    "{_target: TotalVariation, io: {inputs: {x: sr}}}]}}"
+)
+
+
+@pytest.mark.parametrize(
+    ("files", "steps", "nodes", "message"),
+    [
+        (None, [], [ranged(255)], "divided by 255 first"),
+        (None, [STANDARDIZE], [ranged(255)], "end up 2 apart"),
+        (as_16_bit, [], [ranged(10000)], "divided by 65535 first"),
+        (None, [STANDARDIZE], [ranged(2), "{_target: SAM}"], "SAM scores 'hr' in the units"),
+        (as_floats, [TIMES.format(2), STANDARDIZE], ["{_target: PSNR}"], "with one Standardize"),
+    ],
+)
+def test_units_that_would_give_a_wrong_score_are_refused(project, files, steps, nodes, message):
+    if files:
+        files()
+    with pytest.raises(UserError, match=message):
+        check(project(), [*transformed(*steps), validated(*nodes)])
+
+
+def test_l1_may_stand_beside_a_range_under_a_plain_factor(project):
+    check(project(), [*transformed(TIMES.format(255)), validated(ranged(255), "{_target: L1}")])
+
+
+def test_a_prediction_with_two_targets_is_converted_once(project):
+    with pytest.raises(UserError, match="in different units"):
+        check(project(), [*transformed(COPY, STANDARDIZE), TWO_TARGETS])
+    every = STANDARDIZE.replace("{image: hr}", "{image: hr}, {image: h2}")
+    run = train(project(), [*transformed(COPY, every), TWO_TARGETS, TEST])
+    (tested,) = evaluate_run(run.folder)
+    assert tested.results["model"].summary["PSNR"] == pytest.approx(saved_psnr(run), abs=2e-3)
+
+
+def test_a_factor_says_what_white_is_in_16_bit_files(project):
+    as_16_bit()
+    run = train(project(), [*transformed(TIMES.format(6.5535)), validated("{_target: PSNR}"), TEST])
+    (tested,) = evaluate_run(run.folder)
+    expected = saved_psnr(run, 10000)
+    assert tested.results["model"].summary["PSNR"] == pytest.approx(expected, abs=2e-3)
+    assert "White is 10000 " in tested.protocol["description"]
+
+
+def test_a_caption_says_that_scores_are_in_normalised_units(project):
+    run = train(project(), [*transformed(STANDARDIZE), validated(ranged(2)), TEST])
+    assert "normalised units" in evaluate_run(run.folder)[0].protocol["description"]
+
+
+def test_a_result_that_is_compared_with_nothing_is_scored_as_saved(project):
+    rewrite(lambda pixels: (pixels > 127).to(torch.uint8) * 255, "hr", "lr")
+    alone = "validation_metrics={_target: TotalVariation, io: {inputs: {x: sr}}}"
+    run = train(project(), [alone, TEST])
+    predict(run.folder, "data/lr", "saved")
+    saved = score("saved", "data/hr", metrics=[metrics.TotalVariation()]).results["saved"]
+    assert evaluate_run(run.folder)[0].results["model"].summary == pytest.approx(
+        saved.summary, rel=1e-4
+    )
+
+
+def test_a_run_of_the_release_with_metrics_in_two_units_still_resumes(project, monkeypatch, caplog):
+    def as_released(experiment):
+        experiment.trainer.validation_criterion.losses[1].data_range = 1
+
+    overrides = [*transformed(STANDARDIZE), validated(ranged(5), "{_target: SSIM}")]
+    with monkeypatch.context() as then:
+        then.setattr("srforge.experiment.checks.check._validate_in_file_units", as_released)
+        saved = train(project(), overrides).folder / "config.yaml"
+    saved.write_text(saved.read_text().replace("edition: 2", "edition: 1"))
+    assert train(project(), [*overrides, "training.epochs=3"]).epochs_trained == 1
+    assert "cannot have both" in caplog.text

@@ -1,12 +1,10 @@
-"""A default cannot change, or a setting appear, without a word on what stored runs get."""
-
-import importlib
+"""Stored runs and model files keep their defaults, whatever those are today."""
 
 import pytest
 import yaml
 
-from srforge import experiment
-from srforge.config.targets import BUILT_IN
+from srforge import experiment, models
+from srforge.config.targets import built_in
 from srforge.errors import UserError
 from srforge.experiment.build.defaults import DEFAULT_NODES
 from srforge.experiment.build.editions import LATEST_EDITION, Edition, current_defaults
@@ -14,11 +12,6 @@ from srforge.experiment.build.settings import System, Training
 from tests.experiment.conftest import project  # noqa: F401
 
 REMEDY = "Bring srforge/experiment/build/editions.yaml up to date, as its first lines say."
-# Exported for use from Python; no config builds them.
-NOT_NODES = {
-    *("Criterion", "MetricEntry", "MetricScores", "sum_and_count", "strict_json", "TrackerGroup"),
-    *("FieldSummary", "RunnerContext", "TrainerContext", "TrainingBatches", "EvaluationBatches"),
-}
 
 
 def test_the_latest_edition_holds_the_settings_and_parts_of_today():
@@ -28,14 +21,34 @@ def test_the_latest_edition_holds_the_settings_and_parts_of_today():
     assert latest.parts == DEFAULT_NODES, REMEDY
 
 
-@pytest.mark.parametrize("package", BUILT_IN)
-def test_the_latest_edition_holds_the_options_of_today(package):
-    latest, module = Edition.numbered(LATEST_EDITION), importlib.import_module(package)
-    for name in set(module.__all__) - NOT_NODES:
-        if callable(target := getattr(module, name)) and target.__module__.startswith("srforge"):
-            listed = latest.options_of(target).items()
-            unlisted = [each for each in current_defaults(target).items() if each not in listed]
-            assert not unlisted, f"{name}: {REMEDY}"
+def test_a_class_of_the_release_gains_no_option_without_a_value_for_that_release():
+    release = Edition.numbered(1)
+    for name in release.options:
+        if target := built_in(name):
+            assert current_defaults(target).keys() <= release.options_of(target).keys(), REMEDY
+
+
+def test_a_new_built_in_keeps_its_defaults_without_being_listed(project, monkeypatch):  # noqa: F811
+    class Fresh(models.Compact):
+        def __init__(self, layers=1):
+            super().__init__(2, features=4, depth=layers)
+            self.layers = layers
+
+    Fresh.__module__ = "srforge.models.networks.fresh"
+    monkeypatch.setattr(models, "Fresh", Fresh, raising=False)
+    monkeypatch.setattr(models, "__all__", [*models.__all__, "Fresh"])
+    overrides = ["model._target=Fresh", "dataset.test=${dataset.validation}"]
+    run = experiment.train(project(), overrides).folder
+    monkeypatch.setattr(Fresh.__init__, "__defaults__", (3,))
+    for epochs in 3, 4:
+        assert experiment.train(project(), [*overrides, f"training.epochs={epochs}"]).epochs_trained
+    assert experiment.evaluate_run(run)
+    alone = (run / "model_last.safetensors").rename("alone.safetensors")
+    assert experiment.load_model(alone).model.layers == 1
+    assert (
+        experiment.load_model(experiment.train(project(), overrides, "new").folder).model.layers
+        == 3
+    )
 
 
 def test_a_run_keeps_the_rate_of_its_model_but_not_one_that_it_was_given(project, monkeypatch):  # noqa: F811

@@ -21,7 +21,7 @@ _CHARACTERS_PER_VALUE = 50
 _VALUES_PER_PARSE = 20  # Parsing is slow, and a resolver may parse text again at each use.
 _TAKE_A_KEY = ("oc.select", "oc.dict.keys", "oc.dict.values", "oc.deprecated")
 
-_parse = lru_cache(maxsize=1024)(grammar_parser.parse)
+_parse: Callable[[str], Any] = lru_cache(maxsize=1024)(grammar_parser.parse)
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class ExperimentResolver(ConfigResolver):
     @cached_property
     def stored_description(self) -> dict[str, Any]:
         """What the model files of the run in `out` say; nothing if it has none."""
-        paths = [path for name in (LAST_MODEL, BEST_MODEL) if (path := self.out / name).exists()]
+        paths = [path for name in (BEST_MODEL, LAST_MODEL) if (path := self.out / name).exists()]
         return read_description(paths[0]) if self.resumes and paths else {}
 
     @cached_property

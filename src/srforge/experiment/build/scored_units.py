@@ -38,6 +38,11 @@ class Target:
         return [m for m in self.split.metrics if m.binding.fields().get("y") == self.field]
 
     @property
+    def whites(self) -> dict[str, float]:
+        """The range that each metric takes for granted; 0 if it takes none."""
+        return {metric.name: traits_of(metric).white or 0 for metric in self.metrics}
+
+    @property
     def predictions(self) -> list[str]:
         reads = [metric.binding.fields() for metric in self.metrics]
         return list(dict.fromkeys(r["x"] for r in reads if r.get("x", self.field) != self.field))
@@ -68,35 +73,21 @@ class Target:
         factors = [] if _says_white(self.stored) else list(takewhile(lambda s: s.uniform, steps))
         normalised = [m for m in self.metrics if factors != steps and self._wants_normalised(m)]
         if normalised:
-            shifted = not all(step.uniform for step in steps)
-            for other in (m for m in self.metrics if m not in normalised):
-                if shifted or traits_of(other).white == 1:
-                    raise UnknownUnitsError(
-                        f"{other.name} scores {self.field!r} in the units of its files, but "
-                        f"{normalised[0].name} takes it as {steps[-1].label} leaves it, and one set "
-                        "of validation metrics cannot have both. Give validation_metrics without "
-                        f"one of the two, or without a data_range."
-                    )
-        elif (
-            factors != steps
-            and self.span(factors) > 1
-            and any(traits_of(m).white for m in self.metrics)
-        ):
+            self._refuse_mixed(normalised, steps)
+        elif factors != steps and any(self.whites.values()) and self.span(factors) > 1:
             raise UnknownUnitsError(
                 f"{factors[0].label} may say what white is in the files of {self.field!r}, or may "
                 f"be part of the normalisation by {steps[len(factors)].label}. Let the dataset's "
                 "max_value say what white is, and normalise with one Standardize."
             )
         kept = steps if normalised else factors
-        for metric in self.metrics if self.stored.is_scaled else ():
-            if (traits_of(metric).white or 0) > max(
-                1, _WIDEST_NORMALISED * (span := self.span(kept))
-            ) and span:
+        span = self.span(kept) if self.stored.is_scaled else 0
+        for name, white in self.whites.items():
+            if span and white > max(1, _WIDEST_NORMALISED * span):
                 raise UnknownUnitsError(
-                    f"{metric.name} has a data_range of {traits_of(metric).white:g}, but the files of "
-                    f"{self.field!r} are divided by {self.stored.max_value:g} first, and black and "
-                    f"white end up {span:.3g} apart. Leave out the data_range; the dataset's "
-                    "max_value says what white is."
+                    f"{name} has a data_range of {white:g}, but the files of {self.field!r} are "
+                    f"divided by {self.stored.max_value:g} first, and black and white end up "
+                    f"{span:.3g} apart. Leave it out; the dataset's max_value says what white is."
                 )
         return kept
 
@@ -113,11 +104,23 @@ class Target:
         return 0
 
     def _wants_normalised(self, metric: Metric) -> bool:
-        white, scaled = traits_of(metric).white, self.stored.is_scaled
-        stated = white is not None and white != 1 and (scaled or white <= _WIDEST_NORMALISED)
+        white = self.whites[metric.name]
+        stated = white not in (0, 1) and (self.stored.is_scaled or white <= _WIDEST_NORMALISED)
         # An uncertainty, say, is in the units in which it was learnt.
         others = {*self.parts.network.output_fields()[1:]} - {*self.predictions}
         return stated or not others.isdisjoint(metric.binding.fields().values())
+
+    def _refuse_mixed(self, normalised: list[Metric], steps: list[Transform]) -> None:
+        """After a plain factor L1 or SAM still mean something. After a shift they do not."""
+        shifted = not all(step.uniform for step in steps)
+        for other in self.metrics:
+            if other not in normalised and (shifted or self.whites[other.name] == 1):
+                raise UnknownUnitsError(
+                    f"{other.name} scores {self.field!r} in the units of its files, but "
+                    f"{normalised[0].name} takes it as {steps[-1].label} leaves it, and one set of "
+                    "validation metrics cannot have both. Give validation_metrics without one of "
+                    "the two, or without a data_range."
+                )
 
 
 def _says_white(stored: FieldSpec) -> bool:
@@ -126,8 +129,11 @@ def _says_white(stored: FieldSpec) -> bool:
 
 
 def _targets(parts: Parts, split: Split) -> list[Target]:
-    reads = [metric.binding.fields() for metric in split.metrics]
-    return [Target(parts, split, y) for y in dict.fromkeys(r["y"] for r in reads if "y" in r)]
+    """The field of each `y`, unless that is optional and unbound."""
+    bindings = [metric.binding for metric in split.metrics]
+    read = [b for b in bindings if "y" in b.calls[0].inputs or "y" not in b.parameters.defaults]
+    fields = dict.fromkeys(b.fields().get("y") for b in read)
+    return [Target(parts, split, field) for field in fields if field]
 
 
 def fit_protocols(parts: Parts, split: Split) -> None:
@@ -144,6 +150,7 @@ def scoring_steps(parts: Parts, split: Split, as_saved: bool = False) -> list[St
     """
     steps: list[Step] = []
     undone: dict[str, tuple[Target, list[Any]]] = {}
+    back: list[Any]
     for target in _targets(parts, split):
         fields = [field for field in (target.field, *target.predictions) if field not in undone]
         try:
@@ -180,7 +187,7 @@ def units_caption(parts: Parts, split: Split) -> str:
     for target in _targets(parts, split):
         with suppress(UnknownUnitsError):
             kept, stored = target.kept(), target.stored
-            white = max((traits_of(metric).white or 0 for metric in target.metrics), default=0)
+            white = max(target.whites.values())
             if shifts := [step.label for step in kept if not step.uniform]:
                 caption += (
                     f" {target.field} is scored in the normalised units that {shifts[-1]} leaves, "
@@ -195,9 +202,9 @@ def units_caption(parts: Parts, split: Split) -> str:
 def _listed_way_back(target: Target, error: UnknownUnitsError) -> list[Step]:
     """The config's own steps to the units of the files, if the metrics need and can use them."""
     if listed := target.parts.listed_way_back:
-        plain = all(traits_of(metric).white in (None, 1) for metric in target.metrics)
+        plain = {*target.whites.values()} <= {0, 1}
         return listed() if target.stored.is_scaled and target.predictions and plain else []
-    if unit := [metric.name for metric in target.metrics if traits_of(metric).white == 1]:
+    if unit := [name for name, white in target.whites.items() if white == 1]:
         raise UnknownUnitsError(
             f"{unit[0]} scores {target.field!r} in the units of its files, but in "
             f"{dotted(target.split.path)}, {error}. Or list the transforms that take a prediction "

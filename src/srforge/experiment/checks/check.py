@@ -1,7 +1,7 @@
 """Every mistake in a config and its data, found before anything is trained or written."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -51,12 +51,11 @@ def check(config: str | Path, overrides: Iterable[str] = ()) -> Checked:
 
     With more than one, the error is a `ManyProblemsError`, whose `problems` lists them.
     """
-    overrides = list(overrides)
     experiment = Experiment(config, overrides)
     build(experiment)
     warm_start(experiment)
     facts = examine(experiment)
-    check_plan(experiment, config, overrides)
+    check_plan(experiment)
     experiment.problems.raise_any()
     parts = experiment.parts(facts)
     log_warnings(parts)
@@ -135,7 +134,7 @@ def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dic
     return facts
 
 
-def check_plan(experiment: Experiment, config: str | Path, overrides: Sequence[str]) -> None:
+def check_plan(experiment: Experiment) -> None:
     """Note the settings with which a new run cannot work.
 
     Overrides that shorten the run make it a trial of the config, whose schedules need only fit the
@@ -143,22 +142,19 @@ def check_plan(experiment: Experiment, config: str | Path, overrides: Sequence[s
     """
     if not experiment.has_trainer:
         return
-    trainer, settings = experiment.trainer, experiment.training
+    trainer, settings, source = experiment.trainer, experiment.training, experiment.resolver.source
     with experiment.problems.collecting(), experiment.locating("system", "precision"):
         trainer.check_new_run()
     if experiment.problems or not trainer.check_schedules:  # Its length may not be known.
         return
-    if (
-        FINGERPRINT in experiment.resolver.given_keys
-        and not experiment.resolver.source.overridden & {*PARTS}
-    ):
+    if FINGERPRINT in experiment.resolver.given_keys and source.overridden.isdisjoint(PARTS):
         trainer.check_schedules = False  # A run's own config reruns it, even if that was a trial.
         return
     epochs, batches = settings.epochs, len(experiment.training_batches)
     with suppress(UserError, KeyError, TypeError):  # The file may be incomplete without them.
-        if overrides:
+        if source.overridden:
             later = Problems()
-            written = ConfigResolver(read(config, [], later), later).values["training"]
+            written = ConfigResolver(read(source.name, [], later), later).values["training"]
             one_pass = math.ceil(len(experiment.dataset(TRAINING)) / settings.batch_size)
             epochs = max(epochs, written["epochs"])
             batches = max(batches, written.get("steps_per_epoch") or one_pass)
@@ -188,7 +184,7 @@ def _validate_in_file_units(experiment: Experiment) -> None:
         # Its metrics took a range of 1 for any float target, and must stay what they were.
         for part in (part for criterion in unconverted for part in criterion.modules()):
             if isinstance(part, Metric) and traits_of(part).assumes_range:
-                part.data_range = 1
+                part.data_range = 1  # type: ignore[assignment]
 
 
 def _opened(experiment: Experiment, path: KeyPath) -> Split | None:

@@ -1,4 +1,4 @@
-"""The trainer tries a batch. If it cannot, each metric is tried alone, so no mistake hides another."""
+"""The trainer tries a batch. Failing that, each metric is tried, so no mistake hides another."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress

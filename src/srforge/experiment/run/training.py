@@ -7,13 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from srforge.config import ConfigResolver
-from srforge.config.loading import read
-from srforge.config.source import Problems
 from srforge.distributed import World, join
 from srforge.errors import DivergedError
 from srforge.experiment.build.experiment import Experiment
-from srforge.experiment.build.settings import System, read_settings
 from srforge.experiment.checks import check as checks
 from srforge.experiment.checks.warnings import log_warnings
 from srforge.experiment.model_file.description import (
@@ -47,10 +43,9 @@ def train(config: str | Path, overrides: Iterable[str] = (), out: str | Path | N
     another run is refused. Under `torchrun` every process makes this call. A run that has
     diverged raises `DivergedError`, each time.
     """
-    overrides = list(overrides)
-    with join(_device(config, overrides)) as world:
-        experiment = Experiment(config, overrides, out)
-        finished = _prepare(experiment, world, config, overrides)
+    experiment = Experiment(config, overrides, out)
+    with join(experiment.system.device) as world:
+        finished = _prepare(experiment, world)
         with experiment.resolver.folder, experiment.locating():
             world.on_main(lambda: _claim(experiment, finished))
             batches = experiment.training_batches, experiment.validation_batches
@@ -88,16 +83,7 @@ def _claim(experiment: Experiment, finished: bool) -> None:
         save_config(resolver, data)
 
 
-def _device(config: str | Path, overrides: list[str]) -> str:
-    """The device, which is needed before anything is built. Mistakes are reported afterwards."""
-    later = Problems()
-    resolver = ConfigResolver(read(config, overrides, later), later)
-    return read_settings(System, "system", resolver, later).device
-
-
-def _prepare(
-    experiment: Experiment, world: World, config: str | Path, overrides: list[str]
-) -> bool:
+def _prepare(experiment: Experiment, world: World) -> bool:
     """Build and check the experiment, writing nothing. True if its run has finished."""
 
     def progress() -> tuple[int, bool]:
@@ -113,7 +99,7 @@ def _prepare(
     if not finished:
         checks.examine(experiment, to_train=True)
     if not done:
-        checks.check_plan(experiment, config, overrides)
+        checks.check_plan(experiment)
     experiment.problems.raise_any()
     if world.is_main and not finished:
         log_warnings(experiment.parts(experiment.dataset_paths()))

@@ -10,7 +10,7 @@ from srforge.errors import BadValueError, one_of
 from srforge.ops.resize import Edges, resize
 from srforge.transform.base import DataTransform, Role, Use
 
-MAX_SIDE = MAX_SCALE * NOMINAL_SIDE
+MAX_SIDE = 16384
 MAX_REDUCTION = 1024  # The kernel widens with it.
 
 
