@@ -93,8 +93,17 @@ def test_a_released_run_with_a_standardised_target_is_now_scored_as_its_files_ar
     experiment.predict("runs/standardised", "data/small", "large", device="cpu")
     saved = score("large", "data/test", protocol="sr-y", scale=2).results["large"].summary
     assert tested.results["model"].summary == pytest.approx(saved, rel=1e-4)
-    # Its earlier epochs were scored in other units, so the best is chosen among the later ones.
-    assert experiment.train("standardised.yaml", [ON_CPU]).summary["best_epoch"] >= 2
+
+
+def test_a_released_run_that_is_now_scored_in_other_units_keeps_a_better_model(release):
+    def validated():
+        overrides = [ON_CPU, "dataset.test.params.folders.hr=data/val"]
+        (tested,) = experiment.evaluate_run("runs/standardised", overrides)
+        return tested.results["model"].summary["PSNR"]
+
+    before = validated()
+    assert experiment.train("standardised.yaml", [ON_CPU]).epochs_trained
+    assert validated() >= before
 
 
 @pytest.mark.parametrize("name", RUNS)

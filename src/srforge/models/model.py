@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from srforge.data import Bindable, Binding, Entry, FieldSpec, Parameters, map_tensors
+from srforge.data.growth import Size
 from srforge.errors import BadTypeError
 from srforge.ops.precision import full_precision
 from srforge.torch_internals import TransparentWrapper
@@ -89,6 +90,23 @@ class Model(Bindable, nn.Module):
         """The network that predicts, and that model files hold: all of it, unless it says so."""
         return self
 
+    def adversarial_part(self) -> "Model | None":
+        """The discriminator that an adversarial runner trains beside it, if it has one."""
+        return None
+
+    def original_module(self) -> nn.Module:
+        """The module that the user built: this one, unless it only stands for a plain one."""
+        return self
+
+    def bound_steps(self) -> list[tuple[Any, Binding | None]]:
+        """The models and transforms that it only wires together, each with its fields."""
+        return []
+
+    def grown(self, size: Size) -> Size:
+        """The largest that it can make a picture. By default `scale` and `channels` tell."""
+        scale, channels = (getattr(self, trait, None) or 1 for trait in ("scale", "channels"))
+        return Size(size.side * scale, max(size.channels, channels))
+
     def trainable_params(self) -> list[nn.Parameter]:
         """What to optimise: the parameters that are not frozen."""
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -110,6 +128,9 @@ class PlainModel(Model, TransparentWrapper):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.wrapped(*args, **kwargs)
+
+    def original_module(self) -> nn.Module:
+        return self.wrapped
 
 
 def as_model(module: nn.Module) -> Model:
