@@ -19,7 +19,6 @@ from srforge.metrics import (
     PHOTOGRAPHIC_PROTOCOLS,
     Criterion,
     LossCombiner,
-    Metric,
     MetricScores,
     metrics_in,
     terms_in,
@@ -127,6 +126,7 @@ class _Part:
 
     def __init__(self, criterion: Criterion, weight: float, max_value: int | None) -> None:
         self.criterion, self.weight, self.max_value = criterion, weight, max_value
+        self.spec = FieldSpec(max_value=max_value)
         members = metrics_in(criterion)
         self.protocol = criterion.describe() if isinstance(criterion, ScoringProtocol) else {}
         self.slack = max(self.protocol.get("crop_border", 0) - 1, 0) * self.is_photographic()
@@ -175,7 +175,7 @@ class _Part:
 
     def _check_ranges(self, target: Tensor) -> Tensor:
         """A `data_range` of 255, on values already divided by it, would add 48 dB."""
-        white = files.full_scale(target.dtype, self.max_value)
+        white = files.full_scale(target.dtype, self.spec.max_value_for(target.dtype))
         for name, data_range in self.ranges.items():
             if white > 1 and data_range > LARGEST_UNIT_VALUE:
                 raise BadValueError(
@@ -214,8 +214,7 @@ def _combined(protocol: str | None, scale: int | None, metrics: Any) -> Criterio
 
 def _reading(metrics: Sequence[Any]) -> Reading:
     """What the files are to these metrics, or to the ones that they wrap."""
-    parts = [part for metric in metrics for part in metric.modules()]
-    if any(isinstance(part, Metric) and traits_of(part).task == "binary" for part in parts):
+    if any(traits_of(metric).task == "binary" for metric in metrics):
         # A threshold above 1 speaks of the stored values.
         return "classes" if any(getattr(m, "threshold", 0) > 1 for m in metrics) else "binary"
     return "classes" if any(metric.labels for metric in metrics) else "image"
