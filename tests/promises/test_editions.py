@@ -7,9 +7,16 @@ from srforge import experiment, models
 from srforge.config.targets import built_in
 from srforge.errors import UserError
 from srforge.experiment.build.defaults import DEFAULT_NODES
-from srforge.experiment.build.editions import LATEST_EDITION, Edition, current_defaults
+from srforge.experiment.build.editions import (
+    LATEST_EDITION,
+    Edition,
+    _editions,
+    current_defaults,
+    listed_defaults,
+)
 from srforge.experiment.build.settings import System, Training
 from tests.experiment.conftest import project  # noqa: F401
+from tests.promises.test_stored_runs import change_default
 
 REMEDY = "Bring srforge/experiment/build/editions.yaml up to date, as its first lines say."
 
@@ -22,10 +29,9 @@ def test_the_latest_edition_holds_the_settings_and_parts_of_today():
 
 
 def test_a_class_of_the_release_gains_no_option_without_a_value_for_that_release():
-    release = Edition.numbered(1)
-    for name in release.options:
+    for name in _editions()["options"]:
         if target := built_in(name):
-            assert current_defaults(target).keys() <= release.options_of(target).keys(), REMEDY
+            assert current_defaults(target).keys() <= listed_defaults(target).keys(), REMEDY
 
 
 def test_a_new_built_in_keeps_its_defaults_without_being_listed(project, monkeypatch):  # noqa: F811
@@ -49,6 +55,16 @@ def test_a_new_built_in_keeps_its_defaults_without_being_listed(project, monkeyp
         experiment.load_model(experiment.train(project(), overrides, "new").folder).model.layers
         == 3
     )
+
+
+def test_a_run_keeps_a_default_that_had_changed_since_the_release(project, monkeypatch):  # noqa: F811
+    config, today = project("", {", depth: 0": ""}), models.Compact.__init__.__defaults__
+    with monkeypatch.context() as then:
+        change_default(then, models.Compact.__init__, depth=1)
+        run = experiment.train(config).folder
+    assert models.Compact.__init__.__defaults__ == today
+    assert experiment.train(config, ["training.epochs=3"]).epochs_trained == 1
+    assert experiment.load_model(run).model.reach == 3
 
 
 def test_a_run_keeps_the_rate_of_its_model_but_not_one_that_it_was_given(project, monkeypatch):  # noqa: F811

@@ -1,7 +1,7 @@
 """The defaults that a stored run or model file was made with, whatever they are today.
 
-Each records its edition, which gives its settings and parts, and the defaults of the built-ins that
-it uses. For an option that it does not record, `editions.yaml` may have the value.
+Each records its edition, which gives its settings and parts, and those defaults of its built-ins
+that `editions.yaml` does not have.
 """
 
 import functools
@@ -19,39 +19,37 @@ from srforge.errors import BadFileError
 
 LATEST_EDITION = 2
 DEFAULTS = "_defaults"
+_PLAIN = float | int | str | list | None
 
 
 @dataclass(frozen=True)
 class Edition:
     """The settings, parts and options that a config may leave out. Empty ones are today's.
 
-    `lr` is the rate that a run took from its model.
+    `recorded` are the options in a stored run or model file, and None for a new one. `lr` is the
+    rate that a run took from its model.
     """
 
     number: int = LATEST_EDITION
     training: Mapping[str, Any] = field(default_factory=dict)
     system: Mapping[str, Any] = field(default_factory=dict)
     parts: Mapping[str, Any] = field(default_factory=dict)
-    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    recorded: Mapping[Any, Any] | None = None
     lr: float | None = None
 
     @classmethod
     def numbered(cls, number: Any, recorded: Any = None) -> "Edition":
-        """An edition, with the options that a run or a model file has `recorded`."""
         if type(number) is not int or not 1 <= number <= LATEST_EDITION:
             raise BadFileError(
                 f"This was made with edition {number!r} of the defaults, but this SR-Forge knows "
                 f"1 to {LATEST_EDITION}. Use the release that wrote it, or a later one."
             )
         changes = [_editions()[each] for each in range(1, number + 1)]
-        options = dict(_editions()["options"])
-        for name, values in children(recorded):
-            options[name] = options.get(name, {}) | dict(children(values))
         training, system, parts = (
             {key: value for each in changes for key, value in each.get(block, {}).items()}
             for block in ("training", "system", "parts")
         )
-        return cls(number, training, system, parts, options)
+        return cls(number, training, system, parts, dict(children(recorded)))
 
     @classmethod
     def of_run(cls, saved: Mapping[str, Any]) -> "Edition":
@@ -64,32 +62,32 @@ class Edition:
         edition = cls.numbered(record.get("edition", 1), record.get("options"))
         return replace(edition, lr=rate if isinstance(rate, float) else None)
 
-    def options_of(self, target: Callable[..., Any]) -> dict[str, Any]:
-        """The defaults of a built-in class or function."""
-        if not _is_built_in(target):
-            return {}
-        owners = reversed(getattr(target, "__mro__", [target]))
-        return {k: v for each in owners for k, v in self.options.get(each.__name__, {}).items()}
+    def supplies(self, target: Callable[..., Any]) -> Supplies:
+        """The options whose defaults have changed since."""
+        then = self._changed(target)
+        return {name: functools.partial(then.get, name) for name in then}
 
     def record_of(self, target: Callable[..., Any]) -> dict[str, Any]:
         """What a run or a model file records of a built-in that it uses."""
-        then = self.options_of(target)
-        today = current_defaults(target) if _is_built_in(target) else {}
-        options = {name: then.get(name, value) for name, value in today.items()}
-        storable = {
-            k: v for k, v in options.items() if isinstance(v, float | int | str | list | None)
-        }
-        return {target.__name__: storable} if storable else {}
+        if not _is_built_in(target):
+            return {}
+        listed = listed_defaults(target).items()
+        used = (current_defaults(target) | self._changed(target)).items()
+        unlisted = {k: v for k, v in used if (k, v) not in listed and isinstance(v, _PLAIN)}
+        return {target.__name__: unlisted} if unlisted else {}
 
-    def supplies(self, target: Callable[..., Any]) -> Supplies:
-        """The options whose defaults have changed since."""
-        then = self.options_of(target)
+    def _changed(self, target: Callable[..., Any]) -> dict[str, Any]:
+        if self.recorded is None or not _is_built_in(target):
+            return {}
+        then = listed_defaults(target) | dict(children(self.recorded.get(target.__name__)))
         today = current_defaults(target) if then else {}
-        return {
-            name: functools.partial(then.get, name)
-            for name in then.keys() & today.keys()
-            if then[name] != today[name]
-        }
+        return {name: value for name, value in then.items() if today.get(name, value) != value}
+
+
+def listed_defaults(target: Callable[..., Any]) -> dict[str, Any]:
+    """What `editions.yaml` lists for a built-in class and its bases, or for a function."""
+    owners, listed = reversed(getattr(target, "__mro__", [target])), _editions()["options"]
+    return {k: v for each in owners for k, v in listed.get(each.__name__, {}).items()}
 
 
 def current_defaults(target: Callable[..., Any]) -> dict[str, Any]:
@@ -107,4 +105,5 @@ def _is_built_in(target: Callable[..., Any]) -> bool:
 
 @functools.cache
 def _editions() -> dict[Any, Any]:
-    return yaml.safe_load(resources.files(__package__).joinpath("editions.yaml").read_bytes())
+    text = resources.files(__package__).joinpath("editions.yaml").read_bytes()
+    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))

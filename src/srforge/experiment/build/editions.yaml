@@ -14,9 +14,9 @@
     trainer: {_target: srforge.training.PyTorchTrainer}
 2: {}  # Transforms declare their role and their units, where edition 1 tried them.
 
-# Runs and model files record the defaults of the built-ins that they use, so a new built-in needs no
-# line here, and a default may change. These are the values for those that record none, as release
-# 0.1.0's do. If a class below gains an option, list it with the value that does what was done without
+# The defaults of release 0.1.0, whose runs and model files record none. Later ones record each
+# default that is not here, so a new built-in needs no line, and any default may change. Never change
+# a value. If a class below gains an option, list it with the value that does what was done without
 # it. A class also has the options of its bases.
 options:
   ERGAS: {scale: 1}
