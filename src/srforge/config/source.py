@@ -4,12 +4,11 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from srforge.errors import BadValueError, Place, UserError
 
 KeyPath = tuple[Hashable, ...]
-ErrorT = TypeVar("ErrorT", bound=UserError)
 
 
 def dotted(path: KeyPath) -> str:
@@ -43,7 +42,9 @@ class Source:
         around = (keys[:n] for n in range(len(keys), -1, -1))
         return next((self.lines[key] for key in around if key in self.lines), None)
 
-    def place(self, error: ErrorT, path: KeyPath, line: int | None = None) -> ErrorT:
+    def place[ErrorT: UserError](
+        self, error: ErrorT, path: KeyPath, line: int | None = None
+    ) -> ErrorT:
         """Give an error its file, line and key, unless it has them already."""
         if error.place is None and not isinstance(error, ManyProblemsError):
             error.place = Place(self.name, self.line(path) if line is None else line, dotted(path))

@@ -4,17 +4,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
 
 import torch
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _MOST_THREADS = 16  # Each holds two decoded samples.
 
 
-def read_ahead(
+def read_ahead[Item, Result](
     read: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
 ) -> Iterator[Result]:
     """`map(read, items)` on threads, by default as many as torch uses. Decoders release the GIL."""

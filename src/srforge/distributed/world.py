@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-T = TypeVar("T")
 
 _LONGEST_WAIT = timedelta(days=7)
 _host_group: Any = None
@@ -59,7 +57,7 @@ class World:
         """Whether this is the rank that writes files and reports."""
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """The value of every rank, in order of rank. Tensors in it should be on the CPU."""
         if self.size == 1:
             return [value]
@@ -75,7 +73,7 @@ class World:
         dist.all_reduce(total)
         return total / self.size
 
-    def on_main(self, function: Callable[[], T]) -> T:
+    def on_main[T](self, function: Callable[[], T]) -> T:
         """Call `function` on the main rank. Every rank gets its result, or raises its error."""
         if self.size == 1:
             return function()

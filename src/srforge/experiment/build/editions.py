@@ -79,7 +79,8 @@ class Edition:
     def _changed(self, target: Callable[..., Any]) -> dict[str, Any]:
         if self.recorded is None or not _is_built_in(target):
             return {}
-        then = listed_defaults(target) | dict(children(self.recorded.get(target.__name__)))
+        recorded = {str(k): v for k, v in children(self.recorded.get(target.__name__))}
+        then = listed_defaults(target) | recorded
         today = current_defaults(target) if then else {}
         return {name: value for name, value in then.items() if today.get(name, value) != value}
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import Any
 
 from srforge.config import ConfigResolver
 from srforge.config.options import Options
@@ -41,8 +41,6 @@ class System:
     compile: bool = False
 
 
-Settings = TypeVar("Settings", Training, System)
-
 _LEAST = {
     **dict.fromkeys(["epochs", "batch_size", "steps_per_epoch", "patch_size"], 1),
     "gradient_accumulation_steps": 1,
@@ -51,7 +49,7 @@ _LEAST = {
 }
 
 
-def read_settings(
+def read_settings[Settings: (Training, System)](
     kind: type[Settings],
     key: str,
     resolver: ConfigResolver,

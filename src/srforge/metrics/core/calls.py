@@ -1,7 +1,7 @@
 """The ways to call a criterion, and the work that the members of a combiner share in one call."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -10,7 +10,6 @@ from srforge.errors import BadTypeError
 
 Memo = dict[Hashable, Any] | None
 """None for a metric that is called on its own."""
-T = TypeVar("T")
 
 
 class SharedFields(dict[str, Any]):
@@ -52,7 +51,7 @@ def read_call(
     return dict(zip(names, args, strict=True)), {}
 
 
-def once(memo: Memo, task: Hashable, inputs: Mapping[str, Any], work: Callable[[], T]) -> T:
+def once[T](memo: Memo, task: Hashable, inputs: Mapping[str, Any], work: Callable[[], T]) -> T:
     """The result of `work`, reused if `task` was already done on these very inputs."""
     if memo is None:
         return work()

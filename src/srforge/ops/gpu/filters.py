@@ -5,7 +5,6 @@ filter needs no exchange between threads, and a vertical one is a pipeline of pa
 """
 
 import functools
-from typing import TypeAlias
 
 import torch
 import triton
@@ -14,7 +13,7 @@ import triton.language as tl
 from srforge.ops.gpu.means import Block
 from srforge.ops.ssim import gaussian_taps
 
-Columns: TypeAlias = tl.tuple
+type Columns = tl.tuple
 _HAS_PTX = tl.constexpr(torch.version.hip is None and not triton.knobs.runtime.interpret)
 
 

@@ -6,7 +6,6 @@ fixed order, so one launch gives a repeatable result.
 
 import functools
 import math
-from typing import TypeAlias
 
 import torch
 import triton
@@ -16,7 +15,7 @@ from torch import Tensor
 from srforge.ops.error_sums import MOST_DECIBELS
 from srforge.torch_internals import current_stream
 
-Block: TypeAlias = tl.tensor
+type Block = tl.tensor
 _BLOCK = tl.constexpr(256)
 _DECIBELS_PER_NEPER = tl.constexpr(-10 / math.log(10))
 _MOST_DECIBELS = tl.constexpr(MOST_DECIBELS)
