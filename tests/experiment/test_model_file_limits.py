@@ -63,6 +63,16 @@ TOO_MUCH = [
         },
         "20,000 times",
     ),
+    (
+        {
+            "transforms": [
+                node("SelectChannels", "lr", channels=[0] * 512),
+                node("Resize", "lr", size=4096),  # 34 GB, from an input of any size.
+            ],
+            "model": node("Bicubic", "lr", "sr", scale=1),
+        },
+        "20,000 times",
+    ),
     ({"model": pipeline(node("Bicubic", scale=4), 4)}, "64 times"),
     ({"model": pipeline(pipeline(pipeline(node("Clamp"), 99), 99), 99)}, "20,000 times"),
     ({"model": pipeline(node("Clamp"), 2000)}, "at most 1024"),

@@ -221,14 +221,64 @@ def test_a_result_that_is_compared_with_nothing_is_scored_as_saved(project):
     )
 
 
-def test_a_run_of_the_release_with_metrics_in_two_units_still_resumes(project, monkeypatch, caplog):
+def test_metrics_without_a_range_are_scored_in_the_units_of_the_files(project):
+    nodes = ["{_target: L1}", "{_target: SAM}", "{_target: ERGAS, params: {scale: 2}}"]
+    run = train(project(), [*transformed(STANDARDIZE), validated(*nodes), TEST])
+    predict(run.folder, "data/lr", "saved")
+    own = [metrics.L1(), metrics.SAM(), metrics.ERGAS(scale=2)]
+    saved = score("saved", "data/hr", metrics=own).results["saved"].summary
+    assert evaluate_run(run.folder)[0].results["model"].summary == pytest.approx(saved, rel=1e-3)
+    validation = {name: run.summary["best_losses"]["raw"][name] for name in saved}
+    assert validation == pytest.approx(saved, rel=0.1)
+
+
+def test_float_files_that_are_taken_to_plus_and_minus_one_lose_no_decibels(project):
+    as_floats()
+    centred = STANDARDIZE.replace("[0.4, 0.5, 0.6]", "0.5")
+    run = train(project(), [*transformed(centred), validated("{_target: PSNR}")])
+    predict(run.folder, "data/lr", "saved")
+    errors = [
+        (read_image(f"saved/{n}.tif").pixels - read_image(f"data/hr/{n}.tif").pixels).double()
+        for n in "abc"
+    ]
+    expected = np.mean([-10 * math.log10(error.square().mean()) for error in errors])
+    assert run.summary["best_losses"]["raw"]["PSNR"] == pytest.approx(expected, abs=0.01)
+
+
+def as_edition_1(run):
+    saved = run.folder / "config.yaml"
+    saved.write_text(saved.read_text().replace("edition: 2", "edition: 1"))
+
+
+def test_a_run_of_the_release_keeps_the_factor_that_says_what_white_is(project):
+    as_16_bit()
+    overrides = [*transformed(TIMES.format(6.5535)), validated("{_target: PSNR}"), TEST]
+    as_edition_1(train(project(), overrides))
+    run = train(project(), [*overrides, "training.epochs=3"])
+    expected = saved_psnr(run, 10000)
+    assert run.summary["best_losses"]["raw"]["PSNR"] == pytest.approx(expected, abs=0.2)
+    (tested,) = evaluate_run(run.folder)
+    assert tested.results["model"].summary["PSNR"] == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_run_of_the_release_with_metrics_in_two_units_still_works(project, monkeypatch, caplog):
     def as_released(experiment):
         experiment.trainer.validation_criterion.losses[1].data_range = 1
 
-    overrides = [*transformed(STANDARDIZE), validated(ranged(5), "{_target: SSIM}")]
+    overrides = [*transformed(STANDARDIZE), validated(ranged(5), "{_target: SSIM}"), TEST]
     with monkeypatch.context() as then:
         then.setattr("srforge.experiment.checks.check._validate_in_file_units", as_released)
-        saved = train(project(), overrides).folder / "config.yaml"
-    saved.write_text(saved.read_text().replace("edition: 2", "edition: 1"))
+        run = train(project(), overrides)
+    with pytest.raises(UserError, match="cannot have both"):
+        evaluate_run(run.folder)
+    as_edition_1(run)
+    (tested,) = evaluate_run(run.folder)
+    for name, value in tested.results["model"].summary.items():
+        assert value == pytest.approx(run.summary["best_losses"]["raw"][name], rel=1e-4)
+    assert "normalised units" in tested.protocol["description"]
+    with pytest.raises(UserError, match="divided by 255 first"):
+        evaluate_run(run.folder, [validated(ranged(255))])
+
+    caplog.clear()
     assert train(project(), [*overrides, "training.epochs=3"]).epochs_trained == 1
     assert "cannot have both" in caplog.text

@@ -71,6 +71,17 @@ def test_a_released_run_that_has_finished_is_left_alone(release):
     assert [path.read_bytes() for path in kept] == before
 
 
+def test_a_released_run_that_goes_on_gets_a_new_report_and_keeps_the_old(release):
+    report, kept = Path("runs/finished/report.html"), Path("runs/finished/report-earlier.html")
+    old = report.read_bytes()
+    assert experiment.train("finished.yaml", [ON_CPU, "training.epochs=4"]).report == report
+    assert "epochs 0 to 3 trained" in report.read_text()
+    assert kept.read_bytes() == old
+    report.write_text("mine")
+    assert experiment.train("finished.yaml", [ON_CPU, "training.epochs=5"]).report is None
+    assert (report.read_text(), kept.read_bytes()) == ("mine", old)
+
+
 def test_a_released_run_still_refuses_another_config(release):
     with pytest.raises(UserError, match=r"training.batch_size: was 16, now 3\n"):
         experiment.train("interrupted.yaml", [ON_CPU, "training.batch_size=3"])

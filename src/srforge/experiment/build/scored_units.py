@@ -16,13 +16,17 @@ from srforge.dataset.base import specs_of, transforms_of
 from srforge.errors import UserError
 from srforge.experiment.build.parts import Parts, Split
 from srforge.files import to_float, to_grey, to_stored
-from srforge.metrics import Metric, ScoringProtocol, metrics_in, traits_of
+from srforge.metrics import Criterion, Metric, ScoringProtocol, metrics_in, traits_of
 from srforge.transform.base import Transform
 from srforge.transform.lineage import Lineage, UnknownUnitsError
 
 Step = Callable[[Entry], Entry]
 
 _WIDEST_NORMALISED = 10  # A larger data_range does not describe values of about 1.
+
+
+class MixedUnitsError(UnknownUnitsError):
+    """Some metrics want a target as it was normalised, and others as its files have it."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,7 @@ class Target:
         shifted = not all(step.uniform for step in steps)
         for other in self.metrics:
             if other not in normalised and (shifted or self.whites[other.name] == 1):
-                raise UnknownUnitsError(
+                raise MixedUnitsError(
                     f"{other.name} scores {self.field!r} in the units of its files, but "
                     f"{normalised[0].name} takes it as {steps[-1].label} leaves it, and one set of "
                     "validation metrics cannot have both. Give validation_metrics without one of "
@@ -141,6 +145,13 @@ def fit_protocols(parts: Parts, split: Split) -> None:
     for part in parts.validation_metrics.modules():
         if isinstance(part, ScoringProtocol):
             part.fit_to(Target(parts, split, metrics_in(part)[0].binding.fields()["y"]).scored)
+
+
+def take_white_as_one(criterion: Criterion) -> None:
+    """The metrics of edition 1 took a range of 1 for any float target, and stay what they were."""
+    for part in criterion.modules():
+        if isinstance(part, Metric) and traits_of(part).assumes_range:
+            part.data_range = 1  # type: ignore[assignment]
 
 
 def scoring_steps(parts: Parts, split: Split, as_saved: bool = False) -> list[Step]:
@@ -185,17 +196,21 @@ def units_caption(parts: Parts, split: Split) -> str:
     """Sentences, each with a leading space, on the units in which targets are scored."""
     caption = ""
     for target in _targets(parts, split):
-        with suppress(UnknownUnitsError):
-            kept, stored = target.kept(), target.stored
-            white = max(target.whites.values())
-            if shifts := [step.label for step in kept if not step.uniform]:
-                caption += (
-                    f" {target.field} is scored in the normalised units that {shifts[-1]} leaves, "
-                    "not in those of its files."
-                )
-            elif white and stored.dtype and (span := target.span(kept)):
-                value = white * (stored.max_value or 1) / span
-                caption += f" White is {value:.5g} in the files of {target.field}."
+        try:
+            kept = target.kept()
+        except MixedUnitsError:
+            kept = target.rescalings()
+        except UnknownUnitsError:
+            continue
+        white, stored = max(target.whites.values()), target.stored
+        if shifts := [step.label for step in kept if not step.uniform]:
+            caption += (
+                f" {target.field} is scored in the normalised units that {shifts[-1]} leaves, "
+                "not in those of its files."
+            )
+        elif white and stored.dtype and (span := target.span(kept)):
+            value = white * (stored.max_value or 1) / span
+            caption += f" White is {value:.5g} in the files of {target.field}."
     return caption
 
 

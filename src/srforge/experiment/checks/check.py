@@ -20,15 +20,16 @@ from srforge.experiment.build.experiment import Experiment
 from srforge.experiment.build.parts import TRAINING, VALIDATION, Split
 from srforge.experiment.build.resolver import ExperimentResolver, listed
 from srforge.experiment.build.run_files import FINGERPRINT
-from srforge.experiment.build.scored_units import fit_protocols, scoring_steps
+from srforge.experiment.build.scored_units import fit_protocols, scoring_steps, take_white_as_one
 from srforge.experiment.checks.data import FieldFacts, file_problems, read_all, stores_integers
 from srforge.experiment.checks.no_data import refuse_unmasked
 from srforge.experiment.checks.trial import as_far_as_built, try_batches
 from srforge.experiment.checks.warnings import log_warnings, misleading
 from srforge.experiment.model_file.description import describe
 from srforge.files.weights import load_weights
-from srforge.metrics import Metric, metrics_in, traits_of
+from srforge.metrics import metrics_in
 from srforge.training import PyTorchTrainer
+from srforge.training.criteria import fields_read
 from srforge.training.runners.adversarial import SCORE_FIELDS
 from srforge.transform.base import Transform
 from srforge.transform.lineage import UnknownUnitsError
@@ -181,10 +182,8 @@ def _validate_in_file_units(experiment: Experiment) -> None:
         experiment.refuse_if_new(error)
         unconverted.append(parts.validation_metrics)
     if resolver.resumes and resolver.edition.number == 1:
-        # Its metrics took a range of 1 for any float target, and must stay what they were.
-        for part in (part for criterion in unconverted for part in criterion.modules()):
-            if isinstance(part, Metric) and traits_of(part).assumes_range:
-                part.data_range = 1  # type: ignore[assignment]
+        for criterion in unconverted:
+            take_white_as_one(criterion)
 
 
 def _opened(experiment: Experiment, path: KeyPath) -> Split | None:
@@ -220,10 +219,7 @@ def _refuse_idle_parts(resolver: ExperimentResolver, trainer: PyTorchTrainer) ->
     runner = trainer.training_epoch_runner
     if runner.adversarial:
         *criteria, _ = runner.criteria(trainer.training_criterion)
-        read = {
-            f for each in criteria for m in metrics_in(each) for f in m.binding.fields().values()
-        }
-        if SCORE_FIELDS.isdisjoint(read):
+        if SCORE_FIELDS.isdisjoint(fields_read(m for each in criteria for m in metrics_in(each))):
             message = (
                 "No term of the generator reads the discriminator, so it is never trained. "
                 "Add g_criterion: {_target: GANGeneratorLoss, params: {weight: 0.005}}."

@@ -189,7 +189,7 @@ def _runnable(
             held |= {link.result for link in declared(step).links() or ()}
             continue
         for call in step.binding.calls:
-            reads = step.required_inputs(call)
+            reads = step.binding.required(call)
             if held.issuperset(reads.values()):
                 io = {"inputs": reads, "outputs": list(call.outputs)}
                 nodes.append(node_of(resolver, step) | {"io": io})

@@ -84,7 +84,7 @@ class InputSteps:
             raise UndecidedStepError.about_idle(step, "prediction_transforms", self.sources)
 
     def _call(self, step: DataTransform, call: Call) -> None:
-        reads = step.required_inputs(call)
+        reads = step.binding.required(call)
         source = next(iter(reads.values()), "")
         result = next(field for field in call.outputs if field in self.sources)
         if not self._prepares(step, source, result):

@@ -13,7 +13,14 @@ from srforge.evaluation import Evaluation, score_model, write_report
 from srforge.experiment.build.experiment import Experiment
 from srforge.experiment.build.parts import VALIDATION, Parts, Split
 from srforge.experiment.build.run_files import CONFIG
-from srforge.experiment.build.scored_units import fit_protocols, scoring_steps, units_caption
+from srforge.experiment.build.scored_units import (
+    MixedUnitsError,
+    Step,
+    fit_protocols,
+    scoring_steps,
+    take_white_as_one,
+    units_caption,
+)
 from srforge.experiment.checks.input_units import refuse_other_units
 from srforge.experiment.checks.no_data import refuse_unmasked
 from srforge.experiment.trust.run import UntrustedExperiment
@@ -26,7 +33,7 @@ from srforge.training.state.run_folder import SUMMARY
 
 log = logging.getLogger(__name__)
 
-REPORT = "report.html"
+REPORT, EARLIER_REPORT = "report.html", "report-earlier.html"
 
 Progress = Callable[[float, int], object] | None
 
@@ -51,7 +58,7 @@ def evaluate_run(
             "  'dataset.test={_target: ImageFolders, params: {folders: {hr: FOLDER}, scale: 2}}'"
         )
     with experiment.locating():
-        _restore_best(experiment, _summary(run / SUMMARY))
+        _restore_best(experiment, _best_epoch(run / SUMMARY))
         parts, description = experiment.parts(paths), read_description(model_file(run))
         inputs, steps = parts.network.input_fields(), {}
         for path, split in parts.splits.items():
@@ -59,7 +66,7 @@ def evaluate_run(
                 refuse_other_units(experiment.resolver, split, inputs, description)
             for metric in split.metrics:
                 refuse_unmasked(metric, split)
-            steps[path] = scoring_steps(parts, split, as_saved=True)
+            steps[path] = _test_steps(parts, split, experiment.resolver.edition.number)
         device = experiment.system.device
         return [_scored(parts, s, steps[s.path], device, progress) for s in parts.splits.values()]
 
@@ -69,6 +76,10 @@ def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | Non
     path, best = experiment.out / REPORT, summary["best_epoch"]
     if path.exists() and path.stat().st_mtime_ns >= (experiment.out / SUMMARY).stat().st_mtime_ns:
         return path
+    earlier = path.with_name(EARLIER_REPORT)
+    if is_foreign(path) and experiment.resolver.edition.number == 1 and not earlier.exists():
+        path.rename(earlier)  # That edition kept no record by which to tell an edited report.
+        log.info("The run's earlier report is now %s.", earlier)
     if is_foreign(path):
         log.warning(
             "The run is saved, but %s may have been changed since it was written, so it is kept. "
@@ -87,7 +98,7 @@ def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | Non
     try:
         evaluations = []
         if best is not None:
-            _restore_best(experiment, summary)
+            _restore_best(experiment, best)
             steps = experiment.trainer.validation_epoch_runner.to_file_units
             evaluations = [
                 _scored(parts, parts.splits[VALIDATION], steps, experiment.system.device)
@@ -101,18 +112,29 @@ def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | Non
     return path
 
 
-def _summary(path: Path) -> dict[str, Any]:
+def _test_steps(parts: Parts, split: Split, edition: int) -> list[Step]:
     try:
-        return {"best_epoch": json.loads(path.read_bytes())["best_epoch"]}
+        return scoring_steps(parts, split, as_saved=True)
+    except MixedUnitsError as error:
+        if edition > 1:
+            raise
+        log.warning("This run is tested in normalised units, as it was validated. %s", error)
+        take_white_as_one(parts.validation_metrics)
+        return []
+
+
+def _best_epoch(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())["best_epoch"]
     except (ValueError, LookupError, TypeError) as error:
         raise BadFileError(f"{path} does not name the best epoch. Copy the run again.") from error
 
 
-def _restore_best(experiment: Experiment, summary: Mapping[str, Any]) -> None:
+def _restore_best(experiment: Experiment, epoch: int) -> None:
     """The weights of the best epoch, and the validation criterion that judged it."""
     load_weights(experiment.model.predicting_part(), experiment.out)
     criterion = experiment.scoring(VALIDATION)[1]
-    follow_schedules([criterion], summary["best_epoch"])
+    follow_schedules([criterion], epoch)
     if any(own_parameters(criterion)):  # It may be a loss, and have learnt them.
         trainer = experiment.trainer
         trained = trainer.training_epoch_runner.criteria(trainer.training_criterion)
