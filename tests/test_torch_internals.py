@@ -66,7 +66,8 @@ def test_tracing_and_transforms_are_seen():
 
     zeros = torch.zeros(2)
     assert flags(zeros).tolist() == [0, 0]
-    assert torch.jit.trace(flags, zeros, check_trace=False)(zeros).tolist() == [1, 1]
+    if hasattr(torch.jit, "trace"):  # Gone in torch 2.16.
+        assert torch.jit.trace(flags, zeros, check_trace=False)(zeros).tolist() == [1, 1]
     assert torch.func.vmap(flags)(zeros[None]).tolist() == [[0, 1]]
     with forward_ad.dual_level():
         assert flags(zeros).tolist() == [0, 1]

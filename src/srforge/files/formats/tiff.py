@@ -116,7 +116,7 @@ def _check_jpeg_segments(page: Any) -> None:
         start += _NO_COLOUR_TRANSFORM
 
     def decode(data: bytes | None, index: int, **options: Any) -> Any:
-        if data is not None and data.startswith(b"\xff\xd8"):
+        if data is not None and data[:2] == b"\xff\xd8":
             _, place, shape = lenient(None, index, **options)
             pixels = decode_strictly(start + data[2:], shape[3])
             if pixels is not None and pixels.shape == shape[1:]:

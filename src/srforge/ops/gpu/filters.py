@@ -5,6 +5,7 @@ filter needs no exchange between threads, and a vertical one is a pipeline of pa
 """
 
 import functools
+from typing import TypeAlias
 
 import torch
 import triton
@@ -13,7 +14,7 @@ import triton.language as tl
 from srforge.ops.gpu.means import Block
 from srforge.ops.ssim import gaussian_taps
 
-type Columns = tl.tuple
+Columns: TypeAlias = tl.tuple  # noqa: UP040 (Triton refuses a `type` statement)
 _HAS_PTX = tl.constexpr(torch.version.hip is None and not triton.knobs.runtime.interpret)
 
 

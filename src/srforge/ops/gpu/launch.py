@@ -36,7 +36,7 @@ def launch(
     if (start := _compiled.get(key)) is not None:
         start(*addresses, *scalars, stream=current_stream(device))
         return
-    compiled = kernel[(programs,)](*tensors, *scalars, num_warps=warps)
+    compiled = kernel[(programs,)](*tensors, *scalars, num_warps=warps, enable_fp_fusion=True)
     if compiled is not None:  # Triton's interpreter compiles nothing.
         if len(_compiled) >= _REMEMBERED:
             _compiled.clear()

@@ -6,6 +6,7 @@ fixed order, so one launch gives a repeatable result.
 
 import functools
 import math
+from typing import TypeAlias
 
 import torch
 import triton
@@ -15,7 +16,7 @@ from torch import Tensor
 from srforge.ops.error_sums import MOST_DECIBELS
 from srforge.torch_internals import current_stream
 
-type Block = tl.tensor
+Block: TypeAlias = tl.tensor  # noqa: UP040 (Triton refuses a `type` statement)
 _BLOCK = tl.constexpr(256)
 _DECIBELS_PER_NEPER = tl.constexpr(-10 / math.log(10))
 _MOST_DECIBELS = tl.constexpr(MOST_DECIBELS)
