@@ -55,6 +55,11 @@ class Binding:
         bound = (call or self.calls[0]).inputs
         return {name: bound.get(name, name) for name in self.parameters.names}
 
+    def required(self, call: Call | None = None) -> dict[str, str]:
+        """Those `fields` that a call cannot do without: all but the optional and unbound."""
+        optional = self.parameters.defaults.keys() - (call or self.calls[0]).inputs.keys()
+        return {name: source for name, source in self.fields(call).items() if name not in optional}
+
     def read(
         self, entry: Mapping[str, Any], component: object = None, call: Call | None = None
     ) -> dict[str, Any]:

@@ -70,9 +70,7 @@ class Model(Bindable, nn.Module):
 
     def input_fields(self) -> list[str]:
         """The fields without which the model cannot run."""
-        bound, optional = self.binding.calls[0].inputs, self.binding.parameters.defaults
-        fields = self.binding.fields().items()
-        return list(dict.fromkeys(f for name, f in fields if name in bound or name not in optional))
+        return list(dict.fromkeys(self.binding.required().values()))
 
     def output_fields(self) -> list[str]:
         """The fields that the model adds, its main result first."""

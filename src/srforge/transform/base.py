@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from srforge.data import Bindable, Binding, Call, Entry, FieldSpec, Parameters, map_tensors
+from srforge.data import Bindable, Binding, Entry, FieldSpec, Parameters, map_tensors
 from srforge.data.growth import Size
 from srforge.errors import BadTypeError, BadValueError
 from srforge.transform.geometry import is_batch
@@ -141,15 +141,10 @@ class DataTransform(Transform, Bindable):
         calls = (f"{call.inputs} -> {', '.join(call.outputs)}" for call in self.binding.calls)
         return f"{super().__repr__()}[{'; '.join(calls)}]"
 
-    def required_inputs(self, call: Call) -> dict[str, str]:
-        """The field of each parameter that one call cannot do without."""
-        optional = self.binding.parameters.defaults.keys() - call.inputs.keys()
-        return {k: field for k, field in self.binding.fields(call).items() if k not in optional}
-
     def links(self) -> list[Link]:
         links, pictorial = [], self.reach is not None or self.keeps_units
         for number, call in enumerate(self.binding.calls):
-            reads, alone = tuple(self.required_inputs(call).values()), len(call.outputs) == 1
+            reads, alone = tuple(self.binding.required(call).values()), len(call.outputs) == 1
             for result in call.outputs:
                 # Of several results, one may be a kernel, and one in place is its own version.
                 sources = reads if alone else tuple(sorted(reads, key=result.__ne__))

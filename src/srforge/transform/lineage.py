@@ -1,8 +1,8 @@
 """Follow a field back through transforms, by what they declare."""
 
-import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate, groupby
 from typing import Any
 
 from srforge.data import FieldSpec
@@ -32,7 +32,7 @@ def declared(step: Any) -> Transform:
 
 def _calls(step: Transform) -> list[dict[str, Link]]:
     """The links of each call in turn, by their results."""
-    groups = itertools.groupby(step.links() or (), lambda link: link.call)
+    groups = groupby(step.links() or (), lambda link: link.call)
     return [{link.result: link for link in links} for _, links in groups]
 
 
@@ -73,10 +73,7 @@ class Lineage:
 
     def specs(self, stored: FieldSpec) -> list[FieldSpec]:
         """What the field is at the start, and after each step."""
-        specs = [stored]
-        for step in self.steps:
-            specs.append(step.written(specs[-1]))
-        return specs
+        return list(accumulate(self.steps, lambda spec, step: step.written(spec), initial=stored))
 
     def keeps_channels(self) -> bool:
         """Whether the channels at the start are known to arrive as they are."""
