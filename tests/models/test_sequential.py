@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from srforge.data import Entry
 from srforge.errors import UserError
+from srforge.inference import Predictor
 from srforge.models import Bicubic, Compact, Model, SequentialModel
 from srforge.models.flow import FlowLine, parse_line
 from srforge.transform import CopyFields, DataTransform
@@ -111,3 +112,39 @@ def test_any_flow_runs_or_is_a_user_error(flow):
         assert str(error)
     else:
         assert entry.keys() >= set(model.output_fields())
+
+
+class Box(Model):
+    """The mean of 9×9 pixels, enlarged."""
+
+    reach = 4
+
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, image):
+        return nn.functional.interpolate(nn.functional.avg_pool2d(image, 9, 1, 4), None, self.scale)
+
+
+class Sum(DataTransform):
+    reach = 0
+
+    def transform(self, a, b):
+        return a + b
+
+
+@pytest.mark.parametrize(
+    ("flow", "reach"),
+    [
+        (["lr -> up -> a", "a -> same -> b", "a, b -> sum -> sr"], 8),
+        (["lr -> up -> a", "a, guide -> sum -> b", "b -> same -> sr"], None),
+    ],
+    ids=["one input", "a finer guide"],
+)
+def test_tiles_of_a_pipeline_give_the_result_of_the_whole_image(flow, reach):
+    model = SequentialModel({"up": Box(4), "same": Box(1), "sum": Sum()}, flow)
+    entry = Entry(name=["a"], lr=torch.rand(1, 1, 40, 40), guide=torch.rand(1, 1, 160, 160))
+    tiled = Predictor(model, tile=16 if reach else 64, device="cpu")(entry)
+    assert_close(tiled, model(entry).sr, atol=1e-5 if reach else 0.01, rtol=0)  # Or blended.
+    assert model.reach == reach

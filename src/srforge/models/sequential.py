@@ -19,12 +19,12 @@ from srforge.models.model import Model, as_model
 @dataclass(frozen=True)
 class _Step:
     line: str
-    call: Callable[[Entry], Entry]
-    reads: list[str]
-    writes: tuple[str, ...]
-    overwrites: bool
     module: Any
+    call: Callable[[Entry], Entry]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
     binding: Binding | None = None
+    """None for a step that takes the whole entry."""
 
 
 class SequentialModel(Model):
@@ -73,7 +73,7 @@ class SequentialModel(Model):
         trained = [part for part in networks if part.trainable_params()]
         self.learning_rate = min((p.learning_rate for p in trained), default=self.learning_rate)
         self.size_multiple = math.lcm(*(part.size_multiple for part in networks))
-        self.reach = _reach([step.module for step in self._steps])
+        self.reach = _reach(self._steps, set(self._needs))
 
     def _adopt(self, name: str, module: Any) -> Any:
         if not isinstance(module, nn.Module):
@@ -90,7 +90,7 @@ class SequentialModel(Model):
         # After a step that takes the whole entry, any field may have appeared.
         if all(earlier.writes for earlier in self._steps):
             self._needs += [f for f in step.reads if f not in written and f not in self._needs]
-        for field in () if step.overwrites else step.writes:
+        for field in step.writes if isinstance(step.module, Model) else ():
             if field in written or field in self._needs:
                 was = "writes" if field in written else "reads, before this line makes it"
                 raise BadValueError(
@@ -143,15 +143,18 @@ class SequentialModel(Model):
         return entry
 
 
-def _reach(modules: Sequence[Any]) -> int | None:
-    """The sum of their reaches, which is enough as long as none of them reduces the image."""
+def _reach(steps: Sequence[_Step], inputs: set[str]) -> int | None:
+    """The sum of their reaches, which is enough if no step sees coarser pixels than the input's."""
     total, may_reduce = 0, False
-    for module in modules:
-        reach, is_network = getattr(module, "reach", None), isinstance(module, Model)
-        if reach is None or (reach and (may_reduce or not is_network)):
+    one_resolution = len(inputs) == 1 and all(step.binding for step in steps)
+    for step in steps:
+        reach, is_network = getattr(step.module, "reach", None), isinstance(step.module, Model)
+        # A network that reads only some inputs, or some bands, may count its reach on coarse ones.
+        on_finest = not may_reduce and (one_resolution or inputs.issubset(step.reads))
+        if reach is None or (reach and not (is_network and on_finest)):
             return None
         total += reach
-        may_reduce |= is_network and not getattr(module, "scale", None)
+        may_reduce |= is_network and not getattr(step.module, "scale", None)
     return total
 
 
@@ -183,9 +186,7 @@ def _step(text: str, line: FlowLine, members: Mapping[str, Any]) -> _Step:
     if not isinstance(module, Bindable):
         if line.named:
             raise BadValueError(f"{line.module} takes the whole entry, not inputs by name.")
-        return _Step(
-            text, module, list(line.positional), line.outputs, overwrites=True, module=module
-        )
+        return _Step(text, module, module, line.positional, line.outputs)
     own = module.binding
     names = own.parameters.names
     inputs = dict(zip(names, line.positional, strict=False))
@@ -195,11 +196,8 @@ def _step(text: str, line: FlowLine, members: Mapping[str, Any]) -> _Step:
         raise BadValueError(f"Name a field for the result of {line.module} after the last arrow.")
     io = {"inputs": inputs | line.named, "outputs": line.outputs or None}
     binding = Binding(own.owner, own.role, own.parameters, io)
-    call = binding.calls[0]
-    fields = binding.fields().items()
-    reads = [f for name, f in fields if name in call.inputs or name not in own.parameters.defaults]
-    step = partial(_Step, text, reads=reads, writes=call.outputs, module=module, binding=binding)
-    if isinstance(module, Model):
-        return step(partial(binding.apply, module), overwrites=False)
-    rebound: Any = copy.copy(module).set_io(io)
-    return step(rebound, overwrites=True)
+    call: Any = partial(binding.apply, module)
+    if not isinstance(module, Model):
+        call = copy.copy(module).set_io(io)
+    reads, writes = tuple(binding.required().values()), binding.calls[0].outputs
+    return _Step(text, module, call, reads, writes, binding)
