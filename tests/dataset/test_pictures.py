@@ -99,6 +99,14 @@ def test_a_kernel_still_makes_its_pair(way, shape):
 
 
 @every_way
+def test_nested_kernels_and_those_of_frames_are_never_cut(way):
+    nested, frames = matrix(1, 16, 16), matrix(1, 2, 16, 16)
+    batch = way(pair() | {"meta": {"kernel": nested}, "gt_kernels": frames})
+    assert all(is_whole(each, nested) for each in batch.meta["kernel"])
+    assert all(is_whole(each, frames) for each in batch.gt_kernels)
+
+
+@every_way
 @pytest.mark.parametrize(("large", "small"), [(50, 25), (51, 25), (35, 8)])
 def test_every_way_drops_the_pixels_that_a_reduction_left_over(way, large, small):
     lr, ratio = matrix(1, small, small), large // small

@@ -3,7 +3,6 @@
 import bisect
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 from srforge.data import Entry
@@ -12,7 +11,7 @@ from srforge.dataset.batching.draws import seeded
 from srforge.dataset.staged import Staged, dotted, leaves
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean
-from srforge.transform.geometry import Grid, crop, grid_of, patch_sides
+from srforge.transform.geometry import Grid, grid_of, patch_sides
 
 Size = int | Sequence[int]
 
@@ -82,7 +81,7 @@ class PatchedDataset(View):
             return last[1]
         staged = stage(self.datasets[0], index, self.field_sizes)
         if self.random:
-            return Staged(staged.finished(), images=staged.images)
+            return staged.transformed()
         self._last = index, staged  # Tiles are mostly read in order.
         return staged
 
@@ -97,9 +96,9 @@ class PatchedDataset(View):
                 "fixed grid. Give the random transforms to PatchedDataset, not to its dataset."
             ).at(self)
         row, column = divmod(index - self._starts[source], columns)
-        tile = crop(staged.entry, grid, row * height, column * width, height, width)
-        tile["name"] = f"{staged.entry.get('name') or source}_{row}_{column}"
-        return replace(staged, entry=tile)
+        tile = staged.cropped(grid, row * height, column * width, height, width)
+        tile.entry["name"] = f"{staged.entry.get('name') or source}_{row}_{column}"
+        return tile
 
     def _tile(self, staged: Staged, index: int) -> tuple[Grid, tuple[int, int]]:
         """A sample's grid, and the size of a tile in its cells."""

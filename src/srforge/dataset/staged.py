@@ -11,13 +11,8 @@ from torch import Tensor
 from srforge.data import Entry
 from srforge.errors import BadTypeError
 from srforge.files import to_float
-from srforge.transform.geometry import is_batch
-from srforge.transform.pictures import (
-    refuse_unclear_fields,
-    sample_sizes,
-    unclear_fields,
-    without_kernels,
-)
+from srforge.transform.geometry import Grid, crop, is_batch
+from srforge.transform.pictures import picture_sizes, sizes_to_cut, unclear_fields
 
 Transform = Callable[[Entry], Mapping[str, Any]]
 Key = tuple[Any, ...]  # (field,) or (field, band)
@@ -47,16 +42,17 @@ class Staged:
 
     def with_images(self, fields: Iterable[str] = ()) -> "Staged":
         """Note these fields as images, and those that show it now but may not once they are cut."""
-        images, sizes = self.images.union(fields), without_kernels(sample_sizes(self.entry))
-        unclear = unclear_fields({**self.entry, "name": ""}, sizes, images)
-        return replace(self, images=images.union(sizes.keys() - unclear))
+        images, sizes = self.images.union(fields), picture_sizes(self.entry)
+        clear = sizes.keys() - unclear_fields(self.entry, sizes, images)
+        return replace(self, images=images.union(clear))
 
     def sizes_to_cut(self) -> dict[str, tuple[int, int]]:
         """The height and width of each picture. A field that may be none is refused."""
-        sizes = without_kernels(sample_sizes(self.entry))
-        sample = {**self.entry, "name": str(self.entry.get("name") or "")}  # Never a batch.
-        refuse_unclear_fields(sample, sizes, self.images)
-        return sizes
+        return sizes_to_cut(self.entry, self.images)
+
+    def cropped(self, grid: Grid, top: int, left: int, height: int, width: int) -> "Staged":
+        """A window of it, in cells of its grid."""
+        return replace(self, entry=crop(self.entry, grid, top, left, height, width))
 
     def decoded(self) -> Entry:
         """The entry in its final types. It shares no tensor with what is kept."""
@@ -73,6 +69,10 @@ class Staged:
     def finished(self) -> Entry:
         """The sample as a dataset yields it."""
         return apply(self.pending, self.decoded(), self.images)
+
+    def transformed(self) -> "Staged":
+        """`finished`, for a sample that is yet to be cut."""
+        return Staged(self.finished(), images=self.images)
 
 
 def apply(transforms: Sequence[Transform], entry: Entry, images: Collection[str] = ()) -> Entry:

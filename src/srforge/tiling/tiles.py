@@ -83,7 +83,7 @@ def _tiling(
 
 def _in_exact_tiles(model: Model, entry: Entry, call: Callable[[Entry], Entry]) -> Pictures | None:
     inputs = {field: entry[field] for field in model.binding.fields().values() if field in entry}
-    grid, frames = Grid.of(picture_sizes({"name": []} | inputs)), frame_count(inputs)
+    grid, frames = Grid.of(picture_sizes(inputs, batch=True)), frame_count(inputs)
     if _is_small(grid, frames) or grid.finest > _COARSEST_INPUT:
         return None
     device = next(named_tensors(inputs))[1].device

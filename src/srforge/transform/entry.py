@@ -12,13 +12,7 @@ from srforge.data import Entry, FieldSpec, map_tensors
 from srforge.errors import BadValueError, MissingFieldError, did_you_mean
 from srforge.transform.base import EntryTransform, Link
 from srforge.transform.geometry import Sizes, crop, grid_of, is_batch, patch_sides, spatial_sizes
-from srforge.transform.pictures import (
-    picture_sizes,
-    refuse_unclear_fields,
-    trimmed,
-    turned,
-    without_kernels,
-)
+from srforge.transform.pictures import sizes_to_cut, trimmed, turned, without_kernels
 
 __all__ = [
     "ChooseClearestImages",
@@ -229,7 +223,7 @@ class RandomGeometry(EntryTransform):
         """`images` are the fields that the dataset knows to be images."""
         if self.fields is None:
             try:
-                refuse_unclear_fields(entry, picture_sizes(entry), images)
+                sizes_to_cut(entry, images, is_batch(entry))
             except BadValueError as error:
                 raise BadValueError(f"{error} Or list the images in fields.").at(self) from None
         return super().__call__(entry)

@@ -14,15 +14,7 @@ from torch import Tensor
 
 from srforge.data import Entry, named_tensors
 from srforge.errors import BadValueError
-from srforge.transform.geometry import (
-    Sizes,
-    crop,
-    flip_rotate,
-    grid_of,
-    is_batch,
-    map_pictures,
-    spatial_sizes,
-)
+from srforge.transform.geometry import Sizes, crop, flip_rotate, grid_of, map_pictures
 
 _KERNEL_WORD = re.compile(r"\b(kernel|psf)s?\b(?!.*\b(map|image)s?$)")
 _KERNEL_ITSELF = re.compile(r"\b(kernel|psf)s?$")
@@ -59,21 +51,24 @@ def sums_to_one(tensor: Tensor) -> bool:
     return bool(error < 1e-3 and tensor.max() < 1)  # A mask of one pixel sums to 1 too.
 
 
-def picture_sizes(entry: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
-    """`spatial_sizes`, without the kernels."""
-    return without_kernels(spatial_sizes(entry))
+def sample_sizes(sample: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+    """`spatial_sizes` of what is known to be no batch."""
+    return {n: (t.shape[-2], t.shape[-1]) for n, t in named_tensors(sample) if t.ndim >= 2}
 
 
 def without_kernels(sizes: Sizes) -> dict[str, tuple[int, int]]:
     return {name: size for name, size in sizes.items() if not is_kernel(name)}
 
 
-def sample_sizes(sample: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
-    """`spatial_sizes` of what is known to be no batch."""
-    return {n: (t.shape[-2], t.shape[-1]) for n, t in named_tensors(sample) if t.ndim >= 2}
+def picture_sizes(entry: Mapping[str, Any], batch: bool = False) -> dict[str, tuple[int, int]]:
+    """The height and width of each picture of a sample, or of a batch."""
+    tensors = ((n, t) for n, t in named_tensors(entry) if t.ndim >= 2 + batch)
+    return {n: (t.shape[-2], t.shape[-1]) for n, t in tensors if not is_kernel(n)}
 
 
-def unclear_fields(entry: Mapping[str, Any], sizes: Sizes, images: Collection[str]) -> list[str]:
+def unclear_fields(
+    entry: Mapping[str, Any], sizes: Sizes, images: Collection[str], batch: bool = False
+) -> list[str]:
     """Those of `sizes` that are not known as `images`, and do not show that they are pictures."""
     height, width = max(sizes.values(), default=(0, 0))
 
@@ -83,7 +78,7 @@ def unclear_fields(entry: Mapping[str, Any], sizes: Sizes, images: Collection[st
             return True
         # Oblong as the finest is, but for a row or a column lost to rounding.
         oblong = h != w and abs(h * width - w * height) < max(height, width)
-        axes = tensor.ndim - is_batch(entry)
+        axes = tensor.ndim - batch
         return not sums_to_one(tensor) and (
             (h, w) == (height, width)
             or tensor.dtype == torch.bool
@@ -98,15 +93,18 @@ def unclear_fields(entry: Mapping[str, Any], sizes: Sizes, images: Collection[st
     return [name for name, tensor in tensors if name in unknown and not shows_it(name, tensor)]
 
 
-def refuse_unclear_fields(entry: Mapping[str, Any], sizes: Sizes, images: Collection[str]) -> None:
-    """Refuse a field that cutting and flipping might corrupt, or might leave out of line."""
-    owner = f" of {entry['name']}" if entry.get("name") and not is_batch(entry) else ""
+def sizes_to_cut(
+    entry: Mapping[str, Any], images: Collection[str], batch: bool = False
+) -> dict[str, tuple[int, int]]:
+    """`picture_sizes`. A field that a cut or a flip might corrupt, or pass by, is refused."""
+    sizes = picture_sizes(entry, batch)
+    owner = f" of {entry['name']}" if not batch and entry.get("name") else ""
     for name in listed_images(entry):
         raise BadValueError(
             f"The field {name!r}{owner} is a list of images, which cannot be kept in line with "
             "the others. Stack them as [C, T, H, W], or put them in a dict."
         )
-    for name in unclear_fields(entry, sizes, images):
+    for name in unclear_fields(entry, sizes, images, batch):
         shape = list(dict(named_tensors(entry))[name].shape)
         raise BadValueError(
             f"The field {name!r}{owner} has shape {shape}, so it may be a small image, to be cut "
@@ -114,6 +112,7 @@ def refuse_unclear_fields(entry: Mapping[str, Any], sizes: Sizes, images: Collec
             f"your dataset's class. If it is a blur kernel, name it {name}_kernel. Flatten any "
             "other matrix to one axis."
         )
+    return sizes
 
 
 def listed_images(fields: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -127,7 +126,7 @@ def listed_images(fields: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
 
 def trimmed(sample: Entry, sizes: Sizes | None = None) -> Entry:
     """Without the last rows and columns that a coarser picture has no pixel for."""
-    sizes = without_kernels(sample_sizes(sample) if sizes is None else sizes)
+    sizes = picture_sizes(sample) if sizes is None else without_kernels(sizes)
     if len(set(sizes.values())) < 2:
         return sample
     grid = grid_of(sizes, sample.get("name") or "the sample")

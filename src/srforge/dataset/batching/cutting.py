@@ -18,7 +18,7 @@ from srforge.dataset.batching.store import Store
 from srforge.dataset.staged import Staged, apply
 from srforge.errors import BadValueError, UserError
 from srforge.transform.geometry import Grid, Sizes, crop, grid_of
-from srforge.transform.pictures import sample_sizes, trimmed, turned, without_kernels
+from srforge.transform.pictures import picture_sizes, sample_sizes, trimmed, turned
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -89,7 +89,7 @@ class Cutter:
         if self.patch_size is not None:
             entry = self._patch(staged, draw, self.patch_size)
         elif self.augment:
-            staged = Staged(staged.finished(), images=staged.images)
+            staged = staged.transformed()
             entry = trimmed(staged.entry, staged.sizes_to_cut())
         else:
             return staged.finished()
@@ -100,11 +100,11 @@ class Cutter:
         if staged.pending:
             if (patch := self._from_window(staged, draw, patch_size)) is not None:
                 return patch
-            staged = Staged(staged.finished(), images=staged.images)
+            staged = staged.transformed()
         grid, cells = patch_cells(staged.sizes_to_cut(), patch_size, name)
         top = int(draw["top"] * (grid.height - cells + 1))
         left = int(draw["left"] * (grid.width - cells + 1))
-        return replace(staged, entry=crop(staged.entry, grid, top, left, cells, cells)).decoded()
+        return staged.cropped(grid, top, left, cells, cells).decoded()
 
     def _from_window(self, staged: Staged, draw: np.void, patch_size: int) -> Entry | None:
         """The patch, from transforms that ran on its surroundings alone; None if they cannot."""
@@ -116,7 +116,7 @@ class Cutter:
             return None  # The transforms may change the sizes so that the patch fits.
         key = (*map(id, staged.pending), *grid.ratios.items())
         if key not in self._windows:
-            first = replace(staged, entry=crop(staged.entry, grid, 0, 0, cells, cells))
+            first = staged.cropped(grid, 0, 0, cells, cells)
             with seeded(0, 0):
                 self._windows[key] = _measure_window(first, patch_size, grid.finest)
         if (window := self._windows[key]) is None:
@@ -129,8 +129,8 @@ class Cutter:
             low = max(0, start - window.margin) // 16 * 16 if window.margin else start
             spans.append((low, min(side, start + cells + window.margin) - low, start - low))
         (top, height, down), (left, width, across) = spans
-        around = crop(staged.entry, grid, top * step, left * step, height * step, width * step)
-        done = Staged(replace(staged, entry=around).finished(), images=staged.images)
+        around = staged.cropped(grid, top * step, left * step, height * step, width * step)
+        done = around.transformed()
         return crop(done.entry, Grid.of(done.sizes_to_cut()), down, across, cells, cells)
 
 
@@ -139,10 +139,10 @@ def _measure_window(first: Staged, patch_size: int, cell: int) -> _Window | None
     patch, reach = first.decoded(), 0.0
     try:
         for transform in first.pending:
-            coarsest = min(without_kernels(sample_sizes(patch)).values())[0]
+            coarsest = min(picture_sizes(patch).values())[0]
             reach += transform.reach * patch_size / coarsest  # type: ignore[attr-defined]
             patch = apply((transform,), patch)
-        grid = Grid.of(without_kernels(sample_sizes(patch)))
+        grid = Grid.of(picture_sizes(patch))
     except UserError:
         return None  # The whole image decides whether this is an error.
     # A fractional scale can come from rounded sizes, which a larger window would not share.
