@@ -5,7 +5,7 @@ import torch
 
 from srforge.errors import UserError
 from srforge.evaluation import as_table, score, write_csv, write_report
-from srforge.evaluation.results import described
+from srforge.evaluation.description import described
 from srforge.experiment import build_metrics
 from srforge.files import to_stored, write_image
 from srforge.metrics import (

@@ -1,10 +1,12 @@
+import math
+
 import pytest
 import torch
 
 from srforge.dataset import ImageFolders
-from srforge.evaluation import as_table, score_model
-from srforge.files import write_image
-from srforge.metrics import L1, protocol
+from srforge.evaluation import as_table, score, score_model
+from srforge.files import to_stored, write_image
+from srforge.metrics import L1, PSNR, LossCombiner, Metric, protocol
 from srforge.models import Compact, HighResNet
 from srforge.ops.resize import resize
 from srforge.transform import Divide, Multiply, Standardize
@@ -55,3 +57,35 @@ def test_the_baseline_of_a_stack_is_not_passed_off_as_esas():
     assert plain.results[plain.baseline].summary["L1"] == pytest.approx(0.1, abs=1e-5)
     probav = score_model(model, dataset, protocol("probav").set_io(SCORED), device="cpu")
     assert "not ESA's baseline" in " ".join(as_table(probav).split())
+
+
+def test_each_file_of_a_set_that_mixes_depths_keeps_its_own(tmp_path):
+    # Each target is one level of its own depth above its flat input.
+    for name, dtype, white in ("a", torch.uint8, 255), ("b", torch.uint16, 65535):
+        for folder, side, level in ("lr", 12, 100), ("hr", 24, 101):
+            pixels = to_stored(torch.full((3, side, side), level / white), dtype)
+            write_image(tmp_path / folder / f"{name}.png", pixels)
+    hr, lr = tmp_path / "hr", tmp_path / "lr"
+    dataset = ImageFolders({"hr": hr, "lr": lr})
+    for scored in (
+        score(hr, hr, lr=lr),
+        score(hr, hr, lr=lr, metrics=[PSNR()]),
+        score_model(compact(), dataset, PSNR().set_io(SCORED), device="cpu"),
+    ):
+        found = [values["PSNR"] for values in scored.results["bicubic"].images.values()]
+        assert found == pytest.approx([20 * math.log10(white) for white in (255, 65535)], abs=0.01)
+
+
+@pytest.mark.parametrize("beside_l1", [False, True])
+def test_the_picture_is_that_of_a_metric_with_a_target(beside_l1):
+    class Brightness(Metric):
+        best_min = False
+
+        def pointwise(self, x):
+            return x
+
+    metrics = [Brightness().set_io({"inputs": {"x": "sr"}}), L1().set_io(SCORED)]
+    sample = {"name": "a", "lr": torch.rand(3, 8, 8), "hr": torch.rand(3, 16, 16)}
+    criterion = LossCombiner(metrics[: 1 + beside_l1])
+    view = score_model(compact(), [sample], criterion, device="cpu").view("a")
+    assert torch.equal(view.target, sample["hr"]) if beside_l1 else view is None

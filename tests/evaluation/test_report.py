@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from srforge.evaluation import Evaluation, Result, score, write_report
+from srforge.evaluation.description import described
 from srforge.evaluation.report.curves import BOTTOM, LEFT, RIGHT, TOP, curves
 from srforge.evaluation.report.pictures import draw
 from srforge.evaluation.report.views import view_of
-from srforge.evaluation.results import View, described
+from srforge.evaluation.results import View
 from srforge.metrics import L1
 from tests.evaluation.browser import CHROMIUM, chromium
 

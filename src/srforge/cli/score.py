@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -19,7 +20,53 @@ from srforge.errors import BadValueError
 if TYPE_CHECKING:
     from srforge.evaluation import Evaluation
 
-Style = Literal["text", "markdown", "latex"]
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """Where scores go.
+
+    Attributes:
+        format: How to print the tables.
+        json: Print every score as JSON instead.
+        csv: Write each image's scores to this file.
+        report: Write an HTML report to this file.
+        overwrite: Let the CSV and the report replace files that SR-Forge did not write.
+    """
+
+    format: Literal["text", "markdown", "latex"] = "text"
+    json: bool = False
+    csv: Path | None = None
+    report: Path | None = None
+    overwrite: bool = False
+
+    def check(self, inputs: list[Path]) -> None:
+        """Before the work, which may be long."""
+        from srforge.evaluation.report.tables import checked_destination
+        from srforge.files.overwrite import InputFiles
+
+        paths = [path.expanduser() for path in (self.csv, self.report) if path]
+        if len({path.resolve() for path in paths}) < len(paths):
+            raise BadValueError(
+                f"The CSV and the report cannot both be {self.csv}. Name two files."
+            )
+        for path in paths:
+            InputFiles(inputs).refuse(path)
+            checked_destination(path, self.overwrite)
+
+    def deliver(self, scored: list["Evaluation"], title: str, per_image: bool = False) -> None:
+        from srforge.evaluation import as_json, as_table, write_csv, write_report
+
+        # First, so that a file that cannot be written does not cost the scores.
+        show(as_json(scored) if self.json else as_table(scored, self.format, per_image))
+        if self.csv is not None:
+            write_csv(scored, self.csv, overwrite=self.overwrite)
+        if self.report is not None:
+            write_report(scored, self.report, title=title, overwrite=self.overwrite)
+            print(f"Report: {self.report}", file=sys.stderr)
+
+
+_PRINTED = Output()
 
 
 @contextmanager
@@ -45,11 +92,7 @@ def score(
     lr: str | None = None,
     max_value: Whole = None,
     allow_missing: bool = False,
-    format: Style = "text",
-    json: bool = False,
-    csv: Path | None = None,
-    report: Path | None = None,
-    overwrite: bool = False,
+    output: Output = _PRINTED,
 ) -> None:
     """Score predictions against the targets of the same names. Several folders are compared.
 
@@ -64,17 +107,12 @@ def score(
         lr: The low-resolution inputs, to add a row for bicubic.
         max_value: The stored integer that stands for 1, such as 10000 for Sentinel-2.
         allow_missing: Score only the names that every folder has.
-        format: How to print the tables.
-        json: Print every score as JSON instead.
-        csv: Write each image's scores to this file.
-        report: Write an HTML report to this file.
-        overwrite: Let the CSV and the report replace files that SR-Forge did not write.
     """
     from srforge import evaluation
 
     # A node in YAML may be too long for a file's name, on which `Path.is_file` raises.
     listed = filter(os.path.isfile, map(os.path.expanduser, metrics or ()))
-    _check_outputs(csv, report, overwrite, list(map(Path, listed)))
+    output.check(list(map(Path, listed)))
     criterion = None
     if metrics is not None:
         from srforge.experiment import build_metrics
@@ -93,72 +131,24 @@ def score(
             allow_missing=allow_missing,
             progress=progress,
         )
-    _deliver([scored], f"Scores on {target}", format, json, csv, report, overwrite)
+    output.deliver([scored], f"Scores on {target}")
 
 
 def test(
-    run: Path,
-    /,
-    *overrides: Overrides,
-    format: Style = "text",
-    json: bool = False,
-    csv: Path | None = None,
-    report: Path | None = None,
-    overwrite: bool = False,
-    trust: bool = False,
+    run: Path, /, *overrides: Overrides, output: Output = _PRINTED, trust: bool = False
 ) -> None:
     """Score a run's best model on its test sets, beside bicubic.
 
     Args:
         run: The run folder.
         overrides: Changes to its config, such as dataset.test.params.folders.hr=Set14.
-        format: How to print the tables.
-        json: Print every score as JSON instead.
-        csv: Write each image's scores to this file.
-        report: Write an HTML report to this file.
-        overwrite: Let the CSV and the report replace files that SR-Forge did not write.
         trust: Let the run's config read the environment, use the network, and import and run any
             code.
     """
     from srforge import experiment
 
     kept = ("config.yaml", "summary.json", "*.safetensors", "*.pth")
-    _check_outputs(csv, report, overwrite, [p for k in kept for p in run.expanduser().glob(k)])
+    output.check([p for k in kept for p in run.expanduser().glob(k)])
     with progress_bar("Testing") as progress:
         scored = experiment.evaluate_run(run, overrides, progress, trust)
-    _deliver(scored, f"Test of {run}", format, json, csv, report, overwrite, per_image=True)
-
-
-def _check_outputs(
-    csv: Path | None, report: Path | None, overwrite: bool, inputs: list[Path]
-) -> None:
-    """Before the work, which may be long."""
-    from srforge.evaluation.report.tables import checked_destination
-    from srforge.files.overwrite import InputFiles
-
-    if csv and report and csv.expanduser().resolve() == report.expanduser().resolve():
-        raise BadValueError(f"The CSV and the report cannot both be {csv}. Name two files.")
-    for path in filter(None, (csv, report)):
-        InputFiles(inputs).refuse(path.expanduser())
-        checked_destination(path, overwrite)
-
-
-def _deliver(
-    scored: list["Evaluation"],
-    title: str,
-    style: Style,
-    json: bool,
-    csv: Path | None,
-    report: Path | None,
-    overwrite: bool,
-    per_image: bool = False,
-) -> None:
-    from srforge import evaluation
-
-    # First, so that a file that cannot be written does not cost the scores.
-    show(evaluation.as_json(scored) if json else evaluation.as_table(scored, style, per_image))
-    if csv is not None:
-        evaluation.write_csv(scored, csv, overwrite=overwrite)
-    if report is not None:
-        evaluation.write_report(scored, report, title=title, overwrite=overwrite)
-        print(f"Report: {report}", file=sys.stderr)
+    output.deliver(scored, f"Test of {run}", per_image=True)

@@ -1,8 +1,7 @@
 """What scoring gives: a result for each method, on the same images."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -12,10 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from srforge.evaluation.capped import Capped
-from srforge.evaluation.description import method_of, parts_of
-from srforge.metrics import Criterion, MetricScores, metrics_in, traits_of
+from srforge.metrics import MetricScores
 from srforge.metrics.core.metric_entry import MetricEntry
-from srforge.metrics.protocols import ScoringProtocol
 
 Values = dict[str, float | None]
 """Scores under `metric` and `metric.band`. None stands where nothing was valid to score."""
@@ -158,44 +155,6 @@ class Evaluation:
             scores = dict(zip(scores, means, strict=True))
         names = [name for name in compress(scores, telling) if scores[name] is not None]
         return sorted(names, key=lambda name: _loss(scores[name], entry.sign))
-
-
-def described(criterion: Criterion, integers: bool = True) -> dict[str, Any]:
-    """How a criterion scores: see `described_parts`."""
-    return described_parts([(part, "") for part, _ in parts_of(criterion)], integers)
-
-
-def described_parts(
-    parts: Sequence[tuple[Criterion, str]], integers: bool = True
-) -> dict[str, Any]:
-    """Each protocol's account of itself, and the method of each other metric, ready for JSON.
-
-    A part's remark says what was done to its inputs. The name and settings are those of the
-    protocol, if there is just one.
-    """
-    protocols = []
-    others: dict[str, list[str]] = defaultdict(list)
-    for part, remark in parts:
-        if isinstance(part, ScoringProtocol):
-            protocols.append(part.describe(integers))
-        else:
-            others[remark] += map(method_of, metrics_in(part))
-    sentences = [
-        f"Protocol {each['name']}: " * (len(protocols) > 1) + each["description"]
-        for each in protocols
-    ]
-    outside = "Outside the protocol: " * bool(protocols)
-    sentences += [f"{outside}{', '.join(listed)}{remark}." for remark, listed in others.items()]
-    metrics = [metric for part, _ in parts for metric in metrics_in(part)]
-    about = protocols[0] if len(protocols) == 1 else {"name": None}
-    about |= {"metrics": [metric.name for metric in metrics], "description": " ".join(sentences)}
-    traits = {metric.name: traits_of(metric) for metric in metrics}
-    declared = {
-        "caps": {name: each.cap for name, each in traits.items() if each.cap is not None},
-        "units": {name: each.unit for name, each in traits.items() if each.unit},
-        "decimals": {name: each.decimals for name, each in traits.items()},
-    }
-    return about | {key: by_name for key, by_name in declared.items() if by_name}
 
 
 def _loss(value: float | None, sign: int) -> float:

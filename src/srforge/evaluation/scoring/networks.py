@@ -12,16 +12,9 @@ from srforge.dataset import EvaluationBatches
 from srforge.dataset.base import specs_of, transforms_of
 from srforge.dataset.sources.baseline import bicubic
 from srforge.distributed import pick_device
+from srforge.evaluation.description import described
 from srforge.evaluation.report.views import view_of
-from srforge.evaluation.results import (
-    BASELINE,
-    MEAN_FRAME,
-    MODEL,
-    Evaluation,
-    Result,
-    View,
-    described,
-)
+from srforge.evaluation.results import BASELINE, MEAN_FRAME, MODEL, Evaluation, Result, View
 from srforge.metrics import Criterion, MetricScores, terms_in, traits_of
 from srforge.ops.color import quantize
 from srforge.transform import DataTransform

@@ -1,6 +1,7 @@
 """Score one sample's files, giving each protocol and metric the values that it takes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor
 from srforge import files
 from srforge.data import FieldSpec, map_tensors
 from srforge.errors import BadValueError, UserError
-from srforge.evaluation.description import parts_of
+from srforge.evaluation.description import described_parts, parts_of
 from srforge.evaluation.report.views import view_of
-from srforge.evaluation.results import View, described_parts
+from srforge.evaluation.results import View
 from srforge.evaluation.scoring.label_maps import BinaryMaps
 from srforge.evaluation.scoring.listing import LR, TARGET, Sample, path_of
 from srforge.evaluation.scoring.stored import Reading, SampleReader, Stored
@@ -45,12 +46,13 @@ class Scorer:
             )
         files.full_scale(torch.uint8, max_value)
         self.criterion = _combined(protocol, scale, metrics)
-        self.parts = [_Part(*each, max_value) for each in parts_of(self.criterion)]
+        spec = FieldSpec(max_value=max_value)
+        self.parts = [_Part(*each, spec) for each in parts_of(self.criterion)]
         self.readings = list(dict.fromkeys(part.reading for part in self.parts))
         stated = (p.protocol.get("levels") for p in self.parts if p.reading == "binary")
         maps = BinaryMaps(next(filter(None, stated), max_value), self._paths)
         makes_luma = any(part.protocol.get("luma") for part in self.parts)
-        self.reader = SampleReader(FieldSpec(max_value=max_value), scale, maps, makes_luma)
+        self.reader = SampleReader(spec, scale, maps, makes_luma)
         self.samples: Sequence[Sample] = ()
         self.masked = False
         members = [metric for part in self.parts for metric in metrics_in(part.criterion)]
@@ -124,9 +126,8 @@ class Scorer:
 class _Part:
     """A protocol or a metric, and what it needs of the files."""
 
-    def __init__(self, criterion: Criterion, weight: float, max_value: int | None) -> None:
-        self.criterion, self.weight, self.max_value = criterion, weight, max_value
-        self.spec = FieldSpec(max_value=max_value)
+    def __init__(self, criterion: Criterion, weight: float, spec: FieldSpec) -> None:
+        self.criterion, self.weight, self.spec = criterion, weight, spec
         members = metrics_in(criterion)
         self.protocol = criterion.describe() if isinstance(criterion, ScoringProtocol) else {}
         self.slack = max(self.protocol.get("crop_border", 0) - 1, 0) * self.is_photographic()
@@ -143,8 +144,7 @@ class _Part:
             return self.criterion
         dtype = getattr(target, "dtype", None) if self.is_photographic() else None
         if dtype not in self.at_depth:
-            spec = FieldSpec(dtype=dtype, max_value=self.max_value)
-            self.at_depth[dtype] = self.criterion.fitted_to(spec)
+            self.at_depth[dtype] = self.criterion.fitted_to(replace(self.spec, dtype=dtype))
         return self.at_depth[dtype]
 
     def used(self) -> list[Criterion]:
@@ -161,8 +161,8 @@ class _Part:
         return Stored(target, stored.valid, predictions)
 
     def remark(self) -> str:
-        white = self.max_value or "the largest value of their type"
-        if (self.max_value or 0) > 255:
+        white = self.spec.max_value or "the largest value of their type"
+        if (self.spec.max_value or 0) > 255:
             white = f"{white} (8-bit ones by 255)"
         return {
             "image": f", with integers divided by {white}",
@@ -187,7 +187,7 @@ class _Part:
 
     def _check_white(self, target: Tensor) -> Tensor:
         """A protocol takes another white only for files, and values, of more than 8 bits."""
-        white = files.full_scale(target.dtype, self.max_value)
+        white = files.full_scale(target.dtype, self.spec.max_value)
         if white != files.full_scale(target.dtype) and (target.itemsize == 1 or white <= 255):
             raise BadValueError(
                 f"The protocol {self.protocol['name']} cannot take {white:g} as white in "
