@@ -141,7 +141,7 @@ def test_any_batching_and_any_split_over_processes_give_one_epoch_value(variants
                 epoch.add_scores(scores)
                 states.append(pickle.loads(pickle.dumps(scores.state())))
             same(epoch[metric.name].final_value(), expected)
-            gathered = m.MetricScores.from_states(states, metric.finalizers())
+            gathered = m.MetricScores.from_states(states, {metric.name: metric.finalize})
             same(gathered[metric.name].final_value(), expected.cpu())
 
 
@@ -497,7 +497,7 @@ def test_a_metric_can_be_copied_and_stores_nothing_in_a_checkpoint(metric, maske
 
 # What the docs reserve, besides a metric's own options and what any torch module has.
 RESERVED = """aggregate aggregation_note aggregations best_min binding calculate_score
-differentiable downloads finalize finalizers labels masked_value name needs_batch_axis pointwise
+differentiable downloads finalize labels masked_value name needs_batch_axis pointwise
 reduce reduction reductions set_io uses_reduction weight actual indicator predicted ratio share
 smooth soft"""
 ORDINARY = """score measure inputs pairs frame white cap task traits terms metrics columns maths

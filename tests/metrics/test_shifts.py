@@ -81,6 +81,14 @@ def test_a_subclass_as_base_keeps_its_own_steps():
     assert value(m.CorrectedLoss(Clipped(), do_correction=False), 5 * ones, ones) == 0
 
 
+def test_a_subclass_as_base_keeps_its_own_direction():
+    class Furthest(m.L1):
+        best_min = False
+
+    x, y = torch.zeros(1, 1, 3, 3), torch.arange(9.0).view(1, 1, 3, 3)
+    assert value(m.CorrectedLoss(Furthest(), border=1, do_correction=False), x, y) == 8
+
+
 def test_a_search_without_gradients_copies_no_image():
     x, y = torch.rand(2, 2, 1, 64, 64)
     metric, mask = m.CorrectedLoss(m.PSNR()), y > 0.2

@@ -10,7 +10,6 @@ from srforge.metrics.adapters import adapt
 from srforge.metrics.core.calls import SharedFields, fields_of_call
 from srforge.metrics.core.criterion import Criterion
 from srforge.metrics.core.metric import Metric
-from srforge.metrics.core.metric_entry import Finalize
 from srforge.metrics.core.scores import MetricScores
 
 
@@ -97,9 +96,6 @@ class LossCombiner(_Container):
                 scores.metrics[name] = entry
         return self._weigh(scores)
 
-    def finalizers(self) -> dict[str, Finalize]:
-        return {n: f for member in self._members for n, f in member.finalizers().items()}
-
 
 class LossScheduler(_Container):
     """One criterion for each starting epoch. The trainer calls `update` before every epoch."""
@@ -135,9 +131,6 @@ class LossScheduler(_Container):
 
     def forward(self, *args: Any, **keywords: Any) -> MetricScores:
         return self._weigh(self.current_loss(*args, **keywords))
-
-    def finalizers(self) -> dict[str, Finalize]:
-        return self.current_loss.finalizers()
 
 
 def terms_in(criterion: Criterion, current: bool = False) -> list[tuple[Metric, float]]:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from srforge.errors import check_positive
 from srforge.metrics.core.metric import Metric
-from srforge.metrics.core.metric_entry import mean_of_parts
 from srforge.metrics.core.stages import Measurement, as_sum
+from srforge.metrics.core.tally import mean_of_parts
 from srforge.metrics.core.traits import MASK
 from srforge.metrics.core.units import mixed_types
 from srforge.metrics.fidelity import FidelityMetric
@@ -46,8 +46,7 @@ class _ElementError(Metric, kernel=True):
         return Measurement(mean, count, (), pairs)
 
     def _ranking_error(self) -> MeanError | None:
-        """An error whose mean orders images as this metric does, if there is one."""
-        return self._mean_error if self.reduction == "mean" else None
+        return self._mean_error if self.reduction == "mean" and self.best_min else None
 
 
 class L1(_ElementError):
@@ -118,6 +117,5 @@ class PSNR(FidelityMetric, unit="dB", decimals=3, cap=MOST_DECIBELS):
         return decibels(mean_of_parts(raw))
 
     def _ranking_error(self) -> MeanError | None:
-        """An error whose mean orders images as this metric does, if there is one."""
         plain = self.reduction == "mean" and not self.luma and not self.crop_border
-        return self._mean_error if plain else None
+        return self._mean_error if plain and not self.best_min else None

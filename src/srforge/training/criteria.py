@@ -50,8 +50,14 @@ def fields_read(metrics: Iterable[Metric]) -> set[str]:
     return {field for metric in metrics for field in metric.binding.fields().values()}
 
 
+def weighted_metrics(*criteria: Criterion) -> list[Metric]:
+    """The metrics that enter the total at present."""
+    return [metric for metric, weight in current_terms(*criteria) if weight]
+
+
 def finalizers(criteria: Iterable[Criterion]) -> dict[str, Any]:
-    return {name: f for criterion in criteria for name, f in criterion.finalizers().items()}
+    """What `MetricScores.from_states` needs to finish the scores of these criteria."""
+    return {metric.name: metric.finalize for metric, _ in current_terms(*criteria)}
 
 
 def total_terms(criterion: Criterion) -> list[tuple[str, float]]:
@@ -102,9 +108,7 @@ def refuse_undifferentiable(criterion: Criterion) -> None:
 
 def refuse_disconnected(scores: MetricScores, parameters: Sequence[Tensor]) -> None:
     """Refuse a weighted score from which no gradient reaches any of the parameters."""
-    for name, entry in scores:
-        if not entry.weight or entry.aggregate == "custom":
-            continue
+    for name, entry in scores.weighted_entries():
         term = MetricScores({name: entry}).total_weighted().sum()
         if not gradient_reaches(term, parameters):
             raise BadValueError(
@@ -118,7 +122,7 @@ def warn_of_free_uncertainty(criterion: Criterion) -> None:
     """Warn if, at some stage, nothing stops a model from declaring everything uncertain."""
     for epoch in switch_epochs([criterion]):
         follow_schedules([criterion], epoch)
-        weighted = [metric for metric, weight in current_terms(criterion) if weight]
+        weighted = weighted_metrics(criterion)
         uncertain = [metric for metric in weighted if traits_of(metric).uncertainty]
         restrained = fields_read(metric for metric in weighted if metric not in uncertain)
         for metric in uncertain:

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from srforge.errors import BadValueError
 from srforge.metrics.adapters.adapter import Adapter
-from srforge.metrics.classification.probabilities import extremes
-from srforge.metrics.core.checks import Check, check_range
+from srforge.metrics.core.checks import Check, check_range, extremes
 from srforge.metrics.core.units import Pair, mixed_types
 
 _RULES = {f"dim_zero_{rule}": rule for rule in ("sum", "mean", "min", "max")}
@@ -86,9 +85,8 @@ class TorchMetricAdapter(Adapter):
     def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if self._of_images or not isinstance(inputs.get("y"), Tensor):
             return super()._fit_inputs(inputs)
-        super()._fit_inputs(
-            inputs | {"y": inputs["x"]}
-        )  # The library knows which shapes go together.
+        # The library knows which shapes go together.
+        super()._fit_inputs(inputs | {"y": inputs["x"]})
         return inputs
 
     def _check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from srforge.errors import BadValueError
-from srforge.metrics.classification.probabilities import check_probabilities, extremes
+from srforge.metrics.classification.probabilities import check_probabilities
 from srforge.metrics.core.calls import Memo, once
+from srforge.metrics.core.checks import extremes
 from srforge.metrics.core.metric import Metric
 from srforge.metrics.core.stages import Measurement
 from srforge.metrics.core.traits import MASK

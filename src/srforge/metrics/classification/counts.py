@@ -8,7 +8,7 @@ from torch import Tensor
 from srforge.errors import BadTypeError
 from srforge.metrics.classification.confusion import ConfusionMetric, Counts
 from srforge.metrics.core.masks import sum_and_count
-from srforge.metrics.core.metric_entry import POOLED_RULES
+from srforge.metrics.core.tally import POOLED_RULES
 from srforge.ops.masking import blank
 from srforge.ops.precision import exact_dtype
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from srforge.errors import BadValueError, check_not_negative, check_positive
-from srforge.metrics.classification.probabilities import check_probabilities, extremes
+from srforge.metrics.classification.probabilities import check_probabilities
 from srforge.metrics.constant import Constant
-from srforge.metrics.core.checks import Check, check_range
+from srforge.metrics.core.checks import Check, check_range, extremes
 from srforge.metrics.core.masks import across_channels, fit_mask
 from srforge.metrics.core.metric import Metric
 from srforge.metrics.core.stages import Measurement, as_sum

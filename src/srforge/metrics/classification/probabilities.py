@@ -1,14 +1,8 @@
 """The refusal of predictions that are not probabilities."""
 
-import torch
 from torch import Tensor
 
 from srforge.metrics.core.checks import Check, check_range
-
-
-def extremes(values: Tensor) -> Tensor:
-    """The smallest and the largest value."""
-    return torch.stack(values.detach().aminmax())
 
 
 def check_probabilities(values: Tensor | tuple[float, ...], owner: str) -> tuple[Check, ...]:

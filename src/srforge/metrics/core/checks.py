@@ -1,6 +1,6 @@
 """Checks on values that do not make the host wait for a GPU."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,10 +18,6 @@ class Check(NamedTuple):
     message: str
     statistic: Callable[[Tensor], Tensor] | None = None
     """If given, the values are a row for each image, and this makes the numbers from them."""
-
-    def failed(self) -> Tensor:
-        numbers = self.values if self.statistic is None else self.statistic(self.values)
-        return ((numbers < self.low) | (numbers > self.high)).any()
 
 
 def check_range(
@@ -43,22 +39,25 @@ def check_range(
     return ()
 
 
+def extremes(values: Tensor) -> Tensor:
+    """The smallest and the largest value."""
+    return torch.stack(values.detach().aminmax())
+
+
 def condense(checks: Iterable[Check]) -> list[Check]:
     """One check for each distinct rule, holding only whether it failed."""
-    grouped: dict[str, dict[tuple[float, float, bool], list[Check]]] = {}
+    by_rule: dict[Hashable, list[Check]] = {}
     for check in checks:
-        rule = check.low, check.high, check.statistic is None
-        grouped.setdefault(check.message, {}).setdefault(rule, []).append(check)
-    condensed = []
-    for message, ranges in grouped.items():
-        flags = [_joined(alike).failed() for alike in ranges.values()]
-        condensed.append(Check(torch.stack(flags).any().float(), 0, 0, message))
-    return condensed
+        rule = check.message, check.low, check.high, check.statistic is None
+        by_rule.setdefault(rule, []).append(check)
+    return [_verdict(alike) for alike in by_rule.values()]
 
 
-def _joined(alike: list[Check]) -> Check:
-    rows = [check.values if check.statistic else check.values.reshape(-1) for check in alike]
-    return alike[0]._replace(values=torch.cat(rows))
+def _verdict(alike: list[Check]) -> Check:
+    _, low, high, message, statistic = alike[0]
+    values = torch.cat([c.values if statistic else c.values.reshape(-1) for c in alike])
+    numbers = values if statistic is None else statistic(values)
+    return Check(((numbers < low) | (numbers > high)).any().float(), 0, 0, message)
 
 
 def enforce(checks: Sequence[Check]) -> None:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from srforge.errors import BadValueError
-from srforge.metrics.core.metric_entry import Finalize
 from srforge.metrics.core.scores import MetricScores
 
 
@@ -32,10 +31,6 @@ class Criterion(nn.Module):
                 f"The weight of {type(self).__name__} must be a finite number, not {weight!r}."
             ).at(None, "params.weight")
         self._weight = float(weight)
-
-    def finalizers(self) -> dict[str, Finalize]:
-        """What `MetricScores.from_states` needs to finish this criterion's scores."""
-        raise NotImplementedError
 
     if TYPE_CHECKING:
 

@@ -15,12 +15,14 @@ from srforge.metrics.core.checks import Check
 from srforge.metrics.core.criterion import Criterion
 from srforge.metrics.core.inputs import check_batched, first_tensor, prepare
 from srforge.metrics.core.masks import check_weights, fit_mask, mask_for_map, sum_and_count
-from srforge.metrics.core.metric_entry import POOLED_RULES, Finalize, MetricEntry, mean_of_parts
+from srforge.metrics.core.metric_entry import MetricEntry
 from srforge.metrics.core.scores import MetricScores
 from srforge.metrics.core.signature import Inputs, Stages, check_options
 from srforge.metrics.core.stages import MaskedScoring, Measurement, check_map, check_rows
+from srforge.metrics.core.tally import POOLED_RULES, mean_of_parts
 from srforge.metrics.core.traits import MASK, TASKS, Traits
 from srforge.metrics.core.units import Pair, check_same_units
+from srforge.ops.error_sums import MeanError
 from srforge.ops.masking import valid_count, weigh
 from srforge.ops.precision import divide_or_zero, working_dtype
 from srforge.torch_internals import is_any_autocast_enabled
@@ -117,9 +119,6 @@ class Metric(Bindable, Criterion):
     def finalize(self, raw: Any) -> Any:
         """Turn the parts, collapsed by `reductions`, into one number. Not called under macro."""
         return mean_of_parts(raw)
-
-    def finalizers(self) -> dict[str, Finalize]:
-        return {self._name: self.finalize}
 
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
         """Whether one image would score otherwise if its channels were taken for a batch."""
@@ -268,6 +267,10 @@ class Metric(Bindable, Criterion):
     def _check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
         """Checks on the range of the inputs, with masked values replaced: see `check_range`."""
         return ()
+
+    def _ranking_error(self) -> MeanError | None:
+        """An error whose mean orders images as this metric's kernel does, if there is one."""
+        return None
 
 
 class KernelScore(Metric, kernel=True):

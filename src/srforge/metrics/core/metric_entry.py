@@ -6,36 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from srforge.errors import BadTypeError, BadValueError, one_of
+from srforge.errors import BadTypeError, BadValueError
 from srforge.metrics.core.checks import Check, condense, enforce, host_can_read
 from srforge.metrics.core.tally import (
     FOLD_EVERY,
-    RULES,
     Chunk,
-    Raw,
     Rules,
     Tally,
     at_least_one,
+    checked_rules,
     collapse,
+    mean_of_parts,
     parts_of,
 )
-from srforge.ops.masking import per_sample
-from srforge.ops.precision import divide_or_zero, working_dtype
+from srforge.ops.precision import working_dtype
 
 Finalize = Callable[[Any], Any]
-POOLED_RULES = {"sum": "sum", "count": "sum"}
-
-
-def mean_of_parts(raw: Raw) -> Tensor:
-    """The default last step: `sum / count` of those two parts, or the mean of a tensor."""
-    if not isinstance(raw, dict):
-        return raw.to(working_dtype(raw)).mean()
-    if "sum" not in raw or "count" not in raw:
-        raise BadTypeError(
-            f"The parts {', '.join(raw)} have no default rule. Write finalize(self, raw) to turn "
-            "them into one number, or name them 'sum' and 'count'."
-        )
-    return divide_or_zero(raw["sum"].sum(), raw["count"].sum())
 
 
 class MetricEntry:
@@ -86,7 +72,7 @@ class MetricEntry:
             self._tallies = {None: Tally(Chunk(raw, support, raw.shape[0]), "mean")}
             return
         self.bands = bands or (aggregate == "macro" and isinstance(raw, dict))
-        rules = "mean" if aggregate == "macro" else _checked_rules(reductions, aggregate)
+        rules = "mean" if aggregate == "macro" else checked_rules(reductions, aggregate)
         self._tallies = {}
         if self.bands:
             for band, part in raw.items():
@@ -110,7 +96,7 @@ class MetricEntry:
 
     @property
     def device(self) -> torch.device:
-        return next(iter(parts_of(self._first().latest().raw).values())).device
+        return self._first().latest().first_part().device
 
     @property
     def sign(self) -> int:
@@ -126,7 +112,7 @@ class MetricEntry:
 
     def scored_samples(self) -> Tensor:
         """`[B]`: true for each sample that had something valid to score."""
-        return torch.stack([_valid(tally.samples()) for tally in self._tallies.values()]).any(0)
+        return torch.stack([tally.samples().valid() for tally in self._tallies.values()]).any(0)
 
     def as_raw(self) -> Any:
         return self.raw
@@ -147,12 +133,12 @@ class MetricEntry:
                 "Read final_value(), or use aggregate='macro'."
             )
         if not self.bands:
-            return _scores(self._tallies[None].samples().raw)
+            return self._tallies[None].samples().scores()
         chunks = [tally.samples() for tally in self._tallies.values()]
-        scores = torch.stack([_scores(chunk.raw) for chunk in chunks])
+        scores = torch.stack([chunk.scores() for chunk in chunks])
         if all(chunk.support is None for chunk in chunks):
             return scores.mean(0)
-        return scores.sum(0) / torch.stack([_valid(chunk) for chunk in chunks]).sum(0).clamp_min(1)
+        return scores.sum(0) / torch.stack([chunk.valid() for chunk in chunks]).sum(0).clamp_min(1)
 
     def opt_batch(self) -> Tensor:
         return _times(self.raw_batch(), self.sign)
@@ -187,7 +173,7 @@ class MetricEntry:
 
     def band_batches(self) -> dict[str, Tensor]:
         """The per-sample scores of each band of a macro entry."""
-        return {band: _scores(raw) for band, raw in self.raw.items()} if self.bands else {}
+        return self._by_band(lambda tally: tally.samples().scores()) if self.bands else {}
 
     def scalar_parts(self) -> dict[str, Tensor]:
         """The collapsed parts of an unbanded micro or custom entry that are single numbers."""
@@ -235,7 +221,7 @@ class MetricEntry:
             tally.samples().map(lambda t: t.detach().clone()) for tally in self._tallies.values()
         ]
         if self.aggregate == "macro":
-            chunks = [_one_per_sample(chunk, batch_size) for chunk in chunks]
+            chunks = [chunk.one_per_sample(batch_size) for chunk in chunks]
         return self._with(chunks, self._checks)
 
     def state(self) -> dict[str, Any]:
@@ -307,17 +293,6 @@ class MetricEntry:
         return value.masked_fill(scored == 0, 0) if isinstance(scored, Tensor) else value, scored
 
 
-def _checked_rules(reductions: Rules | None, aggregate: str) -> Rules:
-    if reductions == "sum" and aggregate == "micro":
-        return reductions
-    one_of("MetricEntry", "aggregate", aggregate, ("macro", "micro", "custom"))
-    if reductions is None:
-        return POOLED_RULES if aggregate == "micro" else "cat"
-    for rule in [reductions] if isinstance(reductions, str) else reductions.values():
-        one_of("A metric's parts", "reductions", rule, RULES)
-    return reductions
-
-
 def _chunk(raw: Any, support: Tensor | None, size: int | None) -> Chunk:
     if size is None:
         if type(raw) is not Tensor and not isinstance(raw, dict):
@@ -330,24 +305,6 @@ def _chunk(raw: Any, support: Tensor | None, size: int | None) -> Chunk:
 def _as_tensor(value: Any) -> Tensor:
     # torch.as_tensor would move a tensor to the default device.
     return value if isinstance(value, Tensor) else torch.as_tensor(value)
-
-
-def _scores(raw: Tensor) -> Tensor:
-    if raw.ndim == 1:
-        return raw
-    return per_sample(raw).mean(1) if raw.ndim else raw[None]
-
-
-def _one_per_sample(chunk: Chunk, batch_size: int) -> Chunk:
-    if chunk.raw.ndim == 0:
-        return Chunk(chunk.raw.expand(batch_size), None, batch_size)
-    return Chunk(_scores(chunk.raw), chunk.support, chunk.size)
-
-
-def _valid(chunk: Chunk) -> Tensor:
-    if chunk.support is not None:
-        return chunk.support > 0
-    return next(iter(parts_of(chunk.raw).values())).new_ones(chunk.size, dtype=torch.bool)
 
 
 def _times(values: Tensor, factor: float) -> Tensor:

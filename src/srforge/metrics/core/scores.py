@@ -74,9 +74,13 @@ class MetricScores:
         """The number of samples held."""
         return max([1] + [entry.size for entry in self.metrics.values()])
 
+    def weighted_entries(self) -> list[tuple[str, MetricEntry]]:
+        """The names and entries of the scores that enter the total."""
+        return [(n, e) for n, e in self.metrics.items() if e.weight and e.aggregate != "custom"]
+
     def total_weighted(self) -> Tensor:
         """`[B]`: the sum of weight × sign × score, which training minimises."""
-        return self._total([(name, e, e.sign * e.weight) for name, e in self._weighted()])
+        return self._total([(name, e, e.sign * e.weight) for name, e in self.weighted_entries()])
 
     def total_raw(self) -> Tensor:
         """`[B]`: the plain sum of the macro and micro scores."""
@@ -84,7 +88,7 @@ class MetricScores:
 
     def is_empty(self) -> bool:
         """Whether no metric that enters the total had anything valid to score."""
-        return all(entry.left_out == entry.size for _, entry in self._weighted() or self)
+        return all(entry.left_out == entry.size for _, entry in self.weighted_entries() or self)
 
     def mean_raw(self) -> dict[str, Tensor]:
         return {name: entry.final_value() for name, entry in self}
@@ -123,7 +127,7 @@ class MetricScores:
         }
         if include_global_total and reduce_batch:
             # Not the mean of `total_weighted()`, in which a sample with nothing to score counts.
-            terms = (entry.weighted(entry.final_value()) for _, entry in self._weighted())
+            terms = (entry.weighted(entry.final_value()) for _, entry in self.weighted_entries())
             flat[global_total_key] = sum(terms, self._zeros(1)[0])
         elif include_global_total:
             flat[global_total_key] = self.total_weighted()
@@ -170,23 +174,16 @@ class MetricScores:
         """Plain values on the CPU, to send to another process."""
         return {name: entry.state() for name, entry in self}
 
-    def finalizers(self) -> dict[str, Finalize]:
-        """The code that `state` leaves out."""
-        return {name: entry.finalize for name, entry in self if entry.finalize is not None}
-
     @classmethod
     def from_states(
         cls, states: Iterable[Mapping[str, dict[str, Any]]], finalizers: Mapping[str, Finalize]
     ) -> "MetricScores":
-        """The scores of several processes as one. Criteria and scores both have `finalizers()`."""
+        """The scores of several processes as one. A state holds no code, hence `finalizers`."""
         scores = cls()
         for state in states:
             entries = {n: MetricEntry(**s, finalize=finalizers.get(n)) for n, s in state.items()}
             scores.add_scores(cls(entries))
         return scores
-
-    def _weighted(self) -> list[tuple[str, MetricEntry]]:
-        return [(n, e) for n, e in self.metrics.items() if e.weight and e.aggregate != "custom"]
 
     def _zeros(self, size: int) -> Tensor:
         for entry in self.metrics.values():

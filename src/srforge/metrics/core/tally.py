@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from srforge.data import map_tensors
-from srforge.errors import BadValueError
-from srforge.ops.masking import blank
-from srforge.ops.precision import exact_dtype
+from srforge.errors import BadTypeError, BadValueError, one_of
+from srforge.ops.masking import blank, per_sample
+from srforge.ops.precision import divide_or_zero, exact_dtype, working_dtype
 
 Raw = Tensor | dict[str, Tensor]
 Rules = str | Mapping[str, str]
 RULES = ("sum", "mean", "min", "max", "cat")
+POOLED_RULES = {"sum": "sum", "count": "sum"}
 
 # Batches are folded into running totals in groups: a step then adds no tensor work, and a read
 # costs the same however many came before.
@@ -38,12 +39,44 @@ class Chunk(NamedTuple):
         support = None if self.support is None else function(self.support)
         return Chunk(map_tensors(function, self.raw), support, self.size)
 
+    def first_part(self) -> Tensor:
+        return next(iter(parts_of(self.raw).values()))
+
+    def valid(self) -> Tensor:
+        """`[B]`: true for each sample that had something to score."""
+        if self.support is not None:
+            return self.support > 0
+        return self.first_part().new_ones(self.size, dtype=torch.bool)
+
+    def scores(self) -> Tensor:
+        """`[B]`: the value of each sample, or the mean of its map."""
+        if self.raw.ndim == 1:
+            return self.raw
+        return per_sample(self.raw).mean(1) if self.raw.ndim else self.raw[None]
+
+    def one_per_sample(self, batch_size: int) -> "Chunk":
+        if self.raw.ndim == 0:
+            return Chunk(self.raw.expand(batch_size), None, batch_size)
+        return Chunk(self.scores(), self.support, self.size)
+
 
 class Totals(NamedTuple):
     """Parts collapsed over the samples that had something to score, and the number of those."""
 
     parts: dict[str, Tensor]
     scored: Tensor | int
+
+
+def checked_rules(reductions: Rules | None, aggregate: str) -> Rules:
+    """The rules of a micro or custom score, whose metric may have declared none."""
+    if reductions == "sum" and aggregate == "micro":
+        return reductions
+    one_of("MetricEntry", "aggregate", aggregate, ("macro", "micro", "custom"))
+    if reductions is None:
+        return POOLED_RULES if aggregate == "micro" else "cat"
+    for rule in [reductions] if isinstance(reductions, str) else reductions.values():
+        one_of("A metric's parts", "reductions", rule, RULES)
+    return reductions
 
 
 def rule_of(rules: Rules, part: str) -> str:
@@ -105,6 +138,18 @@ def collapse(tallies: Sequence[Tally]) -> tuple[Raw, Tensor | int]:
         else:
             collapsed[part] = totals.parts[part]
     return collapsed.get(_ONLY_PART, collapsed), totals.scored
+
+
+def mean_of_parts(raw: Raw) -> Tensor:
+    """The default last step: `sum / count` of those two parts, or the mean of a tensor."""
+    if not isinstance(raw, dict):
+        return raw.to(working_dtype(raw)).mean()
+    if "sum" not in raw or "count" not in raw:
+        raise BadTypeError(
+            f"The parts {', '.join(raw)} have no default rule. Write finalize(self, raw) to turn "
+            "them into one number, or name them 'sum' and 'count'."
+        )
+    return divide_or_zero(raw["sum"].sum(), raw["count"].sum())
 
 
 def at_least_one(count: Tensor | int) -> Tensor | int:

@@ -16,7 +16,6 @@ from srforge.metrics.core.signature import Inputs
 from srforge.metrics.core.stages import Measurement
 from srforge.metrics.core.traits import MASK
 from srforge.metrics.core.units import Pair, mixed_types
-from srforge.metrics.regression import L1, MSE, PSNR, Charbonnier
 from srforge.ops import shift_search
 from srforge.ops.error_sums import SIGNED, MeanError
 from srforge.ops.masking import per_sample, valid_count
@@ -25,7 +24,6 @@ from srforge.ops.primitive import Reduced, run
 from srforge.ops.window_error import WindowError, run_in_windows
 
 _FIELDS = ("x", "y", MASK)
-_SEARCHED = (L1, MSE, Charbonnier, PSNR)  # Not their subclasses, which may change any step.
 
 
 class CorrectedLoss(KernelScore, kernel=True):
@@ -36,6 +34,7 @@ class CorrectedLoss(KernelScore, kernel=True):
     `x` first. Around PSNR this is the cPSNR of ESA's PROBA-V challenge. Only the winning shift is
     differentiated.
 
+    >>> from srforge.metrics import L1
     >>> y = torch.arange(64.0).view(1, 1, 8, 8).square()
     >>> CorrectedLoss(L1(), border=1)(x=y.roll(1, -1) + 5, y=y)["CorrectedLoss"].raw
     tensor([0.])
@@ -116,9 +115,9 @@ class CorrectedLoss(KernelScore, kernel=True):
 
     def _ranking_error(self) -> MeanError | None:
         """The error that kernels can search and score in place of the base, if there is one."""
-        base: Any = self.base_metric
+        base = self.base_metric
         plain = base.binding.fields() == {f: f for f in _FIELDS}
-        return base._ranking_error() if plain and type(base) in _SEARCHED else None
+        return base._ranking_error() if plain and base._stages.kernel else None
 
     def _costs(self, x: Any, y: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
         """For each sample and shift, a cost that is lowest for the best, and the valid weight."""

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Mapping
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -51,7 +50,7 @@ class ProgressBar(Hook):
     def on_post_step(self, ctx: RunnerContext) -> None:
         if time.monotonic() < self._due:
             return
-        values, done = _show(_values(ctx.epoch_scores)), ctx.batch_index + 1
+        values, done = _show(ctx.epoch_scores), ctx.batch_index + 1
         head = f"{self._name(ctx.epoch)} {'training' if ctx.training else 'validation'}"
         facts = [f"{done}/{ctx.batches or '?'}", self._rate(ctx)]
         if ctx.training and ctx.batches:
@@ -71,7 +70,7 @@ class ProgressBar(Hook):
         if ctx.training:
             self._training_rate = self._rate(ctx)
         if self._epochs is None and ctx.world.is_main:  # A runner without a trainer.
-            self._print(f"{self._name(ctx.epoch)}  {_show(_values(ctx.epoch_scores))}")
+            self._print(f"{self._name(ctx.epoch)}  {_show(ctx.epoch_scores)}")
 
     def on_trainer_epoch_finished(self, ctx: TrainerContext) -> None:
         now = time.monotonic()
@@ -81,8 +80,8 @@ class ProgressBar(Hook):
         later = 0 if ctx.trainer.stopped else ctx.epochs - ctx.epoch - 1
         pace = [self._training_rate, _left(later * self._epoch_seconds) if later else ""]
         parts = [
-            f"{self._name(ctx.epoch)}  {_show(_values(ctx.training_scores))}",
-            f"val {_show(_values(ctx.validation_scores))}{' (best)' if ctx.is_best else ''}",
+            f"{self._name(ctx.epoch)}  {_show(ctx.training_scores)}",
+            f"val {_show(ctx.validation_scores)}{' (best)' if ctx.is_best else ''}",
             ", ".join(filter(None, pace)),
         ]
         self._print(" | ".join(filter(None, parts)))
@@ -98,12 +97,9 @@ class ProgressBar(Hook):
         self._console.print(Text(line), soft_wrap=True)
 
 
-def _values(scores: MetricScores) -> dict[str, float]:
-    return {name: value.item() for name, value in scores.mean_raw().items()}
-
-
-def _show(values: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {value:#.4g}".rstrip(".") for name, value in values.items())
+def _show(scores: MetricScores) -> str:
+    values = scores.mean_raw().items()
+    return "  ".join(f"{name} {value.item():#.4g}".rstrip(".") for name, value in values)
 
 
 def _left(seconds: float) -> str:

@@ -17,6 +17,7 @@ from srforge.training.criteria import (
     current_terms,
     fields_read,
     refuse_disconnected,
+    weighted_metrics,
 )
 from srforge.training.hooks.hook import Hook
 from srforge.training.runners.runner import Postprocessor
@@ -92,13 +93,11 @@ class GANTrainingRunner(TrainingEpochRunner):
         return self.updates[criterion is self.d_criterion]
 
     def _active_updates(self, criterion: Criterion) -> list[Update]:
-        weighted = [
-            metric for metric, w in current_terms(*self._generator_criteria(criterion)) if w
-        ]
+        weighted = weighted_metrics(*self._generator_criteria(criterion))
         return self.updates if SCORE_FIELDS & fields_read(weighted) else self.updates[:1]
 
     def _generator_criteria(self, criterion: Criterion) -> list[Criterion]:
-        if self.g_criterion is None or not any(w for _, w in current_terms(self.g_criterion)):
+        if self.g_criterion is None or not weighted_metrics(self.g_criterion):
             return [criterion]
         return [criterion, self.g_criterion]
 

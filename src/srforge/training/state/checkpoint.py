@@ -1,7 +1,5 @@
 """Checkpoint files: all the state of a run, which loads without executing anything."""
 
-import pickle
-import struct
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from srforge.errors import BadFileError, BadTypeError, is_out_of_memory
+from srforge.errors import BadFileError, BadTypeError
 from srforge.files.atomic import replacing
+from srforge.files.weights import read_pickled
 from srforge.torch_internals import copy_layer_versions
 
 FORMAT_VERSION = 2
@@ -55,17 +54,14 @@ def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     """The state in a checkpoint, on the CPU."""
-    damage = (OSError, RuntimeError, EOFError, ValueError, LookupError, struct.error)
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, *damage) as error:
-        if is_out_of_memory(error):
-            raise
+        state = read_pickled(Path(path))
+    except BadFileError as error:
         raise BadFileError(
             f"{path} is damaged, or is not a checkpoint. Restore it from a copy (a run can go on "
             f"from {BEST_CHECKPOINT}, copied over it), or train in another folder."
         ) from error
-    version = state.get("format_version") if isinstance(state, dict) else None
+    version = state.get("format_version")
     if version not in range(1, FORMAT_VERSION + 1):
         raise BadFileError(
             f"{path} has format version {version}, but this SR-Forge reads versions "

@@ -78,15 +78,15 @@ class EpochScores:
                 "can mask."
             )
         if world.size > 1:
-            states = [state for state, _ in outcomes]
-            self.scores = MetricScores.from_states(states, finalizers | scores.finalizers())
+            # A hook may have added scores that no criterion knows.
+            own = {name: entry.finalize for name, entry in scores if entry.finalize}
+            self.scores = MetricScores.from_states([s for s, _ in outcomes], finalizers | own)
         return self.scores
 
     def _fault(self, batches: Sequence[Scored], skipped: float) -> str | None:
         for batch in batches:
-            for name, entry in batch.scores:
-                trained = entry.weight and entry.aggregate != "custom"
-                if trained and not (value := entry.final_value()).isfinite():
+            for name, entry in batch.scores.weighted_entries():
+                if not (value := entry.final_value()).isfinite():
                     return f"{name} is {value.item()} in {self._place(batch)}"
         if skipped == RESCALED:
             return None
