@@ -71,6 +71,8 @@ def test_a_normalised_target_is_scored_in_the_units_of_its_files(project, caplog
     (tested,) = evaluate_run(run.folder)
     expected = saved_psnr(run)
     assert tested.results["model"].summary["PSNR"] == pytest.approx(expected, abs=2e-3)
+    bicubic = score("data/hr", "data/hr", lr="data/lr").results["bicubic"].summary["PSNR"]
+    assert tested.results["bicubic"].summary["PSNR"] == pytest.approx(bicubic, abs=2e-3)
     # Outside a protocol, validation neither clips nor rounds.
     assert run.summary["best_losses"]["raw"]["PSNR"] == pytest.approx(expected, abs=0.2)
     assert not caplog.messages
@@ -104,6 +106,27 @@ def test_a_protocol_rounds_to_the_levels_of_16_bit_files(project):
     (tested,) = evaluate_run(run.folder)
     assert tested.results["model"].summary["PSNR"] == pytest.approx(expected, abs=0.05)
     assert "0..65535" in tested.protocol["description"]
+
+
+@pytest.mark.parametrize("deep", ["c", "bc"])
+@pytest.mark.parametrize("metric", ["{_target: PSNR}", "{_target: protocol, params: {name: rgb}}"])
+def test_each_file_of_a_set_that_mixes_depths_is_rounded_to_its_own(project, deep, metric):
+    for name in deep:
+        for folder, side, level in ("lr", 12, 30000), ("hr", 24, 30010):
+            pixels = torch.full((3, side, side), level).to(torch.uint16)
+            write_image(f"data/{folder}/{name}.png", pixels)
+    run = train(project(), [validated(metric), TEST])
+    (tested,) = evaluate_run(run.folder)
+    exact = 20 * math.log10(65535 / 10)  # Rounding to 8 bits would leave 61 dB of these 76.
+    assert tested.results["bicubic"].images["c"]["PSNR"] == pytest.approx(exact, abs=0.01)
+    assert "their own levels" in tested.protocol["description"]
+    predict(run.folder, "data/lr", "saved")
+    saved = score("saved", "data/hr").results["saved"]
+    for name, values in tested.results["model"].images.items():
+        assert values["PSNR"] == pytest.approx(saved.images[name]["PSNR"], abs=0.01)
+    if "protocol" in metric:
+        validation = run.summary["best_losses"]["raw"]["PSNR"]
+        assert validation == pytest.approx(saved.summary["PSNR"], abs=0.01)
 
 
 def test_a_target_that_is_luma_already_is_not_taken_for_a_grey_file(project):

@@ -145,9 +145,13 @@ class Dataset:
         """What each field that is read from files holds. One with no-data has a `<field>_mask`."""
         return {}
 
-    def grey_fields(self, index: int) -> list[str]:
-        """The fields of a sample whose file is grey, and was repeated to RGB."""
-        return []
+    def file_notes(self, index: int) -> Mapping[str, Any]:
+        """How a sample's files differ from `specs`, as fields for whatever scores it.
+
+        `<field>_grey` is True for a grey file that was repeated to RGB, and `<field>_stored` is
+        the `FieldSpec` of a file whose type is not that of most.
+        """
+        return {}
 
     def read_as_rgb(self, fields: Collection[str]) -> None:
         """Repeat grey and drop alpha in these fields' photographs, unless `channels` was given."""
@@ -263,9 +267,9 @@ class View(Dataset):
         gaps = {field for field, spec in every if spec.nodata}
         return {field: replace(spec, nodata=field in gaps) for field, spec in every}
 
-    def grey_fields(self, index: int) -> list[str]:
+    def file_notes(self, index: int) -> Mapping[str, Any]:
         dataset, index = self._locate(index)
-        return dataset.grey_fields(index) if isinstance(dataset, Dataset) else []
+        return dataset.file_notes(index) if isinstance(dataset, Dataset) else {}
 
     def _locate(self, index: int) -> tuple[Samples, int]:
         """The dataset that a sample comes from, and its index there."""

@@ -49,12 +49,17 @@ class ScoringProtocol(LossCombiner):
         )
         self.name, self._scale, self._given_levels = name, scale, levels
         self._preparation, self._method, self._facts = recipe[1:]
+        self._is_luma = is_luma
 
     def forward(self, *args: Any, **keywords: Any) -> MetricScores:
         fields = fields_of_call("A protocol", args, keywords)
         if fields is None or self.name not in _LUMA:
             return super().forward(*args, **keywords)
         reads = cast(Metric, self._members[0]).binding.fields()
+        if stored := fields.get(key := f"{reads['y']}_stored"):
+            # The target's file has another depth than most of its dataset.
+            target = replace(stored[0], channel_names=LUMA if self._is_luma else None)
+            return self.fitted_to(target).forward({**fields, key: None})
         if not fields.get(f"{reads['y']}_grey"):
             return super().forward(fields)
         # A dataset repeated the target's grey file to RGB. It is scored as that file would be.
@@ -92,7 +97,7 @@ class ScoringProtocol(LossCombiner):
             fitted = self.fitted_to(replace(target, max_value=target.max_value or 1))
             self.members, self._members = fitted.members, fitted._members
             self._preparation, self._method = fitted._preparation, fitted._method
-            self._facts = fitted._facts
+            self._facts, self._is_luma = fitted._facts, fitted._is_luma
 
     def describe(self, integers: bool = True) -> dict[str, Any]:
         """The name, the metrics, the settings and a sentence that states them, ready for JSON.

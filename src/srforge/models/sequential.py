@@ -196,8 +196,10 @@ def _step(text: str, line: FlowLine, members: Mapping[str, Any]) -> _Step:
         raise BadValueError(f"Name a field for the result of {line.module} after the last arrow.")
     io = {"inputs": inputs | line.named, "outputs": line.outputs or None}
     binding = Binding(own.owner, own.role, own.parameters, io)
-    call: Any = partial(binding.apply, module)
-    if not isinstance(module, Model):
-        call = copy.copy(module).set_io(io)
+    call: Any = (
+        partial(binding.apply, module)
+        if isinstance(module, Model)
+        else copy.copy(module).set_io(io)
+    )
     reads, writes = tuple(binding.required().values()), binding.calls[0].outputs
     return _Step(text, module, call, reads, writes, binding)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from srforge.data import Entry, map_tensors, named_tensors
+from srforge.data import Entry, FieldSpec, map_tensors, named_tensors
 from srforge.dataset.base import Dataset, Samples, check_samples, is_repeatable, stage
 from srforge.dataset.batching.cutting import Cutter, OneByOne, upload
 from srforge.dataset.batching.draws import draw_epoch, first_draws, seeded
@@ -127,8 +127,8 @@ class EvaluationBatches:
     every epoch and every world size scores the same images. With `keep`, samples are decoded once,
     as for `TrainingBatches`; turn it off for a single pass.
 
-    Samples whose grey file was repeated to RGB get batches of their own, marked `<field>_grey`,
-    so that a protocol can score them as the grey files that they are.
+    Samples with `Dataset.file_notes` get those fields, and batches of their own, so that a protocol
+    can score them as the files that they are.
     """
 
     def __init__(
@@ -186,14 +186,14 @@ class EvaluationBatches:
                 entry = next(staged).finished()
             if self._store is not None:
                 self._store.release()
-            grey = self.dataset.grey_fields(index) if isinstance(self.dataset, Dataset) else ()
-            entry.update({f"{field}_grey": True for field in grey})
+            if isinstance(self.dataset, Dataset):
+                entry.update(self.dataset.file_notes(index))
             yield entry
 
 
 def _shapes(entry: Entry) -> object:
     tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in named_tensors(entry)}
-    return tensors, {key for key, _ in leaves(entry)}
+    return tensors, {key: v if isinstance(v, FieldSpec) else None for key, v in leaves(entry)}
 
 
 def _store(

@@ -83,8 +83,8 @@ class FileDataset(Dataset):
     def _file_images(self) -> Collection[str]:
         return self._header_scan.images
 
-    def grey_fields(self, index: int) -> list[str]:
-        return list(self._header_scan.repeated.get(index, ()))
+    def file_notes(self, index: int) -> Mapping[str, object]:
+        return self._header_scan.notes.get(index, {})
 
     def read_as_rgb(self, fields: Collection[str]) -> None:
         self._change_options(

@@ -40,7 +40,7 @@ class HeaderScan:
     ) -> None:
         self.problems: dict[int, list[UserError]] = defaultdict(list)
         self.images: set[str] = set()
-        self.repeated: dict[int, list[str]] = defaultdict(list)
+        self.notes: dict[int, dict[str, object]] = defaultdict(dict)
         self.typical: dict[Key, ImageInfo] = {}
         headers = {i: self._probe(i, files, options) for i, files in enumerate(samples)}
         headers = {i: found for i, found in headers.items() if i not in self.problems}
@@ -84,7 +84,10 @@ class HeaderScan:
             channels = max(info.channels - info.alpha for _, info in infos if info.photograph)
         for index, info in infos:
             if channels == 3 and info.channels - info.alpha == 1 and len(key) == 1:
-                self.repeated[index].append(key[0])
+                self.notes[index][f"{key[0]}_grey"] = True
+            if info.dtype != typical.dtype and option.kind == "image" and len(key) == 1:
+                white = full_scale(info.dtype, option.max_value_for(info.dtype))
+                self.notes[index][f"{key[0]}_stored"] = FieldSpec("image", info.dtype, white)
             try:
                 matched_channels(info, channels)
             except UserError as error:

@@ -41,12 +41,13 @@ def score_model(
     trial = _Trial(model, dataset, criterion, postprocessing, pick_device(device))
     results = {MODEL: Result()}
     indices: dict[str, int] = {}
-    sums = torch.zeros(4, dtype=torch.float64)
+    sums, mixed = torch.zeros(4, dtype=torch.float64), False
     with torch.no_grad():
         for index, batch in enumerate(trial.batches()):
             name = str(batch.name[0]) if batch.name else f"sample {index}"
             name = f"{name} ({index})" if name in indices else name
             indices[name] = index
+            mixed |= f"{trial.reads.get('y')}_stored" in batch
             for method, entry in trial.predictions(batch).items():
                 scores = criterion(entry).detached()
                 if method != MODEL:
@@ -59,6 +60,7 @@ def score_model(
     results = {name: results[name] for name in (MODEL, baseline) if name}
     # The dataset has scaled the files, so what a protocol would do to integers does not apply.
     about = described(criterion, integers=False)
+    about["description"] += " Files of another type than most keep their own levels." * mixed
     if baseline == MEAN_FRAME:
         about["description"] += " The baseline enlarges the plain mean of the model's input frames."
         if about["name"] == "probav":

@@ -230,16 +230,18 @@ def _listed_way_back(target: Target, error: UnknownUnitsError) -> list[Step]:
 
 def _saving(like: Target, fields: list[str], metrics: Iterable[Metric]) -> list[Step]:
     """What a file does to these predictions, if they are pictures `like` a field."""
-    spec, grey = like.scored, f"{like.lineage.source}_grey"
-    if spec.kind != "image" or (dtype := spec.dtype) is None or dtype.is_floating_point:
+    usual, source = like.scored, like.lineage.source
+    if usual.kind != "image" or usual.dtype is None or usual.dtype.is_floating_point:
         return []
     if any(metric.labels or traits_of(metric).logits for metric in metrics):
         return []
 
     def save(entry: Entry) -> Entry:
+        spec = entry.get(f"{source}_stored", [usual])[0]
+
         def saved(image: Tensor) -> Tensor:
-            pixels = to_stored(image.nan_to_num(), dtype, spec.max_value)
-            if entry.get(grey) and pixels.shape[1] == 3:
+            pixels = to_stored(image.nan_to_num(), spec.dtype, spec.max_value)
+            if entry.get(f"{source}_grey") and pixels.shape[1] == 3:
                 pixels = to_grey(pixels).expand_as(pixels)
             return torch.where(image.isnan(), image, to_float(pixels, spec.max_value))
 
