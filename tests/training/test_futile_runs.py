@@ -115,6 +115,8 @@ def test_a_run_that_diverged_is_saved_and_says_so_each_time(tmp_path, loss, rate
         ((0.45, 0.45, 0.5), (0.6, 0.6, 0.5), False),  # The same from random weights.
         ((-30, 0.02, 0.5), (-22, 0.06, 0.5), False),  # A GAN gives up PSNR.
         ((1, 0.02, 0.5), (0.5, 9, 0.5), False),  # The loss ignores brightness.
+        ((0.9, 0.45, 0.11, 0), (0.8, 0.4, 0.11, 1), True),  # One answer to every input.
+        ((0.9, 0.45, 0.11, 0), (0.01, 0.01, 0, 1), False),  # One answer, which is right.
     ],
 )
 def test_what_counts_as_diverged(start, end, diverged):

@@ -11,15 +11,17 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from srforge.data import map_tensors
+from srforge.data import Entry, as_batch, map_tensors, named_tensors
 from srforge.distributed import World
 from srforge.errors import DivergedError, UserError
 from srforge.metrics import L1, Criterion, traits_of
 from srforge.models import Model
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import current_terms
-from srforge.training.runners.runner import EpochRunner
+from srforge.training.runners.runner import EpochRunner, map_fields
+from srforge.training.runners.validation import ValidationEpochRunner
 from srforge.training.trial import Batch, Tried, try_stages
 
 # Outputs without a target in their own units, such as logits, are ordinary up to this size.
@@ -27,11 +29,15 @@ ORDINARY_SIZE = 10.0
 
 
 class Fit(NamedTuple):
-    """A batch's loss, the mean error of its outputs, and the error of outputs that are all 0."""
+    """A batch's loss, the mean error of its outputs, and the error of outputs that are all 0.
+
+    `alike` is 1 if samples with different inputs all got the same output, and else 0.
+    """
 
     loss: float
     error: float
     blank: float
+    alike: float = 0.0
 
 
 class DivergenceCheck:
@@ -59,8 +65,14 @@ class DivergenceCheck:
         """Try the training batch again. Every process must call this."""
         if self._start and any(World.current().gather(self._batch is not None)):
             stages = list(try_stages(runner, model, self._batch, criterion)) if self._batch else []
-            end = _mean_of_processes(_fit(stages[-1], criterion) if stages else None)
-            self.finding = divergence(self._start, end)
+            end = _fit(stages[-1], criterion) if stages else None
+            if end and self._batch:  # In training mode, batch norm can hide that units are dead.
+                batch = map_fields(Tensor.clone, as_batch(self._batch).to(runner.device))
+                with torch.no_grad():
+                    entry = ValidationEpochRunner(runner.device).predict(model.eval(), batch)
+                model.train()
+                end = end._replace(alike=_alike(model, entry))
+            self.finding = divergence(self._start, _mean_of_processes(end))
 
     def raise_if_diverged(self, best_epoch: int | None) -> None:
         if best_epoch is None:
@@ -90,17 +102,26 @@ def _fit(ctx: RunnerContext, criterion: Criterion) -> Fit:
     terms = sorted(current_terms(criterion), key=lambda term: not term[1])
     trained = [ctx.scores[metric.name] for metric, weight in terms if weight]
     loss = sum(float(entry.weighted(entry.final_value())) for entry in trained)
+    alike = _alike(ctx.model, ctx.entry)
     for metric, _ in terms:
         x, y, mask = (
             ctx.entry.get(metric.binding.fields().get(name, "")) for name in ("x", "y", "y_mask")
         )
         if not (x is None or y is None or metric.labels or traits_of(metric).logits):
             with suppress(UserError):
-                return Fit(loss, _distance(x, y, mask), _distance(_zeros(x), y, mask))
+                return Fit(loss, _distance(x, y, mask), _distance(_zeros(x), y, mask), alike)
     with suppress(UserError):
         output = ctx.entry[ctx.model.output_fields()[0]]
-        return Fit(loss, _distance(output, _zeros(output), None), ORDINARY_SIZE)
-    return Fit(loss, 0.0, ORDINARY_SIZE)
+        return Fit(loss, _distance(output, _zeros(output), None), ORDINARY_SIZE, alike)
+    return Fit(loss, 0.0, ORDINARY_SIZE, alike)
+
+
+def _alike(model: Model, entry: Entry) -> float:
+    def differ(fields: list[str]) -> bool:
+        tensors = named_tensors({field: entry.get(field) for field in fields})
+        return any(each.ndim and not each[1:].equal(each[:-1]) for _, each in tensors)
+
+    return float(differ(model.input_fields()) and not differ(model.output_fields()))
 
 
 def divergence(start: Fit, end: Fit | None) -> str | None:
@@ -117,6 +138,9 @@ def divergence(start: Fit, end: Fit | None) -> str | None:
             f"on one training batch, its loss went from {start.loss:.4g} to {end.loss:.4g}, and "
             f"the mean error of its outputs from {start.error:.3g} to {end.error:.3g}"
         )
+    # Dead units give one answer to every input, which may be no worse than random weights were.
+    if end.alike > start.alike and start.loss - end.loss < abs(start.loss) / 2:
+        return "the network has collapsed, and gives every sample of a batch the same output"
     return None
 
 
