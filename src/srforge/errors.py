@@ -109,30 +109,29 @@ def did_you_mean(name: object, choices: Iterable[object]) -> str:
     return "" if (meant := nearest(name, choices)) is None else f" Did you mean {meant!r}?"
 
 
+def _bad_option(option: str, message: str) -> BadValueError:
+    return BadValueError(message).at(None, f"params.{option}")
+
+
 def one_of(owner: str, option: str, value: object, choices: Iterable[object]) -> None:
     """Refuse a value of `option` that is not among `choices`."""
     choices = list(choices)
     if value not in choices:
-        raise BadValueError(
-            f"{owner} does not support {option}={value!r}. "
-            f"Supported: {', '.join(map(repr, choices))}.{did_you_mean(value, choices)}"
-        ).at(None, f"params.{option}")
+        supported = f"Supported: {', '.join(map(repr, choices))}.{did_you_mean(value, choices)}"
+        raise _bad_option(option, f"{owner} does not support {option}={value!r}. {supported}")
 
 
 def check_positive(owner: str, option: str, value: object) -> None:
     """Refuse anything but a finite number above 0."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise BadValueError(f"{owner} needs a number above 0 for {option}, not {value!r}.").at(
-            None, f"params.{option}"
-        )
+        raise _bad_option(option, f"{owner} needs a number above 0 for {option}, not {value!r}.")
 
 
 def check_not_negative(owner: str, option: str, value: object) -> None:
     """Refuse anything but a finite number of at least 0."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise BadValueError(
-            f"{owner} needs a number of at least 0 for {option}, not {value!r}."
-        ).at(None, f"params.{option}")
+        message = f"{owner} needs a number of at least 0 for {option}, not {value!r}."
+        raise _bad_option(option, message)
 
 
 def check_whole(
@@ -140,13 +139,10 @@ def check_whole(
 ) -> None:
     """Refuse anything but a whole number from `minimum` to `maximum`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise BadValueError(
-            f"{owner} needs a whole number of at least {minimum} for {option}, not {value!r}."
-        ).at(None, f"params.{option}")
+        message = f"{owner} needs a whole number of at least {minimum} for {option}, not {value!r}."
+        raise _bad_option(option, message)
     if int(value) > maximum:
-        raise BadValueError(f"The {option} of {owner} is at most {maximum}, not {value}.").at(
-            None, f"params.{option}"
-        )
+        raise _bad_option(option, f"The {option} of {owner} is at most {maximum}, not {value}.")
 
 
 def require(module: str, feature: str, package: str | None = None) -> ModuleType:

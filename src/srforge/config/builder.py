@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from torch.nn import Module
 
 from srforge.config.interpolation import Broken
 from srforge.config.options import Options, unknown_key
@@ -12,10 +15,10 @@ from srforge.config.source import KeyPath, Problems, Source, dotted
 from srforge.config.targets import find_target
 from srforge.config.tree import at, children, is_object
 from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean, nearest
+from srforge.metrics.adapters.recognition import adapt, adapter_options
+from srforge.models import as_model
 
 NODE_KEYS = ("_target", "params", "io", "adapt")
-_METRIC_LIBRARIES = ("torchmetrics", "pyiqa")
-_ADAPTER_OPTIONS = ("weight", "name", "aggregate")
 
 Supplies = Mapping[str, Callable[[], Any]]
 
@@ -72,9 +75,7 @@ class Builder:
         """The one object for a path. It raises every mistake below that path at once."""
         if path in self._failed:
             raise self._failed[path]
-        if path in self._active:
-            loop = " -> ".join(map(dotted, [*self._active[self._active.index(path) :], path]))
-            raise self.source.error(self._active[-1], f"This refers to itself: {loop}.")
+        self.source.refuse_loop(self._active, path)
         if path not in self.built:
             self._active.append(path)
             try:
@@ -141,7 +142,7 @@ class Builder:
             # Options are checked as written, even if building one of them failed.
             written = node.get("params") if isinstance(node.get("params"), dict) else None
             params = dict(written or blocks.get("params") or {})
-            moved = _adapter_options(target, options, params)
+            moved = [k for k in adapter_options(target) if k in params.keys() - options.parameters]
             own = {key: value for key, value in params.items() if key not in moved}
             if written or ("params" in blocks and len(strays) == len(meant)):
                 place = (*path, written_as.get("params", "params"))
@@ -159,8 +160,10 @@ class Builder:
                     params[name] = make()
         problems.raise_any()
         self.adjust(path, params)
-        built = _bind(_adapt(self.construct(path, target, params), adapter), node, blocks["io"])
-        for part in [built, *_parts(built)]:
+        built = _call(partial(adapt, self.construct(path, target, params)), "adapt", adapter)
+        if node.get("io") is not None:
+            built = _bound(built, blocks["io"])
+        for part in built.modules() if isinstance(built, Module) else [built]:
             if not isinstance(part, int | float | str | None):
                 self._paths.setdefault(id(part), (path, part))
         return built
@@ -233,35 +236,8 @@ def _call_method(shared: Any, reference: Reference) -> Any:
     return list(result) if isinstance(result, Iterator) else result
 
 
-def _is_external_metric(target: Any) -> bool:
-    origins = target.__mro__ if isinstance(target, type) else [target]
-    modules = [getattr(origin, "__module__", None) or "" for origin in origins]
-    return any(module.partition(".")[0] in _METRIC_LIBRARIES for module in modules)
-
-
-def _adapter_options(target: Any, options: Options, params: dict[str, Any]) -> list[str]:
-    """The params that are meant for the adapter, since the library's metric has none so named."""
-    if not _is_external_metric(target):
-        return []
-    return [key for key in _ADAPTER_OPTIONS if key in params and key not in options.parameters]
-
-
-def _adapt(built: Any, options: dict[str, Any]) -> Any:
-    if not options and not _is_external_metric(type(built)):
-        return built
-    from srforge.metrics import adapt
-
-    return _call(lambda **given: adapt(built, **given), "adapt", options)
-
-
-def _bind(built: Any, node: dict[Any, Any], io: dict[str, Any]) -> Any:
-    if node.get("io") is None:
-        return built
+def _bound(built: Any, io: dict[str, Any]) -> Any:
     if not hasattr(built, "set_io"):
-        from torch.nn import Module
-
-        from srforge.models import as_model
-
         if not isinstance(built, Module):
             raise BadTypeError(
                 f"{type(built).__name__} takes no io block; metrics, models and transforms do."
@@ -269,9 +245,3 @@ def _bind(built: Any, node: dict[Any, Any], io: dict[str, Any]) -> Any:
         built = as_model(built)
     built.set_io(io)
     return built
-
-
-def _parts(built: Any) -> list[Any]:
-    from torch.nn import Module
-
-    return list(built.modules()) if isinstance(built, Module) else []

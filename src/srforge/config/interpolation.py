@@ -66,10 +66,7 @@ class Interpolation:
 
     def _expand(self, path: KeyPath) -> tuple[Any, int]:
         """The value at a path, and its size."""
-        if path in self._active:
-            chain = list(self._active)
-            loop = " -> ".join(map(dotted, [*chain[chain.index(path) :], path]))
-            raise self._source.error(chain[-1], f"This refers to itself: {loop}.")
+        self._source.refuse_loop(self._active, path)
         if path not in self._done:
             self._active[path] = []
             try:

@@ -96,7 +96,6 @@ def _override(tree: dict[Any, Any], override: str, source: Source) -> None:
         _assign(tree, names, value, source)
     except UserError as error:
         raise source.place(error, names, COMMAND_LINE) from None
-    source.overridden.add(names[0])
 
 
 def _assign(tree: dict[Any, Any], names: KeyPath, value: Any, source: Source) -> None:

@@ -1,6 +1,6 @@
 """Where each key of a config was written, and errors that say so."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,8 +21,7 @@ class Source:
     """The file that a config came from, with the line of each key.
 
     `mentioned` and `aliased` hold the top-level keys that the file, as written, refers to by
-    `${...}` and by alias, and `overridden` those under which an override sets something.
-    `typed` holds each value that an override set, by its exact path.
+    `${...}` and by alias. `typed` holds each value that an override set, by its exact path.
     """
 
     name: str = "config"
@@ -30,8 +29,12 @@ class Source:
     lines: dict[tuple[str, ...], int] = field(default_factory=dict)
     mentioned: set[str] = field(default_factory=set)
     aliased: set[str] = field(default_factory=set)
-    overridden: set[str] = field(default_factory=set)
     typed: dict[KeyPath, Any] = field(default_factory=dict)
+
+    @property
+    def overridden(self) -> set[str]:
+        """The top-level keys under which an override sets something."""
+        return {str(path[0]) for path in self.typed}
 
     def record(self, path: KeyPath, line: int) -> None:
         self.lines[tuple(map(str, path))] = line
@@ -52,6 +55,13 @@ class Source:
 
     def error(self, path: KeyPath, message: str, line: int | None = None) -> BadValueError:
         return self.place(BadValueError(message), path, line)
+
+    def refuse_loop(self, chain: Collection[KeyPath], path: KeyPath) -> None:
+        """Refuse to work out a path that is already among those being worked out."""
+        if path in chain:
+            paths = list(chain)
+            loop = " -> ".join(map(dotted, [*paths[paths.index(path) :], path]))
+            raise self.error(paths[-1], f"This refers to itself: {loop}.")
 
 
 class ManyProblemsError(BadValueError):

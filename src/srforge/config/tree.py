@@ -35,6 +35,16 @@ def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
         yield from walk(child, (*path, key))
 
 
+def differences(old: Any, new: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any, Any]]:
+    """Each path at which two trees differ, with both values. `...` stands for a missing key."""
+    before, after = dict(children(old)), dict(children(new))
+    if before and after:
+        for key in before | after:
+            yield from differences(before.get(key, ...), after.get(key, ...), (*path, key))
+    elif old != new:
+        yield path, old, new
+
+
 def mentions(tree: dict[Any, Any]) -> set[str]:
     """The top-level keys that a `${...}` under another top-level key starts with."""
     return {

@@ -1,7 +1,8 @@
 """`Experiment`: the model, the trainer and the data of a config."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -138,6 +139,15 @@ class Experiment:
         # Whole images take far more memory than the patches that batch_size was chosen for.
         size = 1 if self.training.patch_size else self.training.batch_size
         return EvaluationBatches(dataset, size, **self._loading())
+
+    @contextmanager
+    def noting(self, *otherwise: Any) -> Iterator[None]:
+        """Add a mistake made in the block to `problems`, with its place, and carry on after it."""
+        with self.problems.collecting(), self.locating(*otherwise):
+            yield
+
+    def note(self, errors: Iterable[UserError], otherwise: KeyPath) -> None:
+        self.problems.add(*(self.resolver.locate(error, otherwise) for error in errors))
 
     def refuse_if_new(self, error: UserError) -> None:
         """Refuse a config, unless its run has begun and so can no longer be given another."""

@@ -19,9 +19,9 @@ from srforge.dataset.sources.file_dataset import FileDataset
 from srforge.errors import BadTypeError, BadValueError, UserError
 from srforge.experiment.build.defaults import DEFAULT_NODES, refuse_unknown_keys, with_defaults
 from srforge.experiment.build.editions import Edition
-from srforge.experiment.build.run_files import FINGERPRINT, plain, started_config
+from srforge.experiment.build.run_files import FINGERPRINT, model_files, plain, started_config
 from srforge.experiment.build.settings import System, Training, read_settings
-from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_description
+from srforge.files.weights import read_description
 from srforge.metrics import Criterion
 from srforge.models import Model, as_model
 from srforge.tracking import LocalTracker
@@ -100,7 +100,7 @@ class ExperimentResolver(ConfigResolver):
     @cached_property
     def stored_description(self) -> dict[str, Any]:
         """What the model files of the run in `out` say; nothing if it has none."""
-        paths = [path for name in (BEST_MODEL, LAST_MODEL) if (path := self.out / name).exists()]
+        paths = model_files(self.out)
         return read_description(paths[0]) if self.resumes and paths else {}
 
     @cached_property
@@ -145,7 +145,10 @@ class ExperimentResolver(ConfigResolver):
             discriminates = any(
                 p[-1:] == ("optimizer_D",) and self.origin(*p) == path for p, _ in walk(self.tree)
             )
-            return self._optimizer_supplies(target, discriminates)
+            params = self._discriminator_params if discriminates else self._network_params
+            if self.training.lr or target is training.default_optimizer:
+                return {"params": params, "lr": lambda: self.learning_rate}
+            return {"params": params}
         if makes("lr_scheduler", LRScheduler, training.WarmupCosine):
             return {"optimizer": lambda: self._optimizers()[0]}
         if makes("training_runner", training.TrainingEpochRunner, training.GANTrainingRunner):
@@ -164,14 +167,6 @@ class ExperimentResolver(ConfigResolver):
         if makes("trainer", training.PyTorchTrainer):
             return self._trainer_supplies()
         return {"directory": lambda: self.folder} if makes(None, training.PyTorchModelSaver) else {}
-
-    def _optimizer_supplies(self, target: Callable[..., Any], discriminates: bool) -> Supplies:
-        supplies: dict[str, Callable[[], Any]] = {
-            "params": self._discriminator_params if discriminates else self._network_params
-        }
-        if self.training.lr or target is training.default_optimizer:
-            supplies["lr"] = lambda: self.learning_rate
-        return supplies
 
     def _network_params(self) -> list[Any]:
         network = self.model.predicting_part()

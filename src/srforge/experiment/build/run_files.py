@@ -6,6 +6,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from srforge.config import load
+from srforge.files.weights import BEST_MODEL, LAST_MODEL
 
 CONFIG = "config.yaml"
 FINGERPRINT = "_fingerprint"
@@ -14,6 +15,11 @@ FINGERPRINT = "_fingerprint"
 def has_started(folder: Path) -> bool:
     """Whether an epoch has been saved in it."""
     return any(folder.glob("checkpoint_*.pth")) or any(folder.glob("model_*.safetensors"))
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Those that it holds, the best first."""
+    return [path for name in (BEST_MODEL, LAST_MODEL) if (path := folder / name).exists()]
 
 
 def started_config(folder: Path) -> dict[str, Any] | None:

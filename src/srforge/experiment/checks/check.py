@@ -94,14 +94,14 @@ def build(experiment: Experiment) -> None:
         with problems.collecting():
             experiment.dataset(path)
     if not problems:
-        with problems.collecting(), experiment.locating(*VALIDATION):
+        with experiment.noting(*VALIDATION):
             _validate_in_file_units(experiment)
 
 
 def warm_start(experiment: Experiment) -> None:
     """Give the model the weights that `training.init_from` names."""
     if (path := experiment.training.init_from) is not None:
-        with experiment.problems.collecting(), experiment.locating("training", "init_from"):
+        with experiment.noting("training", "init_from"):
             load_weights(experiment.model.predicting_part(), Path(path).expanduser())
 
 
@@ -117,7 +117,7 @@ def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dic
 
     def read(path: KeyPath, most: int | None = None) -> dict[str, FieldFacts]:
         facts, found = read_all(splits[path], inputs, most)
-        problems.add(*(experiment.resolver.locate(error, path) for error in found))
+        experiment.note(found, path)
         return facts
 
     # The trial decodes these for the run anyway, and integers hide no NaN.
@@ -130,7 +130,7 @@ def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dic
         read(TRAINING)
     for split in () if problems else splits.values():
         for error in misleading(experiment.parts([TRAINING]), split):
-            with problems.collecting(), experiment.locating(*split.path):
+            with experiment.noting(*split.path):
                 experiment.refuse_if_new(error)
     return facts
 
@@ -144,7 +144,7 @@ def check_plan(experiment: Experiment) -> None:
     if not experiment.has_trainer:
         return
     trainer, settings, source = experiment.trainer, experiment.training, experiment.resolver.source
-    with experiment.problems.collecting(), experiment.locating("system", "precision"):
+    with experiment.noting("system", "precision"):
         trainer.check_new_run()
     if experiment.problems or not trainer.check_schedules:  # Its length may not be known.
         return
@@ -159,7 +159,7 @@ def check_plan(experiment: Experiment) -> None:
             one_pass = math.ceil(len(experiment.dataset(TRAINING)) / settings.batch_size)
             epochs = max(epochs, written["epochs"])
             batches = max(batches, written.get("steps_per_epoch") or one_pass)
-    with experiment.problems.collecting(), experiment.locating("trainer"):
+    with experiment.noting("trainer"):
         trainer.refuse_idle_schedules(epochs, batches)
     trainer.check_schedules = False  # It would judge by the shortened run.
 
@@ -198,12 +198,12 @@ def _opened(experiment: Experiment, path: KeyPath) -> Split | None:
             if error.key == "params.folders" and is_object(resolver.node(*path)):
                 node = (*resolver.origin(*path[:-1]), path[-1])
                 found += file_problems(resolver.again(node, {"allow_missing": lambda: True}))
-        resolver.problems.add(*(resolver.locate(each, path) for each in found))
+        experiment.note(found, path)
         return None
-    with resolver.problems.collecting(), resolver.locating(*path):
-        resolver.problems.add(*(resolver.locate(e, path) for e in file_problems(split.dataset)))
+    with experiment.noting(*path):
+        experiment.note(file_problems(split.dataset), path)
         for metric in split.metrics:
-            with resolver.problems.collecting(), resolver.locating(*path):
+            with experiment.noting(*path):
                 refuse_unmasked(metric, split)
     return split
 

@@ -5,7 +5,7 @@ from srforge.dataset.base import pipelines, specs_of
 from srforge.errors import BadValueError
 from srforge.experiment.build.parts import Split
 from srforge.metrics import Metric
-from srforge.transform.lineage import Lineage, declared
+from srforge.transform.lineage import Lineage, links_of
 
 
 def refuse_unmasked(metric: Metric, split: Split) -> None:
@@ -22,7 +22,7 @@ def refuse_unmasked(metric: Metric, split: Split) -> None:
             continue
         # A mask that a transform makes may well be derived from the no-data one; a file's is not.
         if mask in specs or "y_mask" not in metric.binding.calls[0].inputs:
-            made = [link.result for step in steps for link in declared(step).links() or ()]
+            made = [link.result for link in links_of(steps)]
             names = [f"{target}_mask", *reversed(made), *sorted(needed)]
             right = next(name for name in names if Lineage.of(name, steps).source in needed)
             other = f" To use {mask} as well, call that field {right}: the two are then joined."

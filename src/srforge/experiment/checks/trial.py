@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -50,12 +49,12 @@ def try_batches(experiment: Experiment, splits: dict[KeyPath, Split]) -> None:
     """Note what fails on the way of a batch of each dataset through the model and the metrics."""
     problems, batch = experiment.problems, None
     if TRAINING in splits:
-        with problems.collecting(), experiment.locating(*TRAINING):
+        with experiment.noting(*TRAINING):
             batch = _training_batch(experiment)
     failure = None if batch is None else _try_trainer(experiment)
     known, training = len(problems), as_far_as_built(experiment, TRAINING, None)
     for metric in () if experiment.has_trainer else training.metrics:
-        with problems.collecting(), experiment.locating():
+        with experiment.noting():
             refuse_undifferentiable(metric)
     # The trainer does not see the test sets.
     tried = list(splits.values())[0 if failure or problems else 2 :]
@@ -97,8 +96,8 @@ def _try_trainer(experiment: Experiment) -> Exception | None:
 
 
 def _samples(experiment: Experiment, split: Split) -> Iterator[Entry]:
-    for index in islice(range(len(split.dataset)), _SAMPLES_TRIED):
-        with experiment.problems.collecting(), experiment.locating(*split.path):
+    for index in range(min(len(split.dataset), _SAMPLES_TRIED)):
+        with experiment.noting(*split.path):
             yield as_batch(Entry.collate([stage(split.dataset, index).finished()]))
 
 
@@ -132,7 +131,7 @@ def _try_each_metric(experiment: Experiment, split: Split, sample: Entry) -> Non
     fields = entry or _fields_if_run(experiment, split, sample)
     for metric in split.metrics if fields else ():
         if SCORE_FIELDS.isdisjoint(metric.binding.fields().values()):
-            with experiment.problems.collecting(), experiment.locating(*split.path):
+            with experiment.noting(*split.path):
                 metric.binding.read(fields, metric)
                 if entry is not None:
                     blaming(metric, metric.to(runner.device), entry).as_raw_flat_dict()

@@ -16,15 +16,16 @@ from srforge.experiment.build.defaults import PREDICTION_KEYS
 from srforge.experiment.build.experiment import Experiment
 from srforge.experiment.build.parts import TRAINING, VALIDATION, Parts
 from srforge.experiment.build.resolver import ExperimentResolver, listed
+from srforge.experiment.build.run_files import model_files
 from srforge.experiment.build.scored_units import Target
 from srforge.experiment.model_file.input_steps import AGAIN, InputSteps, Node, UndecidedStepError
 from srforge.experiment.model_file.nodes import node_of
 from srforge.experiment.model_file.private_text import LEFT_OUT, PrivateText
 from srforge.experiment.run.saved_config import modules_folder
-from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_description, read_weights, save_model
+from srforge.files.weights import read_description, read_weights, save_model
 from srforge.metrics import terms_in
 from srforge.transform import DataTransform
-from srforge.transform.lineage import Lineage, UnknownUnitsError, declared
+from srforge.transform.lineage import Lineage, UnknownUnitsError, links_of
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +83,7 @@ def stale_model_files(resolver: ExperimentResolver) -> list[Path]:
         tells = LEFT_OUT in now and LEFT_OUT not in then
         return tells or (old != new and (listed_steps or "incomplete" in then))
 
-    paths = (resolver.out / name for name in (BEST_MODEL, LAST_MODEL))
-    return [path for path in paths if path.exists() and is_stale(read_description(path))]
+    return [path for path in model_files(resolver.out) if is_stale(read_description(path))]
 
 
 def renew_description(resolver: ExperimentResolver, path: Path) -> None:
@@ -186,7 +186,7 @@ def _runnable(
     for step in steps:
         if not isinstance(step, DataTransform):
             nodes.append(node_of(resolver, step))
-            held |= {link.result for link in declared(step).links() or ()}
+            held |= {link.result for link in links_of([step])}
             continue
         for call in step.binding.calls:
             reads = step.binding.required(call)

@@ -15,7 +15,7 @@ from srforge.config.references import Reference, reached
 from srforge.config.resolver import MODULES_KEY
 from srforge.config.source import KeyPath, dotted
 from srforge.config.targets import built_in
-from srforge.config.tree import at, children, is_object, walk
+from srforge.config.tree import at, differences, is_object, walk
 from srforge.errors import BadFileError, UserError
 from srforge.experiment.build.defaults import KEYS
 from srforge.experiment.model_file.nodes import plain
@@ -36,7 +36,7 @@ class PrivateText:
         self._config = config
         public = Interpolation(config.config, config.source, _from_outside)
         self._copies, self._literal = public.copies, {*_texts(public.tree), *_texts(config.written)}
-        outside = set(_differing(config.values, public.tree))
+        outside = {path for path, *_ in differences(config.values, public.tree)}
         self._origins: dict[str, dict[str, Any]] = {}
         keys = [k for k in (*KEYS, MODULES_KEY) if k in config.tree and k not in _NOT_DESCRIBED]
         for path, value in dict(item for k in keys for item in reached(config.tree, (k,))).items():
@@ -123,13 +123,6 @@ def _quotes_environment(text: str) -> bool:
     return text in values or any(
         len(value) >= _SHORTEST_SECRET and value in text for value in values
     )
-
-
-def _differing(value: Any, other: Any, path: KeyPath = ()) -> list[KeyPath]:
-    parts, others = dict(children(value)), dict(children(other))
-    if parts and parts.keys() == others.keys():
-        return [p for key in parts for p in _differing(parts[key], others[key], (*path, key))]
-    return [] if value == other else [path]
 
 
 def _texts_at(config: ConfigResolver, path: KeyPath) -> list[str]:

@@ -11,7 +11,7 @@ from srforge.config.document import to_yaml
 from srforge.config.resolver import MODULES_KEY
 from srforge.config.source import KeyPath, Problems, dotted
 from srforge.config.targets import folder_holding
-from srforge.config.tree import children, mentions, names_in, walk
+from srforge.config.tree import children, differences, mentions, names_in, walk
 from srforge.errors import BadFileError, UserError
 from srforge.experiment.build.defaults import KEYS, PREDICTION_KEYS
 from srforge.experiment.build.editions import DEFAULTS, current_defaults
@@ -102,7 +102,7 @@ def refuse_another_run(
     if only_paths and not other_data(resolver, then, data or {}):
         return Earlier(then, moved=True)
     old, new = map(_essence, (saved, values) if only_paths else placeless)
-    changes = _differences(old, new, ())
+    changes = [_change(*each) for each in differences(old, new)]
     listing = "\n".join(changes[:8]) or f"  an environment variable that it reads, or {path} itself"
     raise BadFileError(
         f"{out} holds a run with a different config. What has changed:\n{listing}\n"
@@ -204,13 +204,6 @@ def _shown(value: Any) -> str:
     return json.dumps(int(value) if whole else value, default=str, ensure_ascii=False)
 
 
-def _differences(old: Any, new: Any, path: KeyPath) -> list[str]:
-    if children(old) and children(new):
-        before, after = dict(children(old)), dict(children(new))
-        return [
-            line
-            for key in before | after
-            for line in _differences(before.get(key, ...), after.get(key, ...), (*path, key))
-        ]
-    was, now = ("left out" if value is ... else _shown(value)[:80] for value in (old, new))
-    return [] if old == new else [f"  {dotted(path)}: was {was}, now {now}"]
+def _change(path: KeyPath, *values: Any) -> str:
+    was, now = ("left out" if value is ... else _shown(value)[:80] for value in values)
+    return f"  {dotted(path)}: was {was}, now {now}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from srforge.data import Bindable, Binding
 from srforge.data.growth import MAX_SCALE, Size
-from srforge.errors import BadFileError
+from srforge.experiment.trust.filter import TRUST, UntrustedModelError
 from srforge.models import Model
 from srforge.transform.lineage import declared
 
@@ -47,10 +47,9 @@ class Growth:
         copies = len(step.links() or [None]) if whole else 1
         self._work += copies * _passes(after) + _passes(before) * depth / _PER_PASS
         if after.side > MAX_SCALE or self._work > MAX_WORK:
-            raise BadFileError(
+            raise UntrustedModelError(
                 f"With {type(step).__name__}, the steps enlarge an image more than {MAX_SCALE} "
-                f"times or pass over it more than {MAX_WORK:,} times, which are the limits. If you "
-                "trust where they came from, pass trust=True or add --trust."
+                f"times or pass over it more than {MAX_WORK:,} times, which are the limits. {TRUST}"
             )
         return after
 

@@ -20,7 +20,7 @@ from srforge.metrics.core.stages import Measurement
 from srforge.metrics.core.traits import MASK
 from srforge.ops.precision import promote
 
-_OPTIONS = ("weight", "name", "aggregate")
+OPTIONS = ("weight", "name", "aggregate")
 
 
 class LibraryError(UserError, RuntimeError):
@@ -37,10 +37,10 @@ class Adapter(Metric, any_inputs=True):
 
     def __init__(self, inner: Any, default_name: str, inputs: str, options: dict[str, Any]) -> None:
         for option in options:
-            if option not in _OPTIONS:
+            if option not in OPTIONS:
                 raise BadTypeError(
                     f"The adapter of {default_name} has no option {option!r}."
-                    f"{did_you_mean(option, _OPTIONS)} It accepts {', '.join(_OPTIONS)}; "
+                    f"{did_you_mean(option, OPTIONS)} It accepts {', '.join(OPTIONS)}; "
                     f"anything else is for {self.library} itself, under params."
                 ).at(None, f"adapt.{option}")
         named: dict[str, Any] = options | {"name": options.get("name") or default_name}

@@ -3,9 +3,19 @@
 from typing import Any
 
 from srforge.errors import BadTypeError
+from srforge.metrics.adapters.adapter import OPTIONS
 from srforge.metrics.adapters.pyiqa import PyIQAAdapter
 from srforge.metrics.adapters.torchmetrics import TorchMetricAdapter
 from srforge.metrics.core.criterion import Criterion
+
+_ADAPTERS = (TorchMetricAdapter, PyIQAAdapter)
+
+
+def adapter_options(maker: Any) -> tuple[str, ...]:
+    """The options of `adapt`, if this class or function is of a library that has an adapter."""
+    origins = maker.__mro__ if isinstance(maker, type) else [maker]
+    libraries = {(getattr(each, "__module__", None) or "").partition(".")[0] for each in origins}
+    return OPTIONS if any(adapter.library in libraries for adapter in _ADAPTERS) else ()
 
 
 def adapt(obj: Any, **options: Any) -> Any:
@@ -13,7 +23,7 @@ def adapt(obj: Any, **options: Any) -> Any:
 
     The options are `weight`, `name` and `aggregate`.
     """
-    for adapter in (TorchMetricAdapter, PyIQAAdapter):
+    for adapter in _ADAPTERS:
         if adapter.recognises(obj):
             return adapter(obj, **options)
     if options:
