@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from srforge.cli import predict, score, start, train
+from srforge.cli import export, predict, score, start, train
 from srforge.cli.output import notices
 from srforge.errors import UserError, is_out_of_memory
 
@@ -21,7 +21,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     score.test,
     score.score,
     predict.predict,
-    predict.export,
+    export.export,
 )
 
 MISTAKE = 2

@@ -3,8 +3,9 @@
 from srforge.experiment.build.experiment import Experiment
 from srforge.experiment.build.metric_list import build_metrics
 from srforge.experiment.checks.check import Checked, check
+from srforge.experiment.model_file.export import export
 from srforge.experiment.model_file.loading import LoadedModel, load_model
-from srforge.experiment.model_file.prediction import export, load_predictor, predict
+from srforge.experiment.model_file.prediction import load_predictor, predict
 from srforge.experiment.run.evaluation import evaluate_run
 from srforge.experiment.run.training import Run, train
 from srforge.experiment.templates.demo import Demo, demo

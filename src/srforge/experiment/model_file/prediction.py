@@ -1,4 +1,4 @@
-"""Predict with, or export, a model that is named by a path."""
+"""Predict with a model that is named by a path."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -69,20 +69,6 @@ def predict(
     )
     with sigterm_as_exit():  # So that a job's time limit leaves no partial file behind.
         return inference.predict(predictor, source, destination, progress, overwrite=overwrite)
-
-
-def export(
-    model: str | Path,
-    path: str | Path,
-    *,
-    scale: int | None = None,
-    frames: int = 8,
-    trust: bool = False,
-    overwrite: bool = False,
-) -> float:
-    """`inference.export_onnx` with the model that `load_predictor` finds."""
-    predictor = load_predictor(model, scale=scale, device="cpu", trust=trust)
-    return inference.export_onnx(predictor, path, frames, overwrite=overwrite)
 
 
 def _is_foreign(path: Path) -> bool:
