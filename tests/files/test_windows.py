@@ -68,10 +68,12 @@ def test_a_result_covers_the_ground_of_its_place(tmp_path, same_bands):
     doubled, mask = PIXELS.repeat(2, 1).repeat(2, 2), PIXELS[0] > 2
     with files.open_image(scene(tmp_path / "a.tif", mask)) as image:
         info = replace(image.info, path=tmp_path / "b.tif", height=80, width=100)
-        with files.create_image(info, image.place, same_bands=same_bands) as write:
+        legend, valid = image.legend() if same_bands else None, mask.repeat(2, 0).repeat(2, 1)
+        with files.create_image(info, image.place, legend=legend) as write:
             for rows in slice(32), slice(32, None):
-                write(torch.from_numpy(doubled[:, rows]), rows, slice(None))
-        png = replace(info, path=tmp_path / "b.png")
+                part, known = torch.from_numpy(doubled[:, rows]), torch.from_numpy(valid[rows])
+                write(part, rows, slice(None), known)
+        png = replace(info, path=tmp_path / "b.png", mask_band=False)
         assert (files.fitting_suffix(png), files.fitting_suffix(png, image.place)) == (
             ".png",
             ".tif",

@@ -85,7 +85,7 @@ def test_real_scenes_keep_their_place(sample_data, tmp_path):
 def test_only_windows_are_read_and_a_failure_leaves_the_old_file(tmp_path, monkeypatch):
     source = scene(tmp_path / "a.tif", np.ones((1, 64, 64), "uint16"))
     (tmp_path / "b.tif").write_text("earlier")
-    sizes, read = [], files.Place.read
+    sizes, read = [], files.ImageFile.read
 
     def read_window(*window):
         sizes.append((raster := read(*window)).pixels.numel())
@@ -93,7 +93,7 @@ def test_only_windows_are_read_and_a_failure_leaves_the_old_file(tmp_path, monke
             raise KeyboardInterrupt
         return raster
 
-    monkeypatch.setattr(files.Place, "read", read_window)
+    monkeypatch.setattr(files.ImageFile, "read", read_window)
     with pytest.raises(KeyboardInterrupt):
         predict(bicubic(), source, tmp_path / "b.tif", overwrite=True)
     assert max(sizes) <= 32 * 32

@@ -1,13 +1,15 @@
 """`FieldSpec`: what a field holds, and how its files store it."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from srforge.errors import BadFileError
-from srforge.files import Kind, full_scale
+from srforge.files import ImageInfo, Kind, Legend, Units, full_scale, to_stored
 
 LUMA = ("luma",)
 
@@ -30,6 +32,12 @@ class FieldSpec:
         pattern: What picks its files in the folder of a sample.
         folder: The folder that holds a file for each sample: its name, and those above it that
             tell it from the folders of other fields.
+        units: The scale and offset of its files, and `band_units` those of each band.
+        reads_units: Whether values are read in units. If not, they are as `max_value` says.
+        assumes_units: Whether `units` also hold for a file that gives none.
+        nodata_value: The no-data value of a file that gives none.
+        legend: The names, roles and palette of its files' bands.
+        clouds: Whether the clouds of a Sentinel-2 product are masked.
     """
 
     kind: Kind = "image"
@@ -44,6 +52,13 @@ class FieldSpec:
     pattern: Any = None
     folder: str | None = None
     band_ratios: Mapping[str, int] | None = None
+    units: Units | None = None
+    band_units: Mapping[str, Units] | None = None
+    reads_units: bool = True
+    assumes_units: bool = False
+    nodata_value: float | None = None
+    legend: Legend | None = None
+    clouds: bool = False
 
     @property
     def is_scaled(self) -> bool:
@@ -67,11 +82,54 @@ class FieldSpec:
             holds = wide and self.max_value != full_scale(self.dtype)
         return self.max_value if holds else None
 
+    def of_band(self, *band: str) -> "FieldSpec":
+        """This for one band of a dict; without a band, as it is."""
+        if not band or self.band_units is None:
+            return self
+        return replace(self, units=self.band_units.get(band[0]), band_units=None)
+
+    def units_for(self, info: ImageInfo) -> Units | None:
+        """The units in which a file is read. None leaves it to `max_value_for`.
+
+        A file's own come first, unless a `max_value` says something else of its stored numbers.
+        One such as 10000 only says that they are reflectances, which the file says better.
+        """
+        if not self.reads_units or self.kind != "image":
+            return None
+        if info.units is None:
+            known = self.assumes_units and self.dtype in (None, info.dtype)
+            wide = info.dtype.itemsize > 1 and not info.dtype.is_floating_point
+            scaled = self.dtype and self.dtype.itemsize > 1 and not self.dtype.is_floating_point
+            return self.units if known or (self.assumes_units and wide and scaled) else None
+        white = self.max_value_for(info.dtype)
+        if white is None or self.units:
+            return info.units
+        if info.units.scale == (1,):
+            return (
+                Units.of(1 / white, [offset / white for offset in info.units.offset])
+                if white > 1
+                else None
+            )
+        decimal = white > 1 and math.log10(white).is_integer()
+        gains = [abs(scale) * white for scale in info.units.scale]
+        agree = all(0.1 <= g <= 10 if decimal else math.isclose(g, 1, rel_tol=1e-3) for g in gains)
+        return info.units if agree else None
+
+    def encode(self, image: Tensor) -> Tensor:
+        """An image `[..., C, H, W]` as the files of this field store it."""
+        assert self.dtype
+        if not (self.units and self.reads_units):
+            return to_stored(image, self.dtype, self.max_value)
+        exact = image.double() if self.dtype.itemsize > 2 else image
+        return to_stored(self.units.encode(exact), self.dtype, 1)
+
     def to_json(self) -> dict[str, Any]:
         """As a model file holds it."""
         known = {name: value for name, value in vars(self).items() if value is not None}
         stored = {"dtype": str(self.dtype).removeprefix("torch.")} if self.dtype else {}
         label_map = {str(value): label for value, label in self.label_map.items()}
+        known = {name: value for name, value in known.items() if value or name not in _FLAGS}
+        known |= {name: _plain(known[name]) for name in known.keys() & _RECORDS}
         return known | stored | {"bands": list(self.bands), "label_map": label_map}
 
     @classmethod
@@ -82,9 +140,32 @@ class FieldSpec:
             known |= {key: tuple(known[key]) for key in known.keys() & {"bands", "channel_names"}}
             if "dtype" in known:
                 known["dtype"] = _DTYPES[known["dtype"]]
-            return cls(**known)
+            if "units" in known:
+                known["units"] = _units(known["units"])
+            if "band_units" in known:
+                known["band_units"] = {b: _units(each) for b, each in known["band_units"].items()}
+            if "legend" in known:
+                *lists, palette, _ = Legend(**known["legend"])
+                known["legend"] = Legend(*map(tuple, lists), tuple(map(tuple, palette)))
+            # A model file that does not say so has learnt on the stored numbers.
+            return cls(**{"reads_units": False, **known})
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise BadFileError(f"{saved!r:.200} does not describe a field.") from error
 
 
+def _plain(value: Any) -> Any:
+    value = value._asdict() if isinstance(value, Units | Legend) else value
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    return list(map(_plain, value)) if isinstance(value, tuple) else value
+
+
+def _units(saved: Mapping[str, Any]) -> Units:
+    units = Units.of(saved["scale"], saved["offset"])
+    if not all(units.scale) or not all(map(math.isfinite, units.scale + units.offset)):
+        raise ValueError
+    return units
+
+
+_FLAGS, _RECORDS = ("assumes_units", "clouds"), {"units", "band_units", "legend"}
 _DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}

@@ -2,11 +2,12 @@
 
 from srforge.files.channels import match_channels, matched_channels, split_alpha, to_grey
 from srforge.files.folders import SUFFIXES, is_image, list_folders, list_images
+from srforge.files.geo.overlap import cut_to_overlap
 from srforge.files.pairing import NoPartnerError, pair_by_name
 from srforge.files.place import Place, sidecars
-from srforge.files.raster import ImageInfo, Kind, Raster
+from srforge.files.raster import Box, ImageInfo, Kind, Legend, Raster
 from srforge.files.reader import ImageFile, open_image, probe, read_image
-from srforge.files.values import full_scale, to_float, to_labels, to_stored
+from srforge.files.values import Units, full_scale, to_float, to_labels, to_stored
 from srforge.files.writer import (
     create_image,
     fitting_suffix,
@@ -17,13 +18,17 @@ from srforge.files.writer import (
 
 __all__ = [
     "SUFFIXES",
+    "Box",
     "ImageFile",
     "ImageInfo",
     "Kind",
+    "Legend",
     "NoPartnerError",
     "Place",
     "Raster",
+    "Units",
     "create_image",
+    "cut_to_overlap",
     "fitting_suffix",
     "full_scale",
     "is_image",

@@ -15,7 +15,7 @@ def split_alpha(pixels: Tensor, info: ImageInfo) -> tuple[Tensor, Tensor | None]
 def matched_channels(info: ImageInfo, channels: int) -> int:
     """Return `channels` if `match_channels` can give that many for this file; refuse otherwise."""
     colours = info.channels - info.alpha
-    if channels == info.channels or (info.photograph and channels in (colours, 3)):
+    if channels == info.channels or channels == colours or (info.photograph and channels == 3):
         return channels
     raise BadFileError(
         f"{info.path} has {info.channels} channel(s) where {channels} are needed. Convert it to "

@@ -1,5 +1,6 @@
 """Where a file lies on a map, as GDAL reads it."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from srforge.errors import BadFileError, require
-from srforge.files.raster import ImageInfo, Raster
+from srforge.files.raster import ImageInfo, Legend
 
 SIDECAR = ".aux.xml"
 """GDAL keeps here what the format cannot hold, and prefers it to what the file itself says."""
@@ -30,72 +31,58 @@ class Place:
         from rasterio.control import GroundControlPoint
         from rasterio.rpc import RPC
 
-        source = self.dataset
-        down, across = height / source.height, width / source.width
+        source, (top, left, *_) = self.dataset, self.info.window or (0, 0)
+        down, across = height / self.info.height, width / self.info.width
         points, points_crs = source.gcps
         placement = {"crs": source.crs or points_crs}
         if points:
             placement["gcps"] = [
-                GroundControlPoint(p.row * down, p.col * across, p.x, p.y, p.z) for p in points
+                GroundControlPoint((p.row - top) * down, (p.col - left) * across, p.x, p.y, p.z)
+                for p in points
             ]
         elif not source.transform.is_identity:
-            a, b, c, d, e, f = source.transform[:6]
+            a, b, c, d, e, f = (source.transform @ Affine.translation(left, top))[:6]
             placement["transform"] = Affine(a / across, b / down, c, d / across, e / down, f)
         if source.rpcs:
             terms = source.rpcs.to_dict()
-            for axis, factor in ("line", down), ("samp", across):
+            for axis, start, factor in ("line", top, down), ("samp", left, across):
                 # These count from the centre of the first pixel, not from its corner.
-                terms[f"{axis}_off"] = (terms[f"{axis}_off"] + 0.5) * factor - 0.5
+                terms[f"{axis}_off"] = (terms[f"{axis}_off"] - start + 0.5) * factor - 0.5
                 terms[f"{axis}_scale"] *= factor
             placement["rpcs"] = RPC(**terms)
         return placement
 
-    def reads_alike(self) -> bool:
-        """Whether GDAL gives what `read_image` does, which joins pages and applies palettes."""
+    def legend(self) -> Legend:
         dataset = self.dataset
-        layout = dataset.tags(ns="IMAGE_STRUCTURE") | dataset.tags(1, ns="IMAGE_STRUCTURE")
-        return (
-            dataset.driver in ("GTiff", "JP2OpenJPEG")
-            and dataset.dtypes == (type_name(self.info.dtype),) * self.info.channels
-            and dataset.colorinterp[0].name != "palette"
-            and "MINISWHITE" not in layout
-            and int(layout.get("NBITS", 8)) >= 8
-        )
-
-    def read(self, rows: slice, columns: slice) -> Raster:
-        """A window of the stored values, read from the disk."""
-        window, band = window_of(rows, columns, self.info), None
-        with using_gdal(self.info.path, "read"):
-            pixels = torch.from_numpy(self.dataset.read(window=window))
-            if self.info.mask_band:
-                band = torch.from_numpy(self.dataset.read_masks([1], window=window) != 0)
-        return Raster(pixels, self.info, pixels, band)
+        roles = tuple(role.name for role in dataset.colorinterp)
+        if "palette" in roles or dataset.count != self.info.channels:
+            return Legend()
+        if not self.info.alpha:
+            roles = tuple("undefined" if role == "alpha" else role for role in roles)
+        return Legend(dataset.descriptions, roles, dataset.units)
 
 
-def open_place(info: ImageInfo) -> Place | None:
-    """The file's place, whose dataset the caller closes, or None if GDAL finds none."""
-    rasterio = require("rasterio", f"Keeping the coordinates of {info.path}")
-    with using_gdal(info.path, "read"):
-        # An absolute path is never taken for a URL or an archive.
-        dataset = rasterio.open(info.path.absolute())
-        placed = dataset.crs or not dataset.transform.is_identity or dataset.gcps[0] or dataset.rpcs
-    if placed and dataset.shape == info.shape[1:]:
-        return Place(dataset, info)
-    dataset.close()
-    if placed:
-        raise BadFileError(
-            f"{info.path} is {info.width}x{info.height} when upright, but its coordinates are for "
-            f"{dataset.width}x{dataset.height}. Save it without an orientation tag."
-        )
-    return None
+def open_dataset(path: Path) -> Any:
+    """The file in rasterio, for the caller to close."""
+    rasterio = require("rasterio", f"Reading the coordinates and units of {path}")
+    with using_gdal(path, "read"):
+        return rasterio.open(path.absolute())  # So that it is never taken for a URL or an archive.
 
 
-def has_coordinates_beside(path: Path) -> bool:
-    """Whether a sidecar or a world file lies beside it. This spares most images GDAL's import."""
-    suffix = path.suffix
-    worlds = [f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", ".wld"]
-    beside = [suffix + SIDECAR, *map(str.lower, worlds), *map(str.upper, worlds)]
-    return any(path.with_name(path.stem + each).exists() for each in beside)
+def is_placed(dataset: Any) -> bool:
+    return bool(dataset.crs or not dataset.transform.is_identity or dataset.gcps[0] or dataset.rpcs)
+
+
+def has_sidecar(path: Path) -> bool:
+    """Whether GDAL has metadata or a mask beside it. This spares most images GDAL's import."""
+    return os.access(f"{path}{SIDECAR}", os.F_OK) or os.access(f"{path}.msk", os.F_OK)
+
+
+def has_world_file(path: Path) -> bool:
+    stem, suffix = os.path.splitext(path)  # noqa: PTH122 (every file of a pair is asked)
+    endings = (f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", ".wld")
+    spellings = (*map(str.lower, endings), *map(str.upper, endings))
+    return any(os.access(stem + each, os.F_OK) for each in spellings)
 
 
 def sidecars(path: Path) -> list[Path]:
@@ -108,8 +95,11 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def window_of(rows: slice, columns: slice, info: ImageInfo) -> tuple[tuple[int, int], ...]:
-    """rasterio's form of two slices."""
-    return rows.indices(info.height)[:2], columns.indices(info.width)[:2]
+    """rasterio's form of two slices, in the whole file."""
+    spans = rows.indices(info.height)[:2], columns.indices(info.width)[:2]
+    return tuple(
+        (at + low, at + high) for at, (low, high) in zip(info.window or (0, 0), spans, strict=False)
+    )
 
 
 @contextmanager

@@ -2,14 +2,30 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from srforge.files.values import Units
+
 Kind = Literal["image", "mask", "labels"]
 
+Box = tuple[int, int, int, int]
+"""The top, left, height and width of a window."""
+
 _NEAR_FLOAT32_MAX = 3.4028e38
+
+
+class Legend(NamedTuple):
+    """What a GIS shows of a file's bands: names, colour roles, units of measure, class colours."""
+
+    names: tuple[str | None, ...] = ()
+    roles: tuple[str, ...] = ()
+    measures: tuple[str | None, ...] = ()
+    palette: tuple[tuple[int, ...], ...] = ()
+    classes: bool = False
 
 
 @dataclass(frozen=True)
@@ -17,7 +33,9 @@ class ImageInfo:
     """The upright size and the type of a file's pixels.
 
     `alpha` says that the last channel is opacity, and `photograph` that the others are grey or RGB
-    rather than bands. `mask_band` says that a mask in the file marks no-data.
+    rather than bands. `mask_band` says that a mask in or beside the file marks no-data, and
+    `alpha_masks` that alpha does. Pixels at `saturated` hold no data either. `units` are the file's
+    own scale and offset. If only a `window` of the file counts, the size is that window's.
     """
 
     path: Path
@@ -29,6 +47,10 @@ class ImageInfo:
     alpha: bool = False
     photograph: bool = False
     mask_band: bool = False
+    alpha_masks: bool = False
+    saturated: int | None = None
+    units: Units | None = None
+    window: Box | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -59,8 +81,20 @@ class Raster:
     def valid(self) -> Tensor | None:
         """False at NaN and no-data; None if the file has no NaN, no-data value or mask band."""
         valid = valid_pixels(self.stored, self.nodata, self.mask_band)
-        declared = self.nodata is not None or self.mask_band is not None
+        if valid is not None and self.info.saturated is not None:
+            valid &= self.stored != self.info.saturated
+        declared = self.nodata is not None or self.info.mask_band
         return valid if valid is None or declared or not valid.all() else None
+
+
+def storable(nodata: float | None, dtype: np.dtype) -> float | None:
+    """A no-data value, if pixels of this type can hold it."""
+    if nodata is None or dtype.kind == "f":
+        return nodata
+    limits = np.iinfo(np.uint8 if dtype.kind == "b" else dtype)
+    return (
+        int(nodata) if float(nodata).is_integer() and limits.min <= nodata <= limits.max else None
+    )
 
 
 def valid_pixels(pixels: Tensor, nodata: float | None, band: Tensor | None = None) -> Tensor | None:

@@ -2,9 +2,11 @@
 
 import os
 import re
-from functools import cache, cached_property
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 import torch
@@ -12,24 +14,37 @@ import torch
 from srforge.errors import BadFileError, BadValueError, one_of
 from srforge.files.formats import FORMATS
 from srforge.files.formats.base import Format, Header
-from srforge.files.place import Place, has_coordinates_beside, open_place
-from srforge.files.raster import ImageInfo, Kind, Raster, valid_pixels
+from srforge.files.geo.meaning import meaning_in_gdal
+from srforge.files.geo.sentinel2 import meaning_in_product
+from srforge.files.pixels import decoded, numpy_and_torch_types, raster_of, upright
+from srforge.files.place import (
+    Place,
+    has_sidecar,
+    has_world_file,
+    is_placed,
+    open_dataset,
+    using_gdal,
+    window_of,
+)
+from srforge.files.raster import Box, ImageInfo, Kind, Legend, Raster, storable
 
 MAX_PIXELS = 2**30
 """The most values (height × width × channels) that are decoded at once, unless it is raised."""
 
 _ALL = slice(None)
 _SIGNATURES = [(re.compile(each.signature, re.DOTALL), each) for each in FORMATS]
+_verified: set[tuple[int, ...]] = set()  # A large scene is opened again for each of its windows.
 
 
 class ImageFile:
     """An open file, of which only the header has been read. `open_image` gives one."""
 
-    def __init__(self, path: Path, kind: Kind, max_pixels: int | None) -> None:
+    def __init__(
+        self, path: Path, kind: Kind, max_pixels: int | None, nodata: float | None
+    ) -> None:
         one_of("The image reader", "kind", kind, ("image", "mask", "labels"))
         self._kind, self._limit = kind, _limit() if max_pixels is None else max_pixels
         self._whole: Raster | None = None
-        self._place: Place | None = None
         try:
             # A given size spares asking if it is a terminal.
             self._file = path.open("rb", buffering=4096)
@@ -39,8 +54,12 @@ class ImageFile:
             self._format = _format_of(self._file)
             self._header = self._format.read_header(self._file)
             self.info = _describe(path, self._header, kind)
+            self.full_size = self.info.shape[1:]
+            self._has_sidecar = self._format.in_gdal and has_sidecar(path)
+            if found := self._meaning(nodata):
+                self.info = replace(self.info, **found)
         except Exception as error:
-            self._file.close()
+            self.__exit__()
             raise _unreadable(path, error) from error
 
     def __enter__(self) -> Self:
@@ -48,16 +67,68 @@ class ImageFile:
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
-        if self._place:
-            self._place.dataset.close()
+        if "_dataset" in vars(self):
+            self._dataset.close()
+
+    @cached_property
+    def _dataset(self) -> Any:
+        return open_dataset(self.info.path)
+
+    def _meaning(self, nodata: float | None) -> dict[str, Any]:
+        """What GDAL says of the values. Where it is silent, a product does, and then the caller."""
+        header, info = self._header, self.info
+        found = meaning_in_product(info.path)
+        if header.nodata is not None:
+            found.pop("nodata", None)
+        elif nodata is not None and not found:
+            found["nodata"] = storable(nodata, numpy_and_torch_types(header.dtype)[0])
+        if header.for_gdal or self._has_sidecar or (info.alpha and self._may_be_placed()):
+            with using_gdal(info.path, "read"):
+                found |= meaning_in_gdal(self._dataset, info, is_placed(self._dataset))
+        return found if self._kind == "image" else found | {"units": None}
+
+    def _may_be_placed(self) -> bool:
+        inside = self._has_sidecar or self._header.has_coordinates()
+        return inside or (self._format.in_gdal and has_world_file(self.info.path))
 
     @cached_property
     def place(self) -> Place | None:
         """Where it lies on a map, if the file or one beside it says so."""
-        inside = self._header.has_coordinates()
-        if inside or (self._format.in_gdal and has_coordinates_beside(self.info.path)):
-            self._place = open_place(self.info)
-        return self._place
+        if not self._may_be_placed() or not is_placed(dataset := self._dataset):
+            return None
+        if dataset.shape != self.full_size:
+            raise BadFileError(
+                f"{self.info.path} is {self.full_size[1]}x{self.full_size[0]} when upright, but its "
+                f"coordinates are for {dataset.width}x{dataset.height}. Save it without an "
+                "orientation tag."
+            )
+        return Place(dataset, self.info)
+
+    @property
+    def extent(self) -> Hashable:
+        """Equal for two files only if they cover the same ground. None if GDAL must be asked."""
+        return None if self._has_sidecar else self._header.extent()
+
+    def legend(self) -> Legend:
+        """The names and roles of its bands or, of labels, the colours of the classes."""
+        palette = self._header.palette
+        if palette is not None and self._kind != "image":
+            return Legend(palette=tuple(map(tuple, palette[:256].tolist())))
+        if self.place or self._header.for_gdal:
+            return Place(self._dataset, self.info).legend()
+        return Legend()
+
+    def cut(self, window: Box) -> None:
+        """From now on, take a window for the whole image."""
+        top, left, height, width = window
+        if (height, width) != self.info.shape[1:]:
+            down, across, *_ = self.info.window or (0, 0)
+            window = down + top, across + left, height, width
+            self.info, self._whole = (
+                replace(self.info, height=height, width=width, window=window),
+                None,
+            )
+            vars(self).pop("place", None)
 
     def read(self, rows: slice = _ALL, columns: slice = _ALL) -> Raster:
         """The pixels of a window, or all. They may share memory with those of other calls.
@@ -65,41 +136,84 @@ class ImageFile:
         Windows of a georeferenced image come from the disk, whatever its size. Anything else is
         decoded once, within the pixel limit.
         """
-        everything = rows == columns == _ALL
+        everything, cut = rows == columns == _ALL, self.info.window
         if self._whole is None:
-            if not everything and self._windows:
-                return self._windows.read(rows, columns)
-            self.check_size()
+            from_disk = (cut or not everything) and self._reads_windows
+            if everything or not from_disk:
+                self.check_size()
             try:
-                self._whole = _raster(self._header, self.info, self._kind)
+                if from_disk:
+                    return self._from_disk(rows, columns)
+                self._whole = self._decoded()
             except Exception as error:
                 raise _unreadable(self.info.path, error) from error
         return self._whole if everything else self._whole.window(rows, columns)
 
     def check_size(self) -> None:
         """Refuse a file that is too large to be decoded at once."""
-        header = self._header
-        if (count := header.height * header.width * header.channels) > self._limit:
+        cut = self.info.window and self._reads_windows
+        height, width = self.info.shape[1:] if cut else self._header[:2]
+        if (count := height * width * self._header.channels) > self._limit:
             raise BadFileError(
-                f"Cannot read {self.info.path}: it claims {header.width}×{header.height} pixels of "
-                f"{header.channels} channel(s), more than the limit of {self._limit:,} values. If "
-                f"that is right, set the environment variable SRFORGE_MAX_PIXELS={count}."
+                f"Cannot read {self.info.path}: it claims {width}×{height} pixels of "
+                f"{self._header.channels} channel(s), more than the limit of {self._limit:,} "
+                f"values. If that is right, set the environment variable "
+                f"SRFORGE_MAX_PIXELS={count}."
             )
 
+    def _decoded(self) -> Raster:
+        header, band = self._header, None
+        if self.info.mask_band:
+            band = header.decode_mask()[..., None] if header.decode_mask else self._mask()
+            band = upright(band, header)
+        whole = raster_of(decoded(header), band, header, self.info, self._kind)
+        if not self.info.window:
+            return whole
+        top, left, height, width = self.info.window
+        return whole.window(slice(top, top + height), slice(left, left + width))
+
+    def _from_disk(self, rows: slice, columns: slice) -> Raster:
+        window = window_of(rows, columns, self.info)
+        with using_gdal(self.info.path, "read"):
+            stored = self._dataset.read(window=window).transpose(1, 2, 0)
+        band = self._mask(window) if self.info.mask_band else None
+        return raster_of(stored, band, self._header, self.info, self._kind)
+
+    def _mask(self, window: Any = None) -> np.ndarray:
+        """GDAL's mask as `[H, W, 1 or C]`."""
+        dataset = self._dataset
+        with using_gdal(self.info.path, "read"):
+            shared = any(flag.name == "per_dataset" for flag in dataset.mask_flag_enums[0])
+            bands = [1] if shared or dataset.count != self.info.channels else None
+            return dataset.read_masks(bands, window=window).transpose(1, 2, 0)
+
     @cached_property
-    def _windows(self) -> Place | None:
-        """What reads windows from the disk, if that gives the same pixels as decoding."""
-        if self._kind != "image" or not self.place or not self.place.reads_alike():
-            return None
-        try:
-            self._header.verify()  # GDAL skips checksums, and only logs a damaged JPEG tile.
-        except Exception as error:
-            raise _unreadable(self.info.path, error) from error
-        return self.place
+    def _reads_windows(self) -> bool:
+        """Whether GDAL gives the stored values that decoding does, which joins pages."""
+        header = self._header
+        if not self._format.windows or header.orientation != 1:
+            return False
+        dtypes = (numpy_and_torch_types(header.dtype)[0].name,) * header.channels
+        if not (self.info.window or self.place) or self._dataset.dtypes != dtypes:
+            return False
+        status = os.fstat(self._file.fileno())
+        stamp = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+        if stamp not in _verified:
+            try:
+                header.verify()  # GDAL skips checksums, and only logs a damaged JPEG tile.
+            except Exception as error:
+                raise _unreadable(self.info.path, error) from error
+            _verified.add(stamp)
+        return self._dataset.shape == self.full_size
 
 
 def open_image(
-    path: str | Path, kind: Kind = "image", *, max_pixels: int | None = None
+    path: str | Path,
+    kind: Kind = "image",
+    *,
+    max_pixels: int | None = None,
+    nodata: float | None = None,
+    window: Box | None = None,
 ) -> ImageFile:
     """Open a file, for a `with` block. Its content tells the format, not its name.
 
@@ -107,8 +221,13 @@ def open_image(
     grey of 1, 2 or 4 bits is stretched to 8. A `"mask"` is True where the image is not zero or, in
     a JPEG, is above half its peak. `"labels"` are the integers or palette indices as stored. Masks
     and labels that were saved as RGB or with alpha come back as one channel.
+
+    `nodata` is the no-data value of a file that names none. A `window` stands for the whole file.
     """
-    return ImageFile(path if isinstance(path, Path) else Path(path), kind, max_pixels)
+    image = ImageFile(path if isinstance(path, Path) else Path(path), kind, max_pixels, nodata)
+    if window:
+        image.cut(window)
+    return image
 
 
 def probe(path: str | Path, kind: Kind = "image", *, max_pixels: int | None = None) -> ImageInfo:
@@ -127,6 +246,8 @@ def read_image(path: str | Path, kind: Kind = "image", *, max_pixels: int | None
 def _unreadable(path: Path, error: Exception) -> BadFileError:
     """Each decoder has its own errors for damaged data, and none names the file."""
     if isinstance(error, BadFileError):
+        if error.__cause__ and str(error).startswith(f"Cannot read {path}"):
+            return error
         return type(error)(f"Cannot read {path}: {error}")
     if isinstance(error, MemoryError):
         return BadFileError(f"Cannot read {path}: it does not fit in memory.")
@@ -156,14 +277,6 @@ def _limit() -> int:
     return int(text)
 
 
-@cache
-def _types(stored: np.dtype | type | str) -> tuple[np.dtype, torch.dtype]:
-    """The type of decoded values, for NumPy and for torch."""
-    dtype = np.dtype(stored).newbyteorder("=")
-    dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
-    return dtype, getattr(torch, dtype.name)
-
-
 def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
     height, width, channels, alpha = header.height, header.width, header.channels, header.alpha
     if min(height, width, channels) <= 0:
@@ -175,7 +288,7 @@ def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
             "it is a JPEG, whose noise would count as classes. Save the labels as PNG or, if there "
             "are only two, list the field under masks."
         )
-    dtype = torch.bool if kind == "mask" else _types(header.dtype)[1]
+    dtype = torch.bool if kind == "mask" else numpy_and_torch_types(header.dtype)[1]
     if kind != "image":
         channels, alpha = 1 if header.photograph else channels, False
     elif header.palette is not None:
@@ -184,76 +297,3 @@ def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
     photograph = header.photograph and kind == "image"
     band = header.decode_mask is not None
     return ImageInfo(path, height, width, channels, dtype, header.nodata, alpha, photograph, band)
-
-
-def _raster(header: Header, info: ImageInfo, kind: Kind) -> Raster:
-    stored = _decode(header)
-    pixels = {"image": _colours, "mask": _mask, "labels": _one_channel}[kind](stored, header)
-    tensor, band = _planes(pixels), None
-    if header.decode_mask is not None:
-        band = _planes(_upright(header.decode_mask()[..., None] != 0, header))
-        tensor = tensor & band if kind == "mask" else tensor
-    same = pixels is stored or kind == "labels"
-    return Raster(tensor, info, tensor if same else _planes(stored), band)
-
-
-def _planes(pixels: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(pixels.transpose(2, 0, 1))
-
-
-def _decode(header: Header) -> np.ndarray:
-    """The stored values as upright `[H, W, C]`."""
-    pixels = np.atleast_3d(header.decode())
-    if pixels.shape != (header.height, header.width, header.channels):
-        raise ValueError("its pixels do not match its header")
-    return _upright(pixels.astype(_types(header.dtype)[0], casting="safe", copy=False), header)
-
-
-def _upright(pixels: np.ndarray, header: Header) -> np.ndarray:
-    if header.orientation in (5, 6, 7, 8):
-        pixels = pixels.swapaxes(0, 1)
-    if header.orientation in (2, 3, 6, 7):
-        pixels = pixels[:, ::-1]
-    if header.orientation in (3, 4, 7, 8):
-        pixels = pixels[::-1]
-    if min(pixels.strides) < 0 or not pixels.flags.writeable:
-        pixels = pixels.transpose(2, 0, 1).copy().transpose(1, 2, 0)
-    return pixels
-
-
-def _colours(stored: np.ndarray, header: Header) -> np.ndarray:
-    if header.palette is not None:
-        colours = header.palette.take(stored[..., 0], axis=0)
-        if not header.alpha:
-            return colours
-        opaque = 2 ** (header.bits or 8 * stored.itemsize) - 1
-        return np.dstack([colours, np.rint(stored[..., 1] * (255 / opaque)).astype(np.uint8)])
-    pixels = stored * np.uint8(255 // (2**header.bits - 1)) if header.bits else stored
-    return ~pixels if header.white_is_zero and pixels.dtype.kind == "u" else pixels
-
-
-def _mask(stored: np.ndarray, header: Header) -> np.ndarray:
-    if header.palette is not None:
-        shown = header.palette[:, :3].any(1) & header.palette[:, 3:].all(1)
-        mask = np.dstack([shown.take(stored[..., 0]), stored[..., 1:] != 0])
-    else:
-        mask = stored > stored.max() // 2 if header.lossy else stored != 0
-    if (valid := valid_pixels(torch.from_numpy(stored), header.nodata)) is not None:
-        mask &= valid.numpy()
-    if not header.alpha:
-        return _one_channel(mask, header)
-    colour, opaque = _one_channel(mask, header), mask[..., -1:]
-    if not colour.any() and opaque.any() and not opaque.all():
-        raise BadFileError("it is black, with a shape in its alpha channel. Save the mask as grey.")
-    return colour & opaque
-
-
-def _one_channel(pixels: np.ndarray, header: Header) -> np.ndarray:
-    if not header.photograph or header.channels == 1:
-        return pixels
-    if header.channels >= 3 and any((pixels[..., c] != pixels[..., 0]).any() for c in (1, 2)):
-        raise BadFileError(
-            "it is in colour, so its values as a mask or as labels are unclear. Save it as grey "
-            "or with a palette, or as separate bands to give each channel its own values."
-        )
-    return pixels[..., :1].copy()

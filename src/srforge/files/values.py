@@ -1,11 +1,54 @@
 """Between the values in a file and the values that models and metrics see."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from srforge.errors import BadValueError
+
+
+class Units(NamedTuple):
+    """`value = stored × scale + offset`, with one number for all channels or one for each.
+
+    >>> Units.of(1e-4, -0.1).decode(torch.tensor([[[1000, 3500]]]))
+    tensor([[[0.0000, 0.2500]]])
+    """
+
+    scale: tuple[float, ...]
+    offset: tuple[float, ...]
+
+    @classmethod
+    def of(cls, scale: float | Sequence[float], offset: float | Sequence[float]) -> "Units":
+        lists = [[*each] if isinstance(each, Sequence) else [each] for each in (scale, offset)]
+        count = 1 if all(len(set(each)) == 1 for each in lists) else max(map(len, lists))
+        return cls(*(tuple(map(float, (each * count)[:count])) for each in lists))
+
+    def fit(self, channels: int) -> bool:
+        return len(self.scale) in (1, channels)
+
+    def decode(self, stored: Tensor) -> Tensor:
+        """The float32 values of `[..., C, H, W]`."""
+        shift, steps = self._terms(stored.device, torch.float32)
+        return (stored.float() + shift).div_(steps)
+
+    def encode(self, image: Tensor) -> Tensor:
+        """The reverse of `decode`, unrounded."""
+        shift, steps = self._terms(image.device, image.dtype)
+        return (image * steps).sub_(shift)
+
+    def _terms(self, device: torch.device, dtype: torch.dtype) -> Sequence[Tensor | float]:
+        # In this form whole offsets cancel exactly, so equal values are equal in any units.
+        terms = [(offset / scale, 1 / scale) for scale, offset in zip(*self, strict=True)]
+        if len(terms) == 1:
+            return terms[0]
+        return (
+            torch.tensor(terms, dtype=dtype)
+            .to(device, non_blocking=True)
+            .T[..., None, None]
+            .unbind()
+        )
 
 
 def full_scale(dtype: torch.dtype, max_value: float | None = None) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from srforge.files.folders import SUFFIXES
 from srforge.files.formats.base import Format, WriteWindow
 from srforge.files.overwrite import refuse_overwriting, writing_result
 from srforge.files.place import Place, sidecars
-from srforge.files.raster import ImageInfo
+from srforge.files.raster import ImageInfo, Legend
 
 
 @contextmanager
@@ -21,7 +22,8 @@ def create_image(
     info: ImageInfo,
     place: Place | None = None,
     *,
-    same_bands: bool = False,
+    legend: Legend | None = None,
+    cog: bool = False,
     quality: int = 95,
     overwrite: bool = False,
 ) -> Iterator[WriteWindow]:
@@ -30,20 +32,27 @@ def create_image(
     The file that `info` describes appears, in the format of its suffix, if the block succeeds.
 
     Args:
-        place: That of an open image, whose ground and mask band the result takes at its own size.
-        same_bands: The result also takes that image's band names, colours and units.
+        place: That of an open image, whose ground the result covers at its own size.
+        legend: The names, roles and palette of a GeoTIFF's bands.
+        cog: Write a Cloud Optimized GeoTIFF.
         quality: From 1 to 100, for a format that changes pixels.
         overwrite: Replace even a file that SR-Forge did not write, or that has changed since.
     """
     refuse_overwriting(replaced_paths(info.path, place), overwrite)
     format = _checked_format(info, place)
-    if place and format.write_placed:
-        with format.write_placed(info, place, same_bands, overwrite) as write_window:
+    if cog and not format.write_placed:
+        raise BadValueError(f"Cannot write {info.path}: a Cloud Optimized GeoTIFF is named .tif.")
+    if format.write_placed and (place or cog or info.units or info.mask_band):
+        refuse_overwriting(sidecars(info.path), overwrite)
+        whole_file = replace(info, window=None)
+        with format.write_placed(
+            whole_file, place, legend or Legend(), cog, overwrite
+        ) as write_window:
             yield write_window
         return
     whole = torch.empty(info.height, info.width, info.channels, dtype=info.dtype).permute(2, 0, 1)
 
-    def gather(pixels: Tensor, rows: slice, columns: slice) -> None:
+    def gather(pixels: Tensor, rows: slice, columns: slice, valid: Tensor | None = None) -> None:
         whole[:, rows, columns] = pixels
 
     yield gather
@@ -129,13 +138,15 @@ def _problem(format: Format, info: ImageInfo, place: Place | None) -> str | None
     name, channels = format.name, info.channels
     if place and not format.write_placed:
         return f"{name} cannot keep the coordinates of {place.info.path}. Name a .tif file."
+    if (info.units or info.mask_band) and not format.write_placed:
+        return f"{name} cannot record a scale, an offset or a mask. Use .tif."
     if not format.holds(info):
         other = ".png" if SUFFIXES[".png"].holds(info) else ".tif"
         return (
             f"{name} cannot hold {channels} channel(s) of {info.dtype}. "
             f"Use {other}, or convert with files.to_stored."
         )
-    if info.alpha and channels not in (2, 4):
+    if info.alpha and channels not in (2, 4) and not (info.alpha_masks and format.bands):
         return f"an image with alpha has 2 or 4 channels, not {channels}."
     if not info.alpha and channels in (2, 4) and not format.bands:
         return f"{name} would make the last band an alpha channel. Use .tif."

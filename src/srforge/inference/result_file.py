@@ -54,7 +54,7 @@ class ResultFile:
         seen = read_as.channels or info.channels
         self._alpha = info.alpha and seen != info.channels and not self._classes
         self._grey = info.channels - info.alpha == 1 < seen
-        self._write: Callable[[Tensor, slice, slice], None] | None = None
+        self._write: Callable[..., None] | None = None
         self.path = Path()
 
     def add(self, window: Window, piece: Tensor, stack: ExitStack, overwrite: bool) -> None:
@@ -62,9 +62,22 @@ class ResultFile:
         pixels = self._pixels(window, piece)
         if self._write is None:
             info, same = self._info(pixels, window), self._same_bands(pixels)
-            file = files.create_image(info, self._like.place, same_bands=same, overwrite=overwrite)
+            file = files.create_image(
+                info,
+                self._like.place,
+                legend=self._like.legend() if same else None,
+                overwrite=overwrite,
+            )
             self.path, self._write = info.path, stack.enter_context(file)
-        self._write(pixels, *window.slices(pixels.shape[1], pixels.shape[2]))
+        self._write(pixels, *window.slices(*pixels.shape[1:]), self._mask(pixels, window))
+
+    def _mask(self, pixels: Tensor, window: Window) -> Tensor | None:
+        if not self._like.info.mask_band:
+            return None
+        valid = self._like.read(*self._scene.slices(self._key, window)).valid()
+        assert valid is not None
+        valid = valid.any(0)[None, None].byte()
+        return functional.interpolate(valid, pixels.shape[1:], mode="nearest-exact")[0, 0] != 0
 
     def replaced_paths(self, window: Window, piece: Tensor) -> list[Path]:
         """What a result that starts with this piece would write or delete. Nothing is written."""

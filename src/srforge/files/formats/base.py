@@ -2,10 +2,10 @@
 
 import logging
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,7 +14,13 @@ from srforge.files.raster import ImageInfo
 
 EXIF_ORIENTATION = 274
 
-WriteWindow = Callable[[torch.Tensor, slice, slice], None]
+
+class WriteWindow(Protocol):
+    """Takes a `[C, H, W]` window of a result and, if that has a mask band, where it is `valid`."""
+
+    def __call__(
+        self, pixels: torch.Tensor, rows: slice, columns: slice, valid: torch.Tensor | None = None
+    ) -> None: ...
 
 
 class Header(NamedTuple):
@@ -23,7 +29,9 @@ class Header(NamedTuple):
     `decode` returns `[H, W]` or `[H, W, C]` as stored: before `orientation`, and as indices if
     there is a `palette` (`[N, 3 or 4]`, uint8). `bits` is set for grey of fewer than eight bits.
     `decode_mask` returns `[H, W]`, zero where there is no data. `verify` raises if the pixels are
-    damaged, without holding them all. `has_coordinates` says whether GDAL may find any inside.
+    damaged, without holding them all. `has_coordinates` says whether GDAL may find any inside, and
+    two files with one `extent` cover the same ground. `for_gdal` says that the file holds more than
+    this of what its values mean.
     """
 
     height: int
@@ -42,6 +50,8 @@ class Header(NamedTuple):
     decode_mask: Callable[[], np.ndarray] | None = None
     verify: Callable[[], None] = lambda: None
     has_coordinates: Callable[[], bool] = lambda: False
+    extent: Callable[[], Hashable] = lambda: None
+    for_gdal: bool = False
 
 
 class Format(NamedTuple):
@@ -51,12 +61,13 @@ class Format(NamedTuple):
         suffixes: Those that are written, in lower case. `read_suffixes` are only listed and read.
         signature: A regular expression for the start of a file, of which it sees 12 bytes.
         write: Saves `(path, pixels, info, quality)`, with pixels `[H, W]` or `[H, W, C]`.
-        write_placed: Does what `create_image` does, for an image that has a place.
+        write_placed: Does what `create_image` does, for an image with a place, units or a mask.
         dtypes: The types that it is written in, and `channels` the counts. None is any.
         bands: The last of two or four channels can be something other than alpha.
         nodata: It records a no-data value.
         lossy: Writing changes the pixels, as far as a quality says.
         in_gdal: GDAL opens it, so a world file beside it gives it a place.
+        windows: GDAL reads a window of it without decoding the rest.
     """
 
     name: str
@@ -73,6 +84,7 @@ class Format(NamedTuple):
     nodata: bool = False
     lossy: bool = False
     in_gdal: bool = True
+    windows: bool = False
 
     def holds(self, info: ImageInfo) -> bool:
         """Whether it is written in that type and number of channels. A mask counts as bytes."""

@@ -1,7 +1,7 @@
 """Write a GeoTIFF by windows, through GDAL."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,45 +11,77 @@ from torch import Tensor
 from srforge.files.formats.base import WriteWindow, muted
 from srforge.files.overwrite import record_result, refuse_overwriting, writing_result
 from srforge.files.place import SIDECAR, Place, sidecars, type_name, using_gdal, window_of
-from srforge.files.raster import ImageInfo
+from srforge.files.raster import ImageInfo, Legend
 
 
 @contextmanager
 def write_placed(
-    info: ImageInfo, place: Place, same_bands: bool, overwrite: bool
+    info: ImageInfo, place: Place | None, legend: Legend, cog: bool, overwrite: bool
 ) -> Iterator[WriteWindow]:
-    """`create_image` for a GeoTIFF that covers the ground of `place`, and has its mask band."""
+    """`create_image` for a GeoTIFF."""
     import rasterio
-    from rasterio.enums import MaskFlags
-    from rasterio.windows import Window
 
-    source = place.dataset
-    profile = _profile(info, source, same_bands) | place.coordinates(info.height, info.width)
-    ratio = info.height / source.height
-    masked = source.mask_flag_enums[0] == [MaskFlags.per_dataset]
+    profile = _profile(info, legend) | (place.coordinates(info.height, info.width) if place else {})
 
-    def write(pixels: Tensor, rows: slice, columns: slice) -> None:
+    def write(pixels: Tensor, rows: slice, columns: slice, valid: Tensor | None = None) -> None:
         window = window_of(rows, columns, info)
         file.write(pixels.numpy().astype(profile["dtype"], copy=False), window=window)
-        if masked:
-            ground = Window.from_slices(*([end / ratio for end in span] for span in window))
-            mask = source.read_masks(1, window=ground, out_shape=pixels.shape[1:])
-            file.write_mask(mask, window=window)
+        if info.mask_band:
+            valid = torch.ones(pixels.shape[1:], dtype=torch.bool) if valid is None else valid
+            file.write_mask(valid.numpy(), window=window)
 
-    with _replacing_dataset(info.path, overwrite) as temporary, using_gdal(info.path, "write"):
-        with rasterio.open(temporary.absolute(), "w", **profile) as file:
-            if same_bands and source.count == info.channels:
-                file.descriptions = source.descriptions
-                if source.dtypes == file.dtypes:
-                    file.units, file.scales = source.units, source.scales
-                    file.offsets = source.offsets
+    with (
+        _replacing_dataset(info.path, overwrite) as temporary,
+        using_gdal(info.path, "write"),
+        _optimized(temporary, legend.classes) if cog else nullcontext(temporary) as path,
+    ):
+        with rasterio.open(path.absolute(), "w", **profile) as file:
+            _describe(file, info, legend)
+            if place and place.dataset.tags().get("AREA_OR_POINT") == "Point":
+                file.update_tags(AREA_OR_POINT="Point")
             yield write
-        _check_complete(temporary)
+        _check_complete(path)
 
 
-def _profile(info: ImageInfo, source: Any, same_bands: bool) -> dict[str, Any]:
-    colours = same_bands and [c.name for c in source.colorinterp[:3]] == ["red", "green", "blue"]
-    rgb = (info.photograph or colours) and info.channels >= 3
+def _describe(file: Any, info: ImageInfo, legend: Legend) -> None:
+    """Only what is true of the result. An input's other tags, such as its statistics, are not."""
+    from rasterio.enums import ColorInterp
+
+    if info.units:
+        file.scales, file.offsets = ((each * file.count)[: file.count] for each in info.units)
+    if len(legend.names) == file.count:
+        file.descriptions = legend.names
+    if len(legend.measures) == file.count:
+        file.units = legend.measures
+    roles = list(file.colorinterp)
+    for index, role in enumerate(legend.roles[: file.count - info.alpha]):
+        roles[index] = ColorInterp.__members__.get(role, ColorInterp.undefined)
+    roles[-1] = ColorInterp.alpha if info.alpha else roles[-1]
+    if legend.palette and file.dtypes in (("uint8",), ("uint16",)):
+        file.write_colormap(1, dict(enumerate(legend.palette)))
+    elif tuple(roles) != file.colorinterp:
+        file.colorinterp = roles
+
+
+@contextmanager
+def _optimized(path: Path, classes: bool) -> Iterator[Path]:
+    """Yield a path whose GeoTIFF is then copied to `path`, as a Cloud Optimized one."""
+    from rasterio.shutil import copy
+
+    plain = path.with_stem(f"{path.stem}-plain")
+    try:
+        yield plain
+        options = {"compress": "deflate", "level": 1, "predictor": "yes", "bigtiff": "if_safer"}
+        resampling = "nearest" if classes else "average"
+        copy(plain.absolute(), path.absolute(), driver="COG", resampling=resampling, **options)
+        _check_complete(path)
+    finally:
+        for each in plain, *sidecars(plain):
+            each.unlink(missing_ok=True)
+
+
+def _profile(info: ImageInfo, legend: Legend) -> dict[str, Any]:
+    colours = legend.roles[:3] == ("red", "green", "blue") if legend.roles else info.photograph
     return {
         "driver": "GTiff",
         "height": info.height,
@@ -57,14 +89,13 @@ def _profile(info: ImageInfo, source: Any, same_bands: bool) -> dict[str, Any]:
         "count": info.channels,
         "dtype": type_name(info.dtype),
         "nodata": info.nodata,
-        "photometric": "rgb" if rgb else "minisblack",
+        "photometric": "rgb" if colours and info.channels >= 3 else "minisblack",
         "tiled": True,
         "compress": "deflate",
         "zlevel": 1,
         "predictor": 1 if info.dtype.is_floating_point else 2,
         "num_threads": torch.get_num_threads(),
         "bigtiff": "if_safer",
-        **({"alpha": "yes"} if info.alpha else {}),
         **({"dtype": "float32", "nbits": 16} if info.dtype == torch.float16 else {}),
     }
 

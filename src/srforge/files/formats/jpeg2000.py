@@ -14,9 +14,10 @@ _BOXED, _CODESTREAM = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"
 
 
 def read_header(file: BinaryIO) -> Header:
-    position = 0
+    position, boxes = 0, set()
     while (start := file.read(43))[:4] != _CODESTREAM:
         length, name, long_length = struct.unpack_from(">I4sQ", start)
+        boxes.add(name)
         if name == b"jp2c":
             position += 16 if length == 1 else 8
         else:
@@ -45,7 +46,8 @@ def read_header(file: BinaryIO) -> Header:
         alpha=alpha,
         photograph=channels - alpha in (1, 3),
         bits={0: 1, 1: 2, 3: 4}.get(depth),
-        has_coordinates=lambda: position > 0,  # A bare codestream has no box for them.
+        has_coordinates=lambda: not boxes.isdisjoint((b"uuid", b"asoc")),
+        for_gdal=b"xml " in boxes,
     )
 
 
@@ -68,4 +70,5 @@ JPEG2000 = Format(
     read_suffixes=(".jpf", ".jpx"),
     dtypes=(torch.uint8, torch.uint16),
     channels=(1, 2, 3, 4),
+    windows=True,
 )

@@ -1,5 +1,6 @@
 """TIFF and GeoTIFF."""
 
+import re
 import warnings
 from itertools import islice, takewhile
 from operator import add
@@ -13,9 +14,10 @@ from srforge.errors import BadFileError
 from srforge.files.formats.base import EXIF_ORIENTATION, Format, Header, muted
 from srforge.files.formats.geotiff import write_placed
 from srforge.files.formats.jpeg_damage import decode_strictly
-from srforge.files.raster import ImageInfo
+from srforge.files.raster import ImageInfo, storable
 
-GDAL_NODATA = 42113
+GDAL_METADATA, GDAL_NODATA = 42112, 42113
+_MEANING = re.compile(r'role="(scale|offset)"|NODATA_VALUES|>alpha<', re.IGNORECASE)
 # Pixel scale, tie points, transformation, key directory and rational polynomials.
 _GEO_TAGS = (33550, 33922, 34264, 34735, 50844)
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
@@ -29,7 +31,7 @@ _NO_COLOUR_TRANSFORM = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\0"
 def read_header(file: BinaryIO) -> Header:
     import tifffile
 
-    # tifffile rejects float32's usual no-data value, so `_nodata` reads the tag instead.
+    # tifffile rejects float32's usual no-data value, so the tag is read below instead.
     with muted("tifffile", "GDAL_NODATA"):
         tiff = tifffile.TiffFile(file)
         pages, masks = _pages(tiff, file), _masks(tiff)
@@ -58,7 +60,9 @@ def read_header(file: BinaryIO) -> Header:
     # tifffile calls the last of any four bands alpha, which a score would then leave out.
     if alpha and colours == 3 and page.is_shaped and page.bitspersample > 8:
         alpha = False
-    nodata = _nodata(page)
+    text = page.tags.valueof(GDAL_NODATA)
+    nodata = storable(float(text.replace(",", ".")), page.dtype) if text else None
+    other_alpha = not alpha and page.extrasamples[-1:] in ((1,), (2,)) and not page.is_shaped
     page.nodata = nodata or 0  # What tifffile fills the absent tiles of a sparse file with.
     return Header(
         *shape,
@@ -74,7 +78,20 @@ def read_header(file: BinaryIO) -> Header:
         decode_mask=masks[0].asarray if masks else None,
         verify=verify,
         has_coordinates=lambda: any(tag in page.tags for tag in _GEO_TAGS),
+        extent=lambda: _extent(page),
+        for_gdal=other_alpha or bool(_MEANING.search(page.tags.valueof(GDAL_METADATA, ""))),
     )
+
+
+def _extent(page: Any) -> object:
+    """Tags that are equal for the usual files of one footprint, which spares asking GDAL."""
+    scale, corner, keys = (page.tags.valueof(tag) for tag in (33550, 33922, 34735))
+    if not (scale and corner and keys) or any(corner[:2]) or len(corner) > 6:
+        return None
+    # Where the corner is the centre of the first pixel, it depends on the size of that.
+    is_point = (1025, 2) in zip(keys[4::4], keys[7::4], strict=False)
+    size = scale[0] * page.imagewidth, scale[1] * page.imagelength
+    return size, corner, keys, page.tags.valueof(34736), scale if is_point else None
 
 
 def _rows_are_pages(tiff: Any, pages: int, height: int, width: int) -> bool:
@@ -198,17 +215,6 @@ def _check(page: Any, pages: list[Any], size: int) -> None:
         raise BadFileError("it is not a flat image of real numbers. Save each part as a band.")
 
 
-def _nodata(page: Any) -> float | None:
-    """The no-data value, if the pixels' type can hold it. `page.nodata` is 0 when there is none."""
-    if not (text := page.tags.valueof(GDAL_NODATA)):
-        return None
-    value = float(text.replace(",", "."))
-    if page.dtype.kind == "f":
-        return value
-    limits = np.iinfo(np.uint8 if page.dtype.kind == "b" else page.dtype)
-    return int(value) if value.is_integer() and limits.min <= value <= limits.max else None
-
-
 def _palette(page: Any) -> np.ndarray:
     colours = page.colormap.T
     # The entries should have 16 bits, but some writers store 8.
@@ -245,4 +251,5 @@ TIFF = Format(
     read_suffixes=(".gtiff",),
     bands=True,
     nodata=True,
+    windows=True,
 )

@@ -1,0 +1,1 @@
+"""What satellite and GIS files say of their pixels: units, masks and footprints."""
