@@ -47,7 +47,7 @@ def test_scores_agree_with_scikit_image_at_every_depth(tmp_path, dtype, two_thre
 
 def test_each_file_is_decoded_once_and_few_are_held(folders, monkeypatch, two_threads):
     folders([f"n{index}" for index in range(20)])
-    read_image, arrays, held = files.read_image, [], []
+    read_image, arrays, held = files.ImageFile.read, [], []
 
     def watched(*arguments):
         raster = read_image(*arguments)
@@ -55,7 +55,7 @@ def test_each_file_is_decoded_once_and_few_are_held(folders, monkeypatch, two_th
         held.append(sum(each() is not None for each in list(arrays)))
         return raster
 
-    monkeypatch.setattr(files, "read_image", watched)
+    monkeypatch.setattr(files.ImageFile, "read", watched)
     assert score(["far", "near"], "hr").ranking() == ["near", "far"]
     assert len(arrays) == 60
     assert 3 <= max(held) <= 6

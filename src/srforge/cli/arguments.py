@@ -18,3 +18,4 @@ def _whole(_: type, tokens: Sequence[Token]) -> int:
 Overrides = Annotated[str, Parameter(name="KEY=VALUE")]
 Whole = Annotated[int | None, Parameter(converter=_whole)]
 Count = Annotated[int, Parameter(converter=_whole)]
+Numbers = Annotated[list[float] | None, Parameter(consume_multiple=True, json_list=False)]

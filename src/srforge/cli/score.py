@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
-from srforge.cli.arguments import Overrides, Whole
+from srforge.cli.arguments import Numbers, Overrides, Whole
 from srforge.cli.output import show
 from srforge.cli.progress import progress_bar
 from srforge.errors import BadValueError
@@ -91,6 +91,10 @@ def score(
     mask: str | None = None,
     lr: str | None = None,
     max_value: Whole = None,
+    value_scale: Numbers = None,
+    value_offset: Numbers = None,
+    nodata: float | None = None,
+    mask_clouds: Annotated[bool, Parameter(negative="--no-mask-clouds")] = True,
     allow_missing: bool = False,
     output: Output = _PRINTED,
 ) -> None:
@@ -98,14 +102,19 @@ def score(
 
     Args:
         predictions: Folders or files.
-        target: The true images: a folder, a file, or a pattern such as 'scenes/*/HR.png'.
+        target: The true images: a folder, a file, a pattern such as 'scenes/*/HR.png', or
+            Sentinel-2 products.
         protocol: rgb (the default), sr-y, sr-y-float, probav, multispectral or binary.
         scale: The factor of enlargement, which sr-y crops from each border.
         metrics: Names such as PSNR L1, nodes in YAML, or a YAML file. They follow the metrics of
             --protocol, or stand alone.
         mask: Masks that are zero where nothing is to be scored.
         lr: The low-resolution inputs, to add a row for bicubic.
-        max_value: The stored integer that stands for 1, such as 10000 for Sentinel-2.
+        max_value: The stored integer that stands for 1, such as 10000.
+        value_scale: The value of one stored step, in files that give no scale. One, or one a band.
+        value_offset: The value of a stored 0, in such files.
+        nodata: The no-data value of files that give none.
+        mask_clouds: Leave out the clouds and shadows of Sentinel-2 Level-2A targets.
         allow_missing: Score only the names that every folder has.
     """
     from srforge import evaluation
@@ -128,6 +137,10 @@ def score(
             mask=mask,
             lr=lr,
             max_value=max_value,
+            value_scale=value_scale,
+            value_offset=value_offset,
+            nodata=nodata,
+            mask_clouds=mask_clouds,
             allow_missing=allow_missing,
             progress=progress,
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from srforge.errors import BadFileError
-from srforge.files import ImageInfo, Kind, Legend, Units, full_scale, to_stored
+from srforge.files import ImageInfo, Kind, Legend, Units, full_scale, to_float, to_stored
 
 LUMA = ("luma",)
 
@@ -123,6 +123,12 @@ class FieldSpec:
         exact = image.double() if self.dtype.itemsize > 2 else image
         return to_stored(self.units.encode(exact), self.dtype, 1)
 
+    def decode(self, stored: Tensor) -> Tensor:
+        """The reverse of `encode`."""
+        if self.units and self.reads_units:
+            return self.units.decode(stored)
+        return to_float(stored, self.max_value)
+
     def to_json(self) -> dict[str, Any]:
         """As a model file holds it."""
         known = {name: value for name, value in vars(self).items() if value is not None}
@@ -145,8 +151,9 @@ class FieldSpec:
             if "band_units" in known:
                 known["band_units"] = {b: _units(each) for b, each in known["band_units"].items()}
             if "legend" in known:
-                *lists, palette, _ = Legend(**known["legend"])
-                known["legend"] = Legend(*map(tuple, lists), tuple(map(tuple, palette)))
+                names, roles, measures, palette, _ = Legend(**known["legend"])
+                colours = tuple(map(tuple, palette))
+                known["legend"] = Legend(tuple(names), tuple(roles), tuple(measures), colours)
             # A model file that does not say so has learnt on the stored numbers.
             return cls(**{"reads_units": False, **known})
         except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -5,6 +5,7 @@ from srforge.dataset.batching.batches import EvaluationBatches, TrainingBatches
 from srforge.dataset.patched import PatchedDataset
 from srforge.dataset.sources.image_folders import ImageFolders
 from srforge.dataset.sources.sample_folders import LazyDataset, LazyMultiSpectralDataset
+from srforge.dataset.sources.sentinel2 import Sentinel2Products
 
 __all__ = [
     "ConcatDataset",
@@ -14,6 +15,7 @@ __all__ = [
     "LazyDataset",
     "LazyMultiSpectralDataset",
     "PatchedDataset",
+    "Sentinel2Products",
     "SubsetDataset",
     "TrainingBatches",
 ]

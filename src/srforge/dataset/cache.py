@@ -17,6 +17,7 @@ from torch import Tensor
 from srforge.data import Entry
 from srforge.dataset.staged import Coding, Staged
 from srforge.errors import BadFileError, BadTypeError
+from srforge.files import Units
 from srforge.files.atomic import replacing
 
 _FORMAT = "1"
@@ -63,7 +64,7 @@ class DiskCache:
 
 def _write(path: Path, staged: Staged) -> None:
     tensors: dict[str, Tensor] = {}
-    codings = {key: [coding.dtype, coding.max_value] for key, coding in staged.codings.items()}
+    codings = {key: [*vars(coding).values()] for key, coding in staged.codings.items()}
     layout = json.dumps(_to_json([staged.entry, codings], tensors))
     with replacing(path) as temporary:
         save_file(tensors, temporary, {f"layout-{_FORMAT}": layout})
@@ -73,7 +74,9 @@ def _read(path: Path) -> Staged:
     with safe_open(path, "pt") as file:
         layout = json.loads((file.metadata() or {})[f"layout-{_FORMAT}"])
         fields, codings = _from_json(layout, lambda name: file.get_tensor(name).clone())
-    return Staged(Entry(fields), {key: Coding(*coding) for key, coding in codings.items()})
+    for key, (dtype, max_value, units, gap) in codings.items():
+        codings[key] = Coding(dtype, max_value, units and Units(*units), gap)
+    return Staged(Entry(fields), codings)
 
 
 def _to_json(value: Any, tensors: dict[str, Tensor]) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from srforge.data import Entry
 from srforge.errors import BadTypeError
-from srforge.files import to_float
+from srforge.files import Units, to_float
 from srforge.transform.geometry import Grid, crop, is_batch
 from srforge.transform.pictures import picture_sizes, sizes_to_cut, unclear_fields
 
@@ -20,13 +20,23 @@ Key = tuple[Any, ...]  # (field,) or (field, band)
 
 @dataclass(frozen=True)
 class Coding:
-    """How stored values become a field's: a cast to `dtype`, or a division by `max_value`."""
+    """How stored values become a field's: a cast to `dtype`, a division by `max_value`, or `units`.
+
+    Under an offset, no stored value need mean 0, so `gap` names the one that stands for no-data.
+    """
 
     dtype: torch.dtype
     max_value: float | None = None
+    units: Units | None = None
+    gap: float | None = None
 
     def decode(self, stored: Tensor) -> Tensor:
         """The field's values, for a sample or a batch."""
+        if self.units:
+            values = self.units.decode(stored)
+            return (
+                values if self.gap is None else values.masked_fill_(stored.float() == self.gap, 0)
+            )
         return stored.to(self.dtype) if self.max_value is None else to_float(stored, self.max_value)
 
 

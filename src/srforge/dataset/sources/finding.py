@@ -5,8 +5,9 @@ where a pattern picks those of each field.
 """
 
 import glob
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from srforge.data import FieldSpec
 from srforge.dataset.staged import Key, dotted
 from srforge.errors import BadFileError
 from srforge.files import is_image, list_folders, list_images, pair_by_name
+from srforge.files.geo.sentinel2 import BANDS, band_files, band_of, is_product, product_of
 
 Files = Mapping[Key, Sequence[Path]]
 """The frames of each `(field,)` or `(field, band)` of one sample."""
@@ -26,6 +28,7 @@ Listing = dict[Path, Path]
 """Files or folders, each under a path whose stem is its sample's name."""
 
 _SEPARATORS = "-_. "
+_DEEPEST_NAME = 6
 
 
 def images_in(folder: Path) -> Listing:
@@ -34,26 +37,77 @@ def images_in(folder: Path) -> Listing:
 
 
 def images_at(place: Path) -> Listing:
-    """A file, the matches of a pattern, or a folder's images or else its folders of bands."""
+    """A file, the matches of a pattern, or a folder's images or else the folders of bands in it."""
     if place.is_file():
         return {place: place}
     if not place.exists() and "*" in str(place):
-        files = [Path(name) for name in glob.glob(str(place)) if is_image(name)]  # noqa: PTH207
+        matches = list(map(Path, glob.glob(str(place))))  # noqa: PTH207
+        files = list(filter(is_image, matches))
+        if not files and (folders := list(filter(holds_bands, matches))):
+            return {_named_after(folder): folder for folder in folders}
         if not files:
             raise BadFileError(f"No image matches {place}. Check the pattern.")
-        return {path if "*" in place.name else _named_after(path.parent): path for path in files}
-    if place.is_dir() and not holds_images(place) and (folders := list_folders(place)):
-        return {_named_after(folder): folder for folder in folders}
+        alone = len({path.parent for path in files}) == len(files)
+        by_folder = "*" not in place.name or (alone and len({p.stem for p in files}) < len(files))
+        return {_named_after(path.parent) if by_folder else path: path for path in files}
+    if place.is_dir() and (is_product(place) or not holds_images(place)):
+        folders = [place]
+        while folders and not any(map(holds_bands, folders)):
+            folders = [child for folder in folders for child in list_folders(folder)]
+        if folders:
+            return {_named_after(folder): folder for folder in folders}
     return images_in(place)
+
+
+def named_like(listing: Listing, names: Collection[str]) -> Listing:
+    """With as many of the folders above in each name, as in `RED_imgset0000`, as suit `names`."""
+    if all(key == path and is_image(path) for key, path in listing.items()):
+        return listing
+
+    def at_depth(depth: int) -> Listing:
+        keys = ((key, key.absolute().parts[1:][-depth:]) for key in listing)
+        return {
+            k.with_name("_".join((*parts[:-1], k.stem)) + ".dir"): listing[k] for k, parts in keys
+        }
+
+    def fit(each: Listing) -> tuple[bool, int]:
+        stems = {key.stem for key in each}
+        return len(stems) == len(each), len(stems.intersection(names))
+
+    return max([listing, *map(at_depth, range(2, _DEEPEST_NAME + 1))], key=fit)
 
 
 def holds_images(folder: Path) -> bool:
     return folder.is_dir() and any(map(is_image, folder.iterdir()))
 
 
+def holds_bands(folder: Path) -> bool:
+    return folder.is_dir() and (is_product(folder) or holds_images(folder))
+
+
+def bands_in(folder: Path) -> list[Path]:
+    """The images of a sample's folder or, of a Sentinel-2 product, a file for each band."""
+    if not is_product(folder):
+        return list_images(folder)
+    return [path for band, path in band_files(folder).items() if band in BANDS]
+
+
+def products_in(root: Path) -> dict[str, Path]:
+    """The Sentinel-2 products at or below `root`, by their names without `.SAFE`."""
+    found: dict[str, Path] = {}
+    level = [root]
+    for _ in range(_DEEPEST_NAME):
+        for folder in filter(is_product, level):
+            name = _named_after(Path(os.path.abspath(folder))).stem  # noqa: PTH100 (links stay)
+            if found.setdefault(name, folder) != folder:
+                raise BadFileError(f"{found[name]} and {folder} are one product. Remove one.")
+        level = [child for f in level if not is_product(f) for child in list_folders(f)]
+    return found
+
+
 def _named_after(folder: Path) -> Path:
     # Pairing goes by stems, which would lose the end of a name that has a dot.
-    return folder.with_name(f"{folder.name}.dir") if folder.suffix else folder
+    return folder if folder.suffix in ("", ".SAFE") else folder.with_name(f"{folder.name}.dir")
 
 
 def samples_by_name(
@@ -114,11 +168,25 @@ def samples_below(root: Path, specs: Mapping[str, FieldSpec]) -> tuple[dict[str,
     """Samples laid out as `specs` say, at any depth, and whether `root` is itself the only one."""
     patterns = {field: spec.pattern or spec.bands or "*" for field, spec in specs.items()}
     banded = [field for field, spec in specs.items() if spec.bands]
+    try:
+        return _laid_out(root, patterns, banded)
+    except BadFileError:
+        if len(banded) < len(specs) or not (products := products_in(root)):
+            raise
+    bands = {field: spec.bands for field, spec in specs.items()}
+    return samples_by_folder(products, bands), is_product(root)
+
+
+def _laid_out(
+    root: Path, patterns: Mapping[str, Pattern], banded: Sequence[str]
+) -> tuple[dict[str, Files], bool]:
     first = next(iter(patterns.values()))
     first = next(iter(first.values())) if isinstance(first, Mapping) else first
     inner = first.rpartition("/")[0] if isinstance(first, str) else ""
     level, folder, failure = 0, root, None
     while True:
+        if is_product(folder) and not inner:
+            raise BadFileError(f"{folder} is a product, but the model does not read its bands.")
         if holds_images(folder / inner):
             try:
                 _files_in(folder, patterns, banded)
@@ -141,6 +209,8 @@ def stacked_keys(samples: Sequence[Files]) -> set[Key]:
 
 def band_name(path: Path) -> str:
     """A file's stem, without the name of its folder."""
+    if product_of(path) and (band := band_of(path)):
+        return band
     return path.stem.removeprefix(f"{path.parent.name}_")
 
 
@@ -166,7 +236,7 @@ def _files_in(folder: Path, patterns: Mapping[str, Pattern], banded: Sequence[st
                 for band, each in pattern.items():
                     files[field, band] = _matches(folder, each, field, listed)
             elif not isinstance(pattern, str):
-                images = _matches(folder, "*", field, listed)
+                images = _layers(folder) or _matches(folder, "*", field, listed)
                 files |= {(field, band): [band_file(band, images)] for band in pattern}
             elif field in banded:
                 for path in _matches(folder, pattern, field, listed):
@@ -176,6 +246,10 @@ def _files_in(folder: Path, patterns: Mapping[str, Pattern], banded: Sequence[st
         except BadFileError as error:
             raise error.at(None, f"params.mappings.{field}") from None
     return files
+
+
+def _layers(folder: Path) -> list[Path]:
+    return list(band_files(folder).values()) if is_product(folder) else []
 
 
 def _images(folder: Path) -> list[Path]:

@@ -2,17 +2,30 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
 
 from srforge.data import FieldSpec
+from srforge.dataset.sources.clouds import classification_of
 from srforge.dataset.sources.finding import Files, stacked_keys
-from srforge.dataset.sources.units import is_far_above_one
+from srforge.dataset.sources.reading import align, open_field
+from srforge.dataset.sources.units import is_far_above_one, unlike_units
+from srforge.dataset.sources.windows import Windows
 from srforge.dataset.staged import Key, dotted
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError, UserError
-from srforge.files import ImageInfo, Kind, full_scale, matched_channels, probe, read_image
+from srforge.files import (
+    ImageFile,
+    ImageInfo,
+    Kind,
+    Legend,
+    Raster,
+    full_scale,
+    matched_channels,
+    open_image,
+)
 from srforge.metrics.core.units import LARGEST_UNIT_VALUE
 from srforge.transform.geometry import grid_of
 from srforge.transform.pictures import LARGEST_KERNEL, is_kernel, sums_to_one
@@ -24,16 +37,18 @@ _FILES_SAMPLED = 8
 
 
 class HeaderScan:
-    """Reads every header once. Files of floats are decoded too, until one shows a NaN.
+    """Reads every header once. Files of floats or with alpha are decoded, until one shows a gap.
 
     `specs` completes the `options` for each key. `ratios` gives the pixels per cell of the keys
-    whose resolutions are prescribed. With None, the sizes of different fields are not compared.
-    `rescaled` says that a transform may scale the values.
+    whose resolutions are prescribed. With None, the sizes and places of fields are not compared.
+    `rescaled` says that a transform may scale the values. `windows` are the parts of each sample's
+    files that are read: those given, or else their overlap.
     """
 
     def __init__(
         self,
         samples: Sequence[Files],
+        windows: Sequence[Windows],
         options: Mapping[str, FieldSpec],
         ratios: Mapping[Key, int] | None,
         rescaled: bool = False,
@@ -42,16 +57,24 @@ class HeaderScan:
         self.images: set[str] = set()
         self.notes: dict[int, dict[str, object]] = defaultdict(dict)
         self.typical: dict[Key, ImageInfo] = {}
-        headers = {i: self._probe(i, files, options) for i, files in enumerate(samples)}
-        headers = {i: found for i, found in headers.items() if i not in self.problems}
+        self.infos: dict[Key, list[ImageInfo]] = {}
+        self.windows, self._options, self._aligned = list(windows), options, ratios is not None
+        headers = {i: self._probe(i, files) for i, files in enumerate(samples)}
+        self.headers = headers = {
+            i: found for i, found in headers.items() if i not in self.problems
+        }
         channels, masked, stacks = {}, set(), stacked_keys(samples)
         for key in next(iter(headers.values()), ()):
             infos = [(i, info) for i, found in headers.items() for info in found[key]]
             field, option = key[0], options[key[0]]
             channels[key] = self._common_channels(key, infos, option)
-            self._check_types(infos, option)
-            if not rescaled:
-                self._check_max_value(field, infos, option)
+            self.infos[key] = [info for _, info in infos]
+            for position, problem in unlike_units(option, self.infos[key]):
+                self.problems[infos[position][0]].append(BadFileError(problem))
+            if plain := [(i, info) for i, info in infos if not option.units_for(info)]:
+                self._check_types(plain, option)
+            if plain and not rescaled:
+                self._check_max_value(field, plain, option)
             if not _sums_to_one(self.typical[key]):
                 self.images.add(field)
             if field not in masked and _needs_mask(infos, option):
@@ -64,14 +87,36 @@ class HeaderScan:
             self._check_sizes(headers, ratios)
         self._check_frames(headers)
 
-    def _probe(self, index: int, files: Files, options: Mapping[str, FieldSpec]) -> Headers:
-        found: Headers = {key: [] for key in files}
-        for key, paths in files.items():
-            for path in paths:
-                try:
-                    found[key].append(probe(path, options[key[0]].kind))
-                except UserError as error:
-                    self.problems[index].append(error)
+    def legend(self, key: Key) -> Legend | None:
+        """That of a field's typical file."""
+        with open_field(self.typical[key].path, self._options[key[0]]) as image:
+            return legend if any(legend := image.legend()) else None
+
+    def _probe(self, index: int, files: Files) -> Headers:
+        images: dict[Key, list[ImageFile]] = {key: [] for key in files}
+        given = self.windows[index]
+        with ExitStack() as stack:
+            for key, paths in files.items():
+                for path in paths:
+                    try:
+                        image = open_field(path, self._options[key[0]], given.get(path))
+                        images[key].append(stack.enter_context(image))
+                    except UserError as error:
+                        self.problems[index].append(error)
+            try:
+                if self._aligned and not given and index not in self.problems:
+                    align(images)
+                for key, frames in images.items():
+                    for image in frames:
+                        image.check_size()
+                        if self._options[key[0]].clouds:
+                            classification_of(image.info.path)
+            except UserError as error:
+                self.problems[index].append(error)
+        found = {key: [image.info for image in frames] for key, frames in images.items()}
+        self.windows[index] = {
+            i.path: i.window for each in found.values() for i in each if i.window
+        }
         return found
 
     def _common_channels(self, key: Key, infos: Infos, option: FieldSpec) -> int:
@@ -85,7 +130,8 @@ class HeaderScan:
         for index, info in infos:
             if channels == 3 and info.channels - info.alpha == 1 and len(key) == 1:
                 self.notes[index][f"{key[0]}_grey"] = True
-            if info.dtype != typical.dtype and option.kind == "image" and len(key) == 1:
+            plain = option.kind == "image" and len(key) == 1
+            if info.dtype != typical.dtype and plain and not option.units_for(info):
                 white = full_scale(info.dtype, option.max_value_for(info.dtype))
                 self.notes[index][f"{key[0]}_stored"] = FieldSpec("image", info.dtype, white)
             try:
@@ -174,20 +220,25 @@ def _needs_mask(infos: Infos, option: FieldSpec) -> bool:
         return False
     if option.nodata or any(info.nodata is not None or info.mask_band for _, info in infos):
         return True
-    floats = [info for _, info in infos if info.dtype.is_floating_point]
-    return any(read_ahead(lambda info: _has_nan(info, option.kind), floats))
+    unsure = [info for _, info in infos if info.dtype.is_floating_point or info.alpha_masks]
+    return any(read_ahead(lambda info: _has_gaps(info, option.kind), unsure))
 
 
-def _has_nan(info: ImageInfo, kind: Kind) -> bool:
+def _read(info: ImageInfo, kind: Kind = "image") -> Raster:
+    with open_image(info.path, kind, nodata=info.nodata, window=info.window) as image:
+        return image.read()
+
+
+def _has_gaps(info: ImageInfo, kind: Kind) -> bool:
     try:
-        return read_image(info.path, kind).valid() is not None
+        return _read(info, kind).valid() is not None
     except UserError:
         return False  # Reading the sample raises this again.
 
 
 def _valid_values(info: ImageInfo) -> torch.Tensor:
     try:
-        raster = read_image(info.path)
+        raster = _read(info)
     except UserError:
         return torch.empty(0)  # Reading the sample raises this again.
     return raster.pixels if (valid := raster.valid()) is None else raster.pixels[valid]

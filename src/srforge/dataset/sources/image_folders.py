@@ -11,7 +11,14 @@ from srforge.data import Entry, FieldSpec
 from srforge.dataset.base import Transforms
 from srforge.dataset.sources.file_dataset import FileDataset
 from srforge.dataset.sources.finding import images_in, samples_by_name
-from srforge.dataset.sources.options import Patterns, field_specs, selected
+from srforge.dataset.sources.options import (
+    NumbersByField,
+    Patterns,
+    field_specs,
+    selected,
+    with_meaning,
+)
+from srforge.dataset.sources.windows import Region
 from srforge.dataset.staged import Coding, Key, Staged
 from srforge.errors import BadFileError, BadTypeError, BadValueError, UserError, check_whole
 from srforge.ops.resize import resize
@@ -33,7 +40,11 @@ class ImageFolders(FileDataset):
         always_mask: Fields that get a `<field>_mask` even if no file has no-data.
         include, exclude: Patterns such as `train_*` that choose samples by name.
         allow_missing: Leave out the names that some folder lacks, instead of refusing them.
-        aligned: False accepts fields of unrelated sizes, for transforms to resize or crop.
+        aligned: False accepts fields of unrelated sizes and places, for transforms to resize.
+        value_scale, value_offset, nodata: What the numbers mean in files that do not say so.
+        region: The part of each scene to use, as shares: `[left, top, right, bottom]`.
+        gap: The pixels of the finest field that are left out between neighbouring regions.
+        window: Scenes are read as samples of at most this side: 1536 for a region, unless given.
     """
 
     def __init__(
@@ -51,12 +62,19 @@ class ImageFolders(FileDataset):
         exclude: Patterns = None,
         allow_missing: bool = False,
         aligned: bool = True,
+        value_scale: NumbersByField = None,
+        value_offset: NumbersByField = None,
+        nodata: float | Mapping[str, float] | None = None,
+        region: Sequence[float] | None = None,
+        gap: int = 0,
+        window: int | None = None,
         transforms: Transforms = None,
         cache_dir: str | Path | None = None,
     ) -> None:
         _check_options(folders, scale)
         self.scale = scale
         specs = field_specs(folders, masks, labels, label_map, max_value, channels, always_mask)
+        specs = with_meaning(specs, value_scale, value_offset, nodata)
         paths, listed = [Path(folder) for folder in folders.values()], {}
         for field, path in zip(folders, paths, strict=True):
             specs[field] = replace(specs[field], folder=_telling_end(path, paths))
@@ -69,7 +87,9 @@ class ImageFolders(FileDataset):
         except UserError as error:
             raise error.at(None, "params.folders") from None
         samples = {name: found[name] for name in selected(found, include, exclude)}
-        super().__init__(samples, specs, aligned, transforms, cache_dir)
+        super().__init__(
+            samples, specs, aligned, transforms, cache_dir, Region(region, gap, window)
+        )
 
     @property
     def _makes_lr(self) -> bool:
@@ -90,7 +110,7 @@ class ImageFolders(FileDataset):
             ).at(self)
         entry = _whole_cells(staged.entry, sizes, self.scale)
         hr, coding = entry["hr"], staged.codings[("hr",)]
-        if hr.dtype not in (torch.uint8, torch.uint16):
+        if coding.units or hr.dtype not in (torch.uint8, torch.uint16):
             hr, coding = coding.decode(hr), Coding(torch.float32)
         size = hr.shape[-2] // self.scale, hr.shape[-1] // self.scale
         entry["lr"] = resize(hr, size=size, edges="clamp")

@@ -1,13 +1,19 @@
 """The options that all folder datasets share."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from numbers import Real
+from typing import Any
 
 from srforge.data import FieldSpec
 from srforge.errors import BadTypeError, BadValueError, check_positive, check_whole, did_you_mean
+from srforge.files import Units
 
 Patterns = str | Sequence[str] | None
+Numbers = float | Sequence[float] | None
+NumbersByField = Numbers | Mapping[str, Numbers]
 
 
 def selected(names: Iterable[str], include: Patterns, exclude: Patterns) -> list[str]:
@@ -72,6 +78,57 @@ def field_specs(
     return specs | {field: replace(specs[field], nodata=True) for field in always_mask}
 
 
+def with_meaning(
+    specs: Mapping[str, FieldSpec],
+    value_scale: NumbersByField,
+    value_offset: NumbersByField,
+    nodata: float | Mapping[str, float] | None,
+) -> dict[str, FieldSpec]:
+    """With the units and the no-data value of files that give none."""
+    images = [field for field, spec in specs.items() if spec.kind == "image"]
+    scales = _per_field("value_scale", value_scale, images)
+    offsets = _per_field("value_offset", value_offset, images)
+    gaps = _per_field("nodata", nodata, [*specs] if isinstance(nodata, Mapping) else images)
+    return {
+        field: assuming(spec, scales.get(field), offsets.get(field), gaps.get(field))
+        for field, spec in specs.items()
+    }
+
+
+def assuming(spec: FieldSpec, scale: Numbers, offset: Numbers, nodata: float | None) -> FieldSpec:
+    """`with_meaning` for one field. An offset alone goes with the scale that the field has."""
+    if nodata is not None:
+        if not isinstance(nodata, Real):
+            raise BadValueError(f"nodata must be a number, not {nodata!r}.").at(
+                None, "params.nodata"
+            )
+        spec = replace(spec, nodata_value=nodata)
+    if scale is None and offset is None:
+        return spec
+    if scale is not None and spec.max_value and not spec.dtype:
+        raise BadValueError(
+            "value_scale and max_value both say what stands for 1. Give only one."
+        ).at(None, "params.value_scale")
+    if scale is None:
+        scale = spec.units.scale if spec.units else 1 / (spec.max_value or 1)
+    scales, offsets = _numbers("value_scale", scale), _numbers("value_offset", offset or 0)
+    if 0 in scales or len({len(scales), len(offsets)} - {1}) > 1:
+        raise BadValueError(
+            "value_scale must not be 0, and lists of scales and offsets must be equally long."
+        ).at(None, "params.value_scale")
+    units = Units.of(scales, offsets)
+    return replace(spec, units=units, band_units=None, assumes_units=True, reads_units=True)
+
+
+def _numbers(option: str, given: Any) -> list[float]:
+    numbers = list(given) if isinstance(given, Sequence) else [given]
+    if not numbers or not all(isinstance(n, Real) and math.isfinite(n) for n in numbers):
+        raise BadValueError(
+            f"{option} must be a number, or a list with one for each channel, not {given!r}."
+        ).at(None, f"params.{option}")
+    return numbers
+
+
 def _named(option: str, given: Collection[str] | None, fields: Collection[str]) -> list[str]:
     """The fields that an option lists, which must be among `fields`."""
     names = [given] if isinstance(given, str) else list(given or ())
@@ -84,7 +141,7 @@ def _named(option: str, given: Collection[str] | None, fields: Collection[str]) 
     return names
 
 
-def _per_field(option: str, value: float | Mapping | None, fields: list[str]) -> dict:
+def _per_field(option: str, value: Any, fields: list[str]) -> dict:
     given = value if isinstance(value, Mapping) else dict.fromkeys(fields, value)
     _named(option, given, fields)
     return {field: number for field, number in given.items() if number is not None}

@@ -1,7 +1,9 @@
 """From the files of a sample, whole or by windows, to the fields that a model is given."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,15 +12,19 @@ from torch import Tensor
 
 from srforge import files
 from srforge.data import FieldSpec
+from srforge.dataset.sources.clouds import clear_pixels
+from srforge.dataset.sources.finding import Files
 from srforge.dataset.sources.units import is_far_above_one
 from srforge.dataset.staged import Coding, Key, Staged, dotted, nested
 from srforge.errors import BadFileError, BadValueError
 from srforge.ops.fill import FILL_PIXELS, continued
+from srforge.transform.pictures import is_kernel
 
 Slices = tuple[slice, slice]
 """The rows and the columns of a window."""
 
 _WHOLE = slice(None), slice(None)
+_DECODED = Coding(torch.float32)
 
 
 @dataclass(frozen=True)
@@ -34,24 +40,56 @@ class Read:
         return torch.ones(self.pixels.shape, dtype=torch.bool) if self.valid is None else self.valid
 
 
+def open_field(path: Path, spec: FieldSpec, window: files.Box | None = None) -> files.ImageFile:
+    """One file of a field, or a window of it."""
+    return files.open_image(path, spec.kind, nodata=spec.nodata_value, window=window)
+
+
+def open_sample(
+    paths: Files, fields: Mapping[str, FieldSpec], stack: ExitStack
+) -> dict[Key, list[files.ImageFile]]:
+    """The files of a sample, cut to the ground that they share. `stack` closes them."""
+    images = {
+        key: [stack.enter_context(open_field(path, fields[key[0]])) for path in frames]
+        for key, frames in paths.items()
+    }
+    align(images)
+    return images
+
+
+def align(images: Mapping[Key, Sequence[files.ImageFile]]) -> None:
+    pictures = [frames for key, frames in images.items() if not is_kernel(dotted(key))]
+    stacked = [image for frames in pictures if len(frames) > 1 for image in frames]
+    files.cut_to_overlap([image for frames in pictures for image in frames], stacked)
+
+
 def read_field(image: files.ImageFile, spec: FieldSpec, window: Slices = _WHOLE) -> Read:
     """A window `[channels, H, W]` of one file of a field.
 
     No-data is read as 0. For a model that never met such zeros, the image is continued instead.
+    Clouds keep their values, and are only masked.
     """
     raster, info = image.read(*window), image.info
     pixels, channels = raster.pixels, spec.channels or info.channels
     if spec.kind == "mask":
         return Read(pixels, Coding(torch.bool), None)
     coding = Coding(torch.float32, files.full_scale(info.dtype, spec.max_value_for(info.dtype)))
+    if units := spec.units_for(info):
+        if not units.fit(info.channels):
+            raise BadFileError(
+                f"{info.path} has {info.channels} bands, but there are {len(units.scale)} scales "
+                "and offsets for it. Give one for all bands, or one for each."
+            )
+        coding = Coding(torch.float32, None, units)
     if (valid := raster.valid()) is not None:
         zeroed = bool(spec.dtype) if spec.nodata is None else spec.nodata
         if zeroed or spec.kind != "image":
-            zero = np.zeros((), pixels.numpy().dtype)
-            pixels = torch.from_numpy(np.where(valid.numpy(), pixels.numpy(), zero))
+            pixels, coding = _zeroed(pixels, valid, coding, info.nodata)
         elif not valid.all():
-            pixels = _continued(image, window, coding)
+            pixels, coding = _continued(image, window, coding), _DECODED if units else coding
         valid = valid.expand_as(pixels)
+    if spec.clouds and (clear := clear_pixels(image, *window)) is not None:
+        valid = (clear if valid is None else valid & clear).expand_as(pixels)
     if spec.kind == "labels":
         labels = files.to_labels(pixels, spec.label_map)
         small = labels.to(torch.uint8)
@@ -59,6 +97,8 @@ def read_field(image: files.ImageFile, spec: FieldSpec, window: Slices = _WHOLE)
         return Read(small if fits else labels, Coding(torch.int64), valid)
     if coding.max_value == 1 and spec.dtype not in (None, info.dtype):
         _check_unscaled(pixels, valid, spec, info)
+    if coding.units and len(coding.units.scale) > 1 and (spec.frames or channels != len(pixels)):
+        pixels, coding = coding.decode(pixels), _DECODED
     valid = None if valid is None else files.match_channels(valid, channels, info)
     return Read(files.match_channels(pixels, channels, info), coding, valid)
 
@@ -95,6 +135,20 @@ def staged_sample(
     return Staged(entry, codings)
 
 
+def _zeroed(
+    pixels: Tensor, valid: Tensor, coding: Coding, nodata: float | None
+) -> tuple[Tensor, Coding]:
+    """Stored pixels, and a coding under which their gaps are 0."""
+    fill = 0.0
+    if coding.units and any(coding.units.offset):
+        if nodata is None or pixels.itemsize > 2 or pixels.is_floating_point():
+            pixels, coding = coding.decode(pixels), _DECODED
+        else:
+            fill, coding = nodata, replace(coding, gap=nodata)
+    values = pixels.numpy()
+    return torch.from_numpy(np.where(valid.numpy(), values, values.dtype.type(fill))), coding
+
+
 def _continued(image: files.ImageFile, window: Slices, coding: Coding) -> Tensor:
     """The gaps filled from the pixels around them. These are floats, which no coding divides."""
     raster, inner = read_around(image, window, FILL_PIXELS)
@@ -123,7 +177,7 @@ def _stacked(reads: Sequence[Read], frames: int, masked: bool) -> Read:
         return torch.stack(images + [torch.zeros_like(images[0])] * (frames - len(images)), dim=1)
 
     images, coding = [read.pixels for read in reads], reads[0].coding
-    if len({(read.pixels.dtype, read.coding) for read in reads}) > 1:
+    if len({(read.pixels.dtype, read.coding) for read in reads}) > 1 or coding.units:
         images = [read.coding.decode(read.pixels) for read in reads]
         coding = Coding(images[0].dtype)
     return Read(padded(images), coding, padded([r.mask() for r in reads]) if masked else None)

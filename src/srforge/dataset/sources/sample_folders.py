@@ -7,7 +7,14 @@ from pathlib import Path
 from srforge.dataset.base import Transforms
 from srforge.dataset.sources.file_dataset import FileDataset
 from srforge.dataset.sources.finding import Pattern, sample_folders, samples_by_folder
-from srforge.dataset.sources.options import Patterns, field_specs, selected
+from srforge.dataset.sources.options import (
+    NumbersByField,
+    Patterns,
+    field_specs,
+    selected,
+    with_meaning,
+)
+from srforge.dataset.sources.windows import Region
 from srforge.errors import BadTypeError, check_whole
 
 
@@ -35,6 +42,12 @@ class LazyDataset(FileDataset):
         include: Patterns = None,
         exclude: Patterns = None,
         aligned: bool = True,
+        value_scale: NumbersByField = None,
+        value_offset: NumbersByField = None,
+        nodata: float | Mapping[str, float] | None = None,
+        region: Sequence[float] | None = None,
+        gap: int = 0,
+        window: int | None = None,
         transforms: Transforms = None,
         cache_dir: str | Path | None = None,
     ) -> None:
@@ -45,13 +58,16 @@ class LazyDataset(FileDataset):
             ).at(None, "params.mappings")
         check_whole("A dataset", "depth", depth, 0)
         specs = field_specs(mappings, masks, labels, label_map, max_value, channels, always_mask)
+        specs = with_meaning(specs, value_scale, value_offset, nodata)
         patterns = {field: self._checked(field, pattern) for field, pattern in mappings.items()}
         specs = {field: replace(spec, pattern=patterns[field]) for field, spec in specs.items()}
         folders = sample_folders(Path(root).expanduser(), depth)
         folders = {name: folders[name] for name in selected(folders, include, exclude)}
         banded = [field for field, pattern in patterns.items() if self._gives_bands(pattern)]
         samples = samples_by_folder(folders, patterns, banded)
-        super().__init__(samples, specs, aligned, transforms, cache_dir)
+        super().__init__(
+            samples, specs, aligned, transforms, cache_dir, Region(region, gap, window)
+        )
 
     def _checked(self, field: str, pattern: Pattern) -> Pattern:
         if not isinstance(pattern, str):

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from srforge.data import is_built_in
+from srforge.data import FieldSpec, is_built_in
+from srforge.dataset.sources.options import Numbers, assuming
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError, BadValueError
 from srforge.evaluation.results import BASELINE, Evaluation, Result
 from srforge.evaluation.scoring.listing import LR, MASK, TARGET, Sample, find_samples
 from srforge.evaluation.scoring.problems import check_headers, problems_of, together
 from srforge.evaluation.scoring.scorer import Scorer
+from srforge.files import full_scale
 from srforge.metrics import Criterion, Metric, MetricScores, traits_of
 
 Place = str | Path
@@ -30,13 +32,17 @@ def score(
     mask: Place | None = None,
     lr: Place | None = None,
     max_value: int | None = None,
+    value_scale: Numbers = None,
+    value_offset: Numbers = None,
+    nodata: float | None = None,
+    mask_clouds: bool = True,
     allow_missing: bool = False,
     progress: Callable[[float, int], object] | None = None,
 ) -> Evaluation:
     """Score one or several sets of predictions against the targets of the same names.
 
     Each place is a folder of images, one file, a pattern such as `scenes/*/HR.png`, or a folder
-    that has a folder of band files for each sample.
+    that has a folder of band files, or a Sentinel-2 product, for each sample.
 
     Args:
         protocol: The name of a protocol; `rgb` unless `metrics` is given.
@@ -46,6 +52,8 @@ def score(
         mask: Masks that are zero where nothing is to be scored, as the targets' no-data is not.
         lr: The low-resolution inputs, which add a result for bicubic enlargement.
         max_value: The stored integer that stands for 1, if not the largest of its type.
+        value_scale, value_offset, nodata: What the numbers mean in files that do not say so.
+        mask_clouds: Leave out the clouds and shadows of a target that is a Level-2A product.
         allow_missing: Score the names that every place has, instead of refusing the others.
         progress: Called with the number of samples done, and their total.
     """
@@ -55,14 +63,16 @@ def score(
         raise BadValueError("Name at least one folder or file of predictions, and each only once.")
     if lr is not None and BASELINE in methods:
         raise BadValueError(f"The inputs add a result called {BASELINE}. Write ./{BASELINE}.")
-    scorer = Scorer(protocol, scale, metrics, max_value)
+    full_scale(torch.uint8, max_value)
+    spec = FieldSpec(max_value=max_value, clouds=mask_clouds)
+    scorer = Scorer(protocol, scale, metrics, assuming(spec, value_scale, value_offset, nodata))
     if lr is not None and "classes" in scorer.readings:
         raise BadValueError("Class numbers cannot be enlarged by bicubic. Leave --lr out.")
     extra = {key: place for key, place in ((MASK, mask), (LR, lr)) if place is not None}
     sources = {TARGET: target, **{method: method for method in methods}, **extra}
     samples, omissions = find_samples(sources, allow_missing)
     scorer.samples = list(samples.values())
-    check_headers(scorer.samples, scale, scorer.slack, scorer.read)
+    check_headers(scorer.samples, scorer.slack, scorer.reader, scorer.read)
 
     results = {name: Result() for name in [*methods, *[BASELINE] * (lr is not None)]}
     with closing(_stream(scorer, scorer.samples)) as stream:

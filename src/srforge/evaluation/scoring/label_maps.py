@@ -19,9 +19,9 @@ _REMEDY = (
 )
 
 
-def read_classes(path: Path) -> files.Raster:
+def read_classes(path: Path, read: Callable[..., files.Raster] = files.read_image) -> files.Raster:
     """Class indices as int64. Several bands of floats are probabilities, and stay as they are."""
-    raster = files.read_image(path, "labels")
+    raster = read(path, "labels")
     pixels, valid = raster.pixels, raster.valid()
     if pixels.is_floating_point() and (len(pixels) > 1 or (pixels.nan_to_num().frac() != 0).any()):
         return raster
@@ -30,14 +30,14 @@ def read_classes(path: Path) -> files.Raster:
     return replace(raster, pixels=pixels.long())
 
 
-def read_binary(path: Path) -> files.Raster:
+def read_binary(path: Path, read: Callable[..., files.Raster] = files.read_image) -> files.Raster:
     """A map as it is stored. A JPEG can hold no classes, but its noise does not hide yes or no."""
     try:
-        return files.read_image(path, "labels")
+        return read(path, "labels")
     except BadFileError:
         if _may_hold_labels(path):
             raise
-    raster = files.read_image(path)
+    raster = read(path)
     grey = files.to_grey(raster.pixels) if len(raster.pixels) == 3 else raster.pixels
     return replace(raster, pixels=(grey >= 128).to(torch.uint8) * 255)
 

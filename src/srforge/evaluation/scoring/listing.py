@@ -4,9 +4,19 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from srforge.dataset.sources.finding import band_file, band_name, images_at, samples_by_name
+from srforge.dataset.sources.finding import (
+    Listing,
+    band_file,
+    band_name,
+    bands_in,
+    holds_bands,
+    images_at,
+    named_like,
+    samples_by_name,
+)
 from srforge.errors import BadFileError
-from srforge.files import NoPartnerError, list_images
+from srforge.files import NoPartnerError
+from srforge.files.geo.sentinel2 import is_product, product_of
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +36,7 @@ def find_samples(
     paths = {key: Path(source).expanduser() for key, source in sources.items()}
     if all(path.is_file() for path in paths.values()):
         return {paths[TARGET].stem: {"": paths}}, []
-    listed = {key: images_at(path) for key, path in paths.items()}
+    listed = _listed(paths)
     banded = [paths[key] for key, each in listed.items() if next(iter(each.values())).is_dir()]
     if 0 < len(banded) < len(paths):
         raise BadFileError(
@@ -46,10 +56,10 @@ def find_samples(
     if banded:
         first = next(iter(places.values()))
         predicted = next(folder for key, folder in first.items() if key not in (TARGET, MASK, LR))
-        bands = list(map(band_name, list_images(predicted)))
+        bands = list(map(band_name, bands_in(predicted)))
         samples = {name: _by_band(folders, bands, predicted) for name, folders in places.items()}
         scored = {files[TARGET] for files in next(iter(samples.values())).values()}
-        if others := [band_name(path) for path in list_images(first[TARGET]) if path not in scored]:
+        if others := [band_name(path) for path in bands_in(first[TARGET]) if path not in scored]:
             omissions.append(f"Not predicted, and left out: the bands {', '.join(others)}.")
     for omission in omissions:
         log.warning("%s", omission)
@@ -59,14 +69,25 @@ def find_samples(
 def path_of(sample: Sample, source: str) -> Path:
     """The file of a source, or its folder of bands."""
     band, files = next(iter(sample.items()))
-    return files[source].parent if band else files[source]
+    return (product_of(files[source]) or files[source].parent) if band else files[source]
+
+
+def _listed(paths: Mapping[str, Path]) -> dict[str, Listing]:
+    """What each source holds, under the names that suit those of the first prediction."""
+    if any(map(is_product, paths.values())) and all(map(holds_bands, paths.values())):
+        name = Path(paths[TARGET].resolve().name)  # Each place is one sample, whatever its name.
+        return {key: {name: path} for key, path in paths.items()}
+    listed = {key: images_at(path) for key, path in paths.items()}
+    first = next(each for key, each in listed.items() if key not in (TARGET, MASK, LR))
+    names = {key.stem for key in named_like(first, ())}
+    return {key: named_like(each, names) for key, each in listed.items()}
 
 
 def _by_band(folders: Mapping[str, Path], bands: list[str], predicted: Path) -> Sample:
     """Each folder's files of the `bands` in `predicted`, of which no prediction may have more."""
     sample: Sample = {band: {} for band in bands}
     for source, folder in folders.items():
-        images = list_images(folder)
+        images = bands_in(folder)
         for band in bands:
             sample[band][source] = band_file(band, images)
         used = {files[source] for files in sample.values()}

@@ -6,15 +6,17 @@ from pathlib import Path
 from srforge import files
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError
-from srforge.evaluation.scoring.listing import LR, MASK, TARGET, FileSet, Sample
+from srforge.evaluation.scoring.listing import LR, MASK, TARGET, Sample
+from srforge.evaluation.scoring.stored import SampleReader
+from srforge.files.geo.overlap import FootprintError
 
 _MISFITS_LISTED = 20
 
 
 def check_headers(
     samples: Sequence[Sample],
-    scale: int | None,
     slack: int | None,
+    reader: SampleReader,
     read: Callable[[Sample], object],
 ) -> None:
     """Refuse, before anything is scored, what the headers show to be unreadable or of a wrong size.
@@ -24,7 +26,10 @@ def check_headers(
     unreadable, misfits, fitting = False, [], []
     for sample in samples:
         try:
-            found = [m for each in sample.values() for m in _misfits(each, scale, slack)]
+            headers = map(reader.headers, sample.values())
+            found = [misfit for infos in headers for misfit in _misfits(infos, reader.scale, slack)]
+        except FootprintError as error:
+            found = [str(error)]
         except BadFileError:
             unreadable, found = True, []
         misfits += found
@@ -62,8 +67,9 @@ def _failure(read: Callable[..., object], source: Sample | Path) -> list[str]:
     return []
 
 
-def _misfits(paths: FileSet, scale: int | None, slack: int | None) -> Iterator[str]:
-    infos = {key: files.probe(path) for key, path in paths.items()}
+def _misfits(
+    infos: dict[str, files.ImageInfo], scale: int | None, slack: int | None
+) -> Iterator[str]:
     target = infos.pop(TARGET)
     for key, info in infos.items():
         allowed = 0 if key == MASK else slack

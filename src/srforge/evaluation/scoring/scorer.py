@@ -36,7 +36,7 @@ class Scorer:
     """A protocol, a list of metrics, or both. Each part scores as it would alone."""
 
     def __init__(
-        self, protocol: str | None, scale: int | None, metrics: Any, max_value: int | None
+        self, protocol: str | None, scale: int | None, metrics: Any, spec: FieldSpec
     ) -> None:
         if scale is not None and metrics is not None and protocol is None:
             raise BadValueError(
@@ -44,15 +44,15 @@ class Scorer:
                 "their own options, such as '{_target: PSNR, params: {crop_border: 4}}' or "
                 "'{_target: ERGAS, params: {scale: 4}}'."
             )
-        files.full_scale(torch.uint8, max_value)
+        max_value: Any = spec.max_value
         self.criterion = _combined(protocol, scale, metrics)
-        spec = FieldSpec(max_value=max_value)
         self.parts = [_Part(*each, spec) for each in parts_of(self.criterion)]
         self.readings = list(dict.fromkeys(part.reading for part in self.parts))
         stated = (p.protocol.get("levels") for p in self.parts if p.reading == "binary")
         maps = BinaryMaps(next(filter(None, stated), max_value), self._paths)
         makes_luma = any(part.protocol.get("luma") for part in self.parts)
-        self.reader = SampleReader(spec, scale, maps, makes_luma)
+        all_bands = any(part.protocol.get("name") == "multispectral" for part in self.parts)
+        self.reader = SampleReader(spec, scale, maps, makes_luma, all_bands)
         self.samples: Sequence[Sample] = ()
         self.masked = False
         members = [metric for part in self.parts for metric in metrics_in(part.criterion)]
@@ -108,6 +108,7 @@ class Scorer:
         ]
         sentences = sorted({account["description"] for account in accounts})
         masked = " Masked and no-data pixels are left out." * self.masked
+        masked += "".join(f" {remark}" for remark in sorted(self.reader.remarks))
         facts = accounts[0] | ({"levels": None} if len(accounts) > 1 else {})
         return facts | {"description": " For other files: ".join(sentences) + masked}
 

@@ -1,6 +1,8 @@
 """The files of one sample as tensors, in their stored types and without a copy where possible."""
 
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,11 +12,15 @@ from torch import Tensor
 from srforge import files
 from srforge.data import FieldSpec
 from srforge.dataset.sources.baseline import bicubic
+from srforge.dataset.sources.clouds import clear_pixels
 from srforge.dataset.sources.units import has_diverged, is_far_above_one
 from srforge.errors import BadFileError
 from srforge.evaluation.results import BASELINE
 from srforge.evaluation.scoring.label_maps import BinaryMaps, read_binary, read_classes
 from srforge.evaluation.scoring.listing import LR, MASK, TARGET, FileSet, Sample
+from srforge.evaluation.scoring.units import units_of
+from srforge.files.geo.meaning import is_opacity
+from srforge.files.geo.sentinel2 import product_of
 from srforge.ops.color import luma
 
 Reading = Literal["image", "classes", "binary"]
@@ -35,13 +41,30 @@ class Stored:
 class SampleReader:
     """Decodes each file once. An input becomes the prediction of the bicubic baseline.
 
-    `spec` holds the user's `max_value`, and `makes_luma` says that a protocol converts to luma.
+    `spec` holds the user's options. `makes_luma` says that a protocol converts to luma, and
+    `all_bands` that one scores every band. `remarks` gathers sentences for the caption.
     """
 
     spec: FieldSpec
     scale: int | None
     maps: BinaryMaps
     makes_luma: bool
+    all_bands: bool
+    remarks: set[str] = field(default_factory=set)
+    windows: dict[tuple[Path, ...], dict[Path, files.Box | None]] = field(default_factory=dict)
+
+    def headers(self, paths: FileSet) -> dict[str, files.ImageInfo]:
+        """The files' headers, cut to the ground that all cover. Later reads are cut likewise."""
+        with ExitStack() as stack:
+            images = {k: stack.enter_context(files.open_image(path)) for k, path in paths.items()}
+            files.cut_to_overlap(list(images.values()), first_leads=True)
+            for image in images.values():
+                image.check_size()
+        infos = {key: image.info for key, image in images.items()}
+        if any(info.window for info in infos.values()):
+            self.windows[*paths.values()] = {info.path: info.window for info in infos.values()}
+            self.remarks.add("Rasters of different footprints are cut to their overlap.")
+        return infos
 
     def read(self, sample: Sample, reading: Reading) -> Stored:
         bands = {band: self._read(paths, reading) for band, paths in sample.items()}
@@ -57,11 +80,26 @@ class SampleReader:
         return Stored({band: each.target for band, each in bands.items()}, valid, predictions)
 
     def _read(self, paths: FileSet, reading: Reading) -> Stored:
-        read: Any = {"classes": read_classes, "binary": read_binary}.get(reading, files.read_image)
-        truth = read(paths[TARGET])
+        raster = partial(self._raster, paths)
+        read: Any = {"classes": read_classes, "binary": read_binary}.get(reading)
+        rasters = {k: read(p, raster) if read else raster(p) for k, p in paths.items() if k != MASK}
+        units = dict.fromkeys(rasters)
+        if reading == "image":
+            rasters = self._with_like_bands(rasters)
+            units = units_of({key: each.info for key, each in rasters.items()}, self.spec)
+        if any(units.values()):
+            self.remarks.add("Files with a scale and an offset are scored in those units.")
+            rasters = {key: self._in_units(each, units[key]) for key, each in rasters.items()}
+        truth = rasters.pop(TARGET)
         target, valid = _colour(truth)
+        if self.spec.clouds and product_of(paths[TARGET]):
+            with files.open_image(paths[TARGET], window=truth.info.window) as image:
+                clear = clear_pixels(image, slice(None), slice(None))
+            if clear is not None and valid is not None:
+                self.remarks.add("Clouds and their shadows are masked by SCL.")
+                valid &= clear
         if MASK in paths:
-            mask = files.read_image(paths[MASK], "mask").pixels
+            mask = raster(paths[MASK], "mask").pixels
             if mask.shape[1:] != target.shape[1:] or len(mask) not in (1, len(target)):
                 raise BadFileError(
                     f"The mask {paths[MASK]} has shape {list(mask.shape)}, but its target has "
@@ -71,13 +109,13 @@ class SampleReader:
         if reading == "binary":
             target = self.maps.target(target, valid, paths[TARGET])
         predictions, in_colour = {}, {}
-        for key, path in paths.items():
-            if key in (TARGET, MASK):
-                continue
-            source = read(path)
-            pixels = files.split_alpha(source.pixels, source.info)[0]
+        for key, source in rasters.items():
+            path, pixels = paths[key], files.split_alpha(source.pixels, source.info)[0]
             if key == LR:
                 pixels = self._enlarged(*_colour(source), target)
+                if (own := units[key]) and own.fit(len(pixels)):
+                    saved = FieldSpec("image", source.stored.dtype, units=own)
+                    pixels = saved.decode(saved.encode(pixels))
             if reading == "binary":
                 pixels = self.maps.prediction(pixels, valid, path, key)
             elif reading == "image":
@@ -91,6 +129,33 @@ class SampleReader:
                 pixels = files.to_grey(pixels) if len(target) == 1 else pixels.expand(3, -1, -1)
             predictions[BASELINE if key == LR else key] = pixels[None]
         return Stored(target[None], None if valid is None else valid[None], predictions, in_colour)
+
+    def _raster(self, paths: FileSet, path: Path, kind: files.Kind = "image") -> files.Raster:
+        window = self.windows.get((*paths.values(),), {}).get(path)
+        nodata = None if kind == "mask" else self.spec.nodata_value
+        with files.open_image(path, kind, nodata=nodata, window=window) as image:
+            return image.read()
+
+    def _with_like_bands(self, rasters: dict[str, files.Raster]) -> dict[str, files.Raster]:
+        """The target settles whether the last channel is alpha or a band."""
+        truth = rasters[TARGET]
+        alpha, channels = truth.info.alpha, truth.info.channels
+        if alpha and self.all_bands and not truth.info.alpha_masks:
+            alpha = is_opacity(truth.pixels[-1].numpy())
+        if alpha:
+            self.remarks.add("Alpha is not scored.")
+        return {
+            key: replace(each, info=replace(each.info, alpha=alpha, photograph=False))
+            if each.info.channels == channels and each.info.alpha != alpha
+            else each
+            for key, each in rasters.items()
+        }
+
+    def _in_units(self, raster: files.Raster, units: files.Units | None) -> files.Raster:
+        if not units:
+            return replace(raster, pixels=self.as_float(raster.pixels))
+        info = replace(raster.info, dtype=torch.float32)
+        return replace(raster, pixels=units.decode(raster.pixels), info=info)
 
     def as_float(self, pixels: Tensor) -> Tensor:
         """Stored values with white as 1."""

@@ -133,7 +133,8 @@ class ExperimentResolver(ConfigResolver):
         built = super().construct(path, target, params)
         if isinstance(built, FileDataset):  # A run keeps the units that it has learnt.
             scaling = children(self.stored_description.get("scaling"))
-            built.read_as_trained({str(f): FieldSpec.from_json(saved) for f, saved in scaling})
+            trained = {str(f): FieldSpec.from_json(saved) for f, saved in scaling}
+            built.read_as_trained(trained, reads_units=self.edition.number > 1)
         return built
 
     def _other_parts(self, path: KeyPath, target: Callable[..., Any]) -> Supplies:

@@ -1,21 +1,20 @@
 """Validation and tests score a target in the units of its files, however it was normalised."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from srforge.config.source import dotted
-from srforge.data import Entry, FieldSpec, map_tensors, named_tensors
+from srforge.data import Entry, FieldSpec, named_tensors
 from srforge.dataset.base import specs_of, transforms_of
 from srforge.errors import UserError
 from srforge.experiment.build.parts import Parts, Split
-from srforge.files import to_float, to_grey, to_stored
+from srforge.files import to_grey
 from srforge.metrics import Criterion, Metric, ScoringProtocol, metrics_in, traits_of
 from srforge.transform.base import Transform
 from srforge.transform.lineage import Lineage, UnknownUnitsError
@@ -208,6 +207,8 @@ def units_caption(parts: Parts, split: Split) -> str:
                 f" {target.field} is scored in the normalised units that {shifts[-1]} leaves, "
                 "not in those of its files."
             )
+        elif stored.units and stored.reads_units:
+            caption += f" {target.field} is scored with the scale and offset of its files."
         elif white and stored.dtype and (span := target.span(kept)):
             value = white * (stored.max_value or 1) / span
             caption += f" White is {value:.5g} in the files of {target.field}."
@@ -239,13 +240,17 @@ def _saving(like: Target, fields: list[str], metrics: Iterable[Metric]) -> list[
     def save(entry: Entry) -> Entry:
         spec = entry.get(f"{source}_stored", [usual])[0]
 
-        def saved(image: Tensor) -> Tensor:
-            pixels = to_stored(image.nan_to_num(), spec.dtype, spec.max_value)
+        def saved(image: Any, spec: FieldSpec) -> Any:
+            if isinstance(image, Mapping):
+                return {band: saved(each, spec.of_band(band)) for band, each in image.items()}
+            if spec.units and not spec.units.fit(image.shape[1]):
+                return image
+            pixels = spec.encode(image.nan_to_num())
             if entry.get(f"{source}_grey") and pixels.shape[1] == 3:
                 pixels = to_grey(pixels).expand_as(pixels)
-            return torch.where(image.isnan(), image, to_float(pixels, spec.max_value))
+            return torch.where(image.isnan(), image, spec.decode(pixels))
 
-        return Entry(entry | {field: map_tensors(saved, entry[field]) for field in fields})
+        return Entry(entry | {field: saved(entry[field], spec) for field in fields})
 
     return [save] if fields else []
 

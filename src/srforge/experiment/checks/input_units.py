@@ -43,9 +43,10 @@ class Scaling(NamedTuple):
 def difference(expected: Scaling, found: Scaling) -> str | None:
     """The refusal of a dataset that scales inputs otherwise than the model is used to."""
     changes = [
-        f"lacks max_value: {then.max_value}" if then.max_value else "adds a max_value"
+        _lack(then)
         for then, now in zip(expected.stored.values(), found.stored.values(), strict=False)
         if then.dtype == now.dtype and then.max_value != now.max_value
+        if not all(spec.units and spec.reads_units for spec in (then, now))
     ]
     # Files of another type have another full scale, and may need other factors.
     retyped = expected.types() != found.types()
@@ -64,6 +65,12 @@ def difference(expected: Scaling, found: Scaling) -> str | None:
         f"The model's input is scaled differently in {expected} and in {found}: the latter "
         f"{' and '.join(dict.fromkeys(changes))}. Give both the same max_value and transforms."
     )
+
+
+def _lack(then: FieldSpec) -> str:
+    if then.units and then.reads_units:
+        return "lacks value_scale: {} and value_offset: {}".format(*map(list, then.units))
+    return f"lacks max_value: {then.max_value}" if then.max_value else "adds a max_value"
 
 
 def refuse_other_units(

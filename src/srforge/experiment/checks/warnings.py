@@ -1,6 +1,7 @@
 """Configs that would run, but whose scores would hardly mean what their author thinks."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
 
 from srforge.config.source import dotted
@@ -8,6 +9,7 @@ from srforge.errors import BadValueError, UserError
 from srforge.experiment.build.parts import TRAINING, Parts, Split
 from srforge.experiment.checks.input_units import Scaling, difference
 from srforge.experiment.run.data_digests import sample_files
+from srforge.files import Box
 from srforge.metrics import Metric
 from srforge.metrics.protocols import PHOTOGRAPHIC_PROTOCOLS, ScoringProtocol
 
@@ -71,11 +73,24 @@ def _of_protocols(parts: Parts) -> Iterator[str]:
 
 
 def _of_files(parts: Parts) -> Iterator[str]:
-    trained_on = set(sample_files(parts.splits[TRAINING].dataset))
+    trained_on = defaultdict(list)
+    for *files, window in sample_files(parts.splits[TRAINING].dataset):
+        trained_on[*files].append(window)
     for split in (split for split in parts.splits.values() if split.path != TRAINING):
-        if shared := [files for files in sample_files(split.dataset) if files in trained_on]:
+        shared = [
+            files[0]
+            for files, tile, window in sample_files(split.dataset)
+            if any(_meet(window, other) for other in trained_on.get((files, tile), ()))
+        ]
+        if shared:
             yield (
                 f"{len(shared)} of the {len(split.dataset)} samples of {dotted(split.path)} are in "
-                f"dataset.training too, such as {shared[0][0][0]}, so its scores will flatter the "
-                "model. Split them with include and exclude."
+                f"dataset.training too, such as {shared[0]}, so its scores will flatter the "
+                "model. Split them with include and exclude, or by region."
             )
+
+
+def _meet(one: Box | None, other: Box | None) -> bool:
+    if one is None or other is None:
+        return True
+    return all(one[k] < other[k] + other[k + 2] and other[k] < one[k] + one[k + 2] for k in (0, 1))

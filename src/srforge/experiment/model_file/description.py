@@ -130,6 +130,9 @@ def _describe(parts: Parts, resolver: ExperimentResolver) -> dict[str, Any]:
         after += _listed_after(resolver, made, output)
     elif target := next((f["y"] for f in scored if "y" in f and f.get("x") == output), None):
         after += _restoring(resolver, Target(parts, split, target), output)
+    for field in reading.keys() & {*targets}:
+        if not Lineage.of(field, applied).keeps_channels():
+            reading[field].pop("legend", None)
     return {
         "edition": resolver.edition.number,
         "model": _model_node(resolver),

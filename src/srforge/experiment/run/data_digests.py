@@ -11,15 +11,17 @@ from srforge.config.source import KeyPath, dotted
 from srforge.config.tree import at, is_object
 from srforge.dataset import Dataset, PatchedDataset
 from srforge.dataset.base import View
+from srforge.dataset.sources.file_dataset import FileDataset
 from srforge.dataset.threads import read_ahead
 from srforge.experiment.build.experiment import Experiment
 from srforge.experiment.build.parts import TRAINING, VALIDATION
+from srforge.files import Box
 
 _SAMPLES_READ = 8
 
 
-def sample_files(dataset: Any) -> Iterator[tuple[tuple[Path, ...], tuple[int, ...]]]:
-    """The files of each sample, and which tile of them it is."""
+def sample_files(dataset: Any) -> Iterator[tuple[tuple[Path, ...], tuple[int, ...], Box | None]]:
+    """The files of each sample, which tile of them it is, and its window in the first."""
     for index in range(len(dataset)) if isinstance(dataset, Dataset) else ():
         holder, tile = dataset, []
         while isinstance(holder, View):
@@ -27,7 +29,8 @@ def sample_files(dataset: Any) -> Iterator[tuple[tuple[Path, ...], tuple[int, ..
                 tile.append(index)
             holder, index = holder._locate(index)
         if isinstance(holder, Dataset) and (files := holder.sources(index)):
-            yield tuple(Path(file).absolute() for file in files), tuple(tile)
+            window = holder.window(index) if isinstance(holder, FileDataset) else None
+            yield tuple(Path(file).absolute() for file in files), tuple(tile), window
 
 
 def file_datasets(builder: Builder) -> dict[KeyPath, Dataset]:
@@ -57,7 +60,7 @@ def data_digests(experiment: Experiment) -> dict[str, dict[str, Any]]:
 
 
 def _digest(dataset: Any, whole: bool) -> dict[str, Any]:
-    samples = list(dict.fromkeys(files for files, _ in sample_files(dataset)))
+    samples = list(dict.fromkeys(files for files, *_ in sample_files(dataset)))
     chosen = samples if whole else samples[:: len(samples) // _SAMPLES_READ + 1]
     listed, read = (
         [file for file in dict.fromkeys(chain(*each)) if file.is_file()]

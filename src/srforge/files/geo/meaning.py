@@ -50,7 +50,7 @@ def _nodata_differs(dataset: Any) -> bool:
 def is_opacity(alpha: np.ndarray) -> bool:
     """Whether what shows of a channel is mostly opaque. GDAL calls any fourth 8-bit band alpha."""
     opaque = np.isin(alpha, (1 if alpha.dtype.kind == "f" else 255, 255, 2**15 - 1, 2**16 - 1))
-    return 2 * np.count_nonzero(opaque) >= np.count_nonzero(alpha)
+    return bool(2 * np.count_nonzero(opaque) >= np.count_nonzero(alpha))
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,6 +13,10 @@ _LARGEST_DENOMINATOR = 10
 _EARTH_DEGREE = 111_195  # Metres.
 
 
+class FootprintError(BadFileError):
+    """Rasters that belong together do not lie on one grid."""
+
+
 def cut_to_overlap(
     images: Sequence[ImageFile], frames: Collection[ImageFile] = (), first_leads: bool = False
 ) -> None:
@@ -41,7 +45,7 @@ def cut_to_overlap(
     for image in (image for image in images if image not in placed):
         alike = [windows[each] for each in placed if each.info.shape[1:] == image.info.shape[1:]]
         if not alike or (len(set(alike)) > 1 and not first_leads):
-            raise BadFileError(
+            raise FootprintError(
                 f"{placed[0].info.path} and its partners cover different ground, but "
                 f"{image.info.path} has no coordinates by which to cut it to their overlap. Give "
                 "it those of the raster that it belongs to, or crop them all alike."
@@ -119,7 +123,7 @@ def _refusal(image: ImageFile, other: ImageFile, cause: str, remedy: str = "") -
         f"Resample {path.name} onto a grid that starts at a pixel corner of {like.name}, as by "
         "gdalwarp with -t_srs, -te and -tr"
     )
-    return BadFileError(
+    return FootprintError(
         f"{path} and {like} {cause}: their centres are {_distance(image, other)} apart. {remedy}."
     )
 

@@ -13,9 +13,6 @@ from srforge.files.values import Units
 BANDS = {"B01": 60, "B02": 10, "B03": 10, "B04": 10, "B05": 20, "B06": 20, "B07": 20}
 BANDS |= {"B08": 10, "B8A": 20, "B09": 60, "B10": 60, "B11": 20, "B12": 20}
 
-UNCLEAR_CLASSES = (0, 1, 3, 8, 9, 10)
-"""SCL's no-data, defects, cloud shadow, cloud of medium and of high probability, and cirrus."""
-
 _METADATA = ("MTD_MSIL2A.xml", "MTD_MSIL1C.xml")
 _BAND_FILE = re.compile(r".*_(B[0-9][0-9A]|SCL|AOT|WVP)(?:_([126]0)m)?\.(?:jp2|tif)")
 
@@ -51,6 +48,8 @@ def band_files(product: Path) -> dict[str, Path]:
         if match := _BAND_FILE.fullmatch(path.name):
             metres = int(match[2] or 0)
             ranked.append((metres != BANDS.get(match[1]), metres, match[1], path))
+    if not ranked:
+        raise BadFileError(f"{product} holds no band files. Unpack or download it again.")
     best = {band: path for *_, band, path in sorted(ranked, reverse=True)}
     return {band: best[band] for band in (*BANDS, "SCL", "AOT", "WVP") if band in best}
 
