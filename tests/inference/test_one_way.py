@@ -54,7 +54,9 @@ def assert_predicts_as_it_trains(dataset, source, *fields):
     specs = {field: FieldSpec.from_json(each) for field, each in specs.items()}
     trained, predicting = Watcher(*fields), Watcher(*fields)
     score_model(trained, dataset, L1().set_io({"inputs": {"x": "sr", "y": "sr"}}), device="cpu")
-    paths = predict(Predictor(predicting, specs, tile=0, device="cpu"), source, "out")
+    paths = predict(
+        Predictor(predicting, specs, tile=0, device="cpu"), source, "out", overwrite=True
+    )
     assert [path.stem for path in paths] == dataset.names[: len(paths)]
     assert_close(predicting.seen, trained.seen[: len(paths)], rtol=0, atol=0)
     return paths

@@ -35,6 +35,9 @@ def assert_holds(path, expected):
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 def test_depth_grey_and_alpha_are_kept(tmp_path, dtype, channels):
     model, pixels = stirred(SMALL["Compact"](2)), saved(tmp_path / "in/a [é].png", channels, dtype)
+    if channels in (2, 4):  # All shows, so no colour is filled in.
+        pixels[-1] = files.to_stored(0.25 + 0.75 * files.to_float(pixels[-1]), dtype)
+        files.write_image(tmp_path / "in/a [é].png", pixels)
     assert predict(on_cpu(model), tmp_path / "in", tmp_path / "out") == [tmp_path / "out/a [é].png"]
     image, colours = files.to_float(pixels), 1 if channels < 3 else 3
     expected = files.to_stored(model(image[None, :colours].expand(1, 3, -1, -1))[0], dtype)
@@ -133,7 +136,8 @@ def test_inputs_are_never_replaced(tmp_path, source, destination, message):
 def test_colliding_names_and_wrong_bands_are_refused(tmp_path):
     saved(tmp_path / "in/a.png")
     saved(tmp_path / "in/a.tif", 5)
-    with pytest.raises(UserError, match=r"a\.png and .*a\.tif have the same name"):
+    saved(tmp_path / "in/a.jpg", quality=90)
+    with pytest.raises(UserError, match=r"a\.jpg and .*a\.png would both be saved as"):
         predict(on_cpu(models.Compact(2)), tmp_path / "in", tmp_path / "out")
     with pytest.raises(UserError, match=r"a\.tif has 5 channel"):
         predict(on_cpu(models.Compact(2)), tmp_path / "in/a.tif", tmp_path / "out")

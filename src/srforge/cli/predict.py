@@ -14,6 +14,8 @@ def predict(
     /,
     *,
     scale: Whole = None,
+    format: str | None = None,
+    quality: Whole = None,
     tile: Whole = None,
     self_ensemble: bool = False,
     device: str = "auto",
@@ -24,14 +26,16 @@ def predict(
 
     Args:
         model: A run folder, a model file, a checkpoint that spandrel knows, or the word bicubic.
-        input: An image or a folder; for pairs, frames or bands, a folder laid out as in training.
+        input: An image or a tree of folders. Pairs, frames or bands are laid out as in training.
         output: A folder, or a file for a single result.
         scale: The factor of enlargement, for bicubic.
+        format: png, jpg, webp, tif, ... By default, one that holds each result exactly.
+        quality: From 1 to 100, for jpg (95) and webp (without loss).
         tile: The side of a tile in input pixels; 0 runs whole images. Chosen unless given.
         self_ensemble: Average the results of all eight flips and turns.
         device: cpu, cuda, cuda:1, ... By default a CUDA GPU if there is one, else the CPU.
         trust: Let the model file import and run code that is not SR-Forge's own.
-        overwrite: Replace even files that SR-Forge did not write, or that have changed since.
+        overwrite: Do all again, and replace even files that are not SR-Forge's or have changed.
     """
     from srforge import experiment
 
@@ -41,6 +45,8 @@ def predict(
             input,
             output,
             scale=scale,
+            format=format,
+            quality=quality,
             tile=tile,
             self_ensemble=self_ensemble,
             device=device,
@@ -48,4 +54,11 @@ def predict(
             overwrite=overwrite,
             progress=progress,
         )
-    show(f"Wrote {written[0]}" if len(written) == 1 else f"Wrote {len(written)} files in {output}")
+    if written.kept:
+        show(f"Wrote {len(written) - written.kept} file(s); {written.kept} were already done.")
+    else:
+        show(
+            f"Wrote {written[0]}"
+            if len(written) == 1
+            else f"Wrote {len(written)} files in {output}"
+        )

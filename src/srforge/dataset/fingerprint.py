@@ -110,7 +110,7 @@ def _members(cls: type) -> dict[str, Any]:
 def _function(function: types.FunctionType) -> list[Any]:
     """Its source, its defaults, its closure, and the constants and helpers of its module."""
     code, source = function.__code__, _source(function.__code__)
-    text = source.encode() if source else marshal.dumps(code, 2)  # This version is repeatable.
+    text = source.encode() if source else [_bytecode(inner) for inner in _within(code)]
     parts = [text, function.__defaults__, function.__kwdefaults__]
     parts += [cell.cell_contents for cell in function.__closure__ or ()]
     for name in (name for inner in _within(code) for name in inner.co_names):
@@ -120,6 +120,12 @@ def _function(function: types.FunctionType) -> list[Any]:
         if own and (not source or re.search(rf"(?<![\w.]){name}\b(?!\.append\b)", source)):
             parts.append(value)
     return parts
+
+
+def _bytecode(code: types.CodeType) -> list[Any]:
+    # Only this version of marshal is repeatable, and it does not know slices among the constants.
+    constants = [each for each in code.co_consts if not isinstance(each, types.CodeType)]
+    return [marshal.dumps(code.replace(co_consts=()), 2), constants]
 
 
 def _source(code: types.CodeType) -> str | None:

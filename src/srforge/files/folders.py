@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from srforge.errors import BadFileError
@@ -69,6 +69,20 @@ def list_folders(folder: Path) -> list[Path]:
     """The subfolders in natural order, without hidden ones and such as `__MACOSX`."""
     names = _names(folder, lambda entry: entry.is_dir() and not entry.name.startswith((".", "__")))
     return [folder / name for name in names]
+
+
+def image_folders(root: Path, skip: Path) -> Iterator[Path]:
+    """The folders of a tree that hold images, relative to its root. `skip` is not entered."""
+    seen, pending = {root.resolve(), skip.resolve()}, [root]
+    while pending:
+        folder = pending.pop()
+        if _names(folder, lambda entry: _is_image_name(entry.name) and not entry.is_dir()):
+            yield folder.relative_to(root)
+        # A link may lead to a folder that is there already.
+        for child in sorted(list_folders(folder), key=Path.is_symlink):
+            if (place := child.resolve()) not in seen:
+                seen.add(place)
+                pending.insert(0, child)
 
 
 def _names(folder: Path, wanted: Callable[[os.DirEntry[str]], bool]) -> list[str]:

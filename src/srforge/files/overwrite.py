@@ -87,18 +87,33 @@ def is_foreign(path: Path) -> bool:
 
 def record_result(path: Path, content: Path) -> None:
     """Note that `path` is ours while it equals the file `content`."""
+    append_record(path.parent, _line(path.name, content))
+
+
+def read_record(folder: Path) -> list[bytes]:
+    """The lines of a folder's record; none if it cannot be read."""
+    with suppress(OSError):
+        if (folder / RECORD).is_file():
+            return (folder / RECORD).read_bytes().split(b"\n")
+    return []
+
+
+def append_record(folder: Path, line: bytes) -> None:
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
     # A link or a pipe in a stranger's folder must not lead the line elsewhere.
     flags |= getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
-    with suppress(OSError), os.fdopen(os.open(path.parent / RECORD, flags, 0o666), "ab") as file:
+    with suppress(OSError), os.fdopen(os.open(folder / RECORD, flags, 0o666), "ab") as file:
         # The first line break ends whatever a crash has left half written.
-        file.write(b"\n" + _line(path.name, content) + b"\n")
+        file.write(b"\n" + line + b"\n")
+
+
+def content_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def _line(name: str, content: Path) -> bytes:
-    with content.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
-        return json.dumps([name, file.tell(), digest]).encode()
+    return json.dumps([name, content.stat().st_size, content_digest(content)]).encode()
 
 
 def _is_listed(line: bytes, record: Path) -> bool:

@@ -79,10 +79,14 @@ def has_sidecar(path: Path) -> bool:
 
 
 def has_world_file(path: Path) -> bool:
+    return any(os.access(each, os.F_OK) for each in world_files(path))
+
+
+def world_files(path: Path) -> list[str]:
+    """The names under which GDAL looks for the world file of `path`."""
     stem, suffix = os.path.splitext(path)  # noqa: PTH122 (every file of a pair is asked)
     endings = (f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", ".wld")
-    spellings = (*map(str.lower, endings), *map(str.upper, endings))
-    return any(os.access(stem + each, os.F_OK) for each in spellings)
+    return [stem + case(ending) for case in (str.lower, str.upper) for ending in endings]
 
 
 def sidecars(path: Path) -> list[Path]:

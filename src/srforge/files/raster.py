@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from srforge.files.metadata import Metadata
 from srforge.files.values import Units
 
 Kind = Literal["image", "mask", "labels"]
@@ -51,6 +52,8 @@ class ImageInfo:
     saturated: int | None = None
     units: Units | None = None
     window: Box | None = None
+    metadata: Metadata = field(default=Metadata(), compare=False, repr=False)
+    """What a file is to be written with. That of an open file is `ImageFile.metadata`."""
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -16,6 +16,7 @@ from srforge.files.formats import FORMATS
 from srforge.files.formats.base import Format, Header
 from srforge.files.geo.meaning import meaning_in_gdal
 from srforge.files.geo.sentinel2 import meaning_in_product
+from srforge.files.metadata import Metadata
 from srforge.files.pixels import decoded, numpy_and_torch_types, raster_of, upright
 from srforge.files.place import (
     Place,
@@ -129,6 +130,14 @@ class ImageFile:
                 None,
             )
             vars(self).pop("place", None)
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        """Its colour profile, print size, dates and credits."""
+        try:
+            return self._header.metadata().upright(self._header.orientation)
+        except Exception as error:
+            raise _unreadable(self.info.path, error) from error
 
     def read(self, rows: slice = _ALL, columns: slice = _ALL) -> Raster:
         """The pixels of a window, or all. They may share memory with those of other calls.

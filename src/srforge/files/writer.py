@@ -24,7 +24,7 @@ def create_image(
     *,
     legend: Legend | None = None,
     cog: bool = False,
-    quality: int = 95,
+    quality: int | None = None,
     overwrite: bool = False,
 ) -> Iterator[WriteWindow]:
     """Yield `write(pixels, rows, columns)`, which takes the `[C, H, W]` windows of a result.
@@ -35,7 +35,7 @@ def create_image(
         place: That of an open image, whose ground the result covers at its own size.
         legend: The names, roles and palette of a GeoTIFF's bands.
         cog: Write a Cloud Optimized GeoTIFF.
-        quality: From 1 to 100, for a format that changes pixels.
+        quality: From 1 to 100, for a format that has one. JPEG's is 95 unless given.
         overwrite: Replace even a file that SR-Forge did not write, or that has changed since.
     """
     refuse_overwriting(replaced_paths(info.path, place), overwrite)
@@ -57,7 +57,7 @@ def create_image(
 
     yield gather
     with writing_result(info.path, overwrite) as temporary:
-        _encode(temporary, whole, info, format, quality if format.lossy else None)
+        _encode(temporary, whole, info, format, quality or (95 if format.lossy else None))
 
 
 def write_image(
@@ -152,6 +152,8 @@ def _problem(format: Format, info: ImageInfo, place: Place | None) -> str | None
         return f"{name} would make the last band an alpha channel. Use .tif."
     if info.nodata is not None and not format.nodata:
         return f"{name} cannot record a no-data value. Use .tif."
+    if info.metadata.profile and not format.profile:
+        return f"{name} cannot keep its colour profile. Use .png."
     if max(info.height, info.width) > format.largest_side:
         return f"{name} holds at most {format.largest_side} pixels a side. Use .png."
     return None

@@ -1,23 +1,35 @@
 """From files to files."""
 
 import copy
-import mimetypes
-import os
-from collections.abc import Callable, Iterator
+import errno
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 from srforge.data import FieldSpec
 from srforge.dataset.sources.finding import Files
-from srforge.errors import BadFileError
-from srforge.files import SUFFIXES, is_image, sidecars
-from srforge.files.overwrite import InputFiles, is_foreign, refuse_overwriting
+from srforge.errors import BadFileError, UserError, is_out_of_memory
+from srforge.files.overwrite import OverwriteError, refuse_overwriting
+from srforge.inference.destination import Destination
+from srforge.inference.finished import Finished
 from srforge.inference.predictor import Predictor
 from srforge.inference.result_file import ResultFile
 from srforge.inference.samples import Source, find_samples
 from srforge.inference.scene import Scene
 from srforge.tiling import Pictures, Window
+
+
+class Results(list[Path]):
+    """The result files. `kept` of them were left as an earlier call had made them."""
+
+    kept = 0
+
+
+class UnfinishedError(BadFileError):
+    """Some samples have no result. `failures` has the error of each, and `results` the others'."""
+
+    failures: Mapping[str, Exception] = {}
+    results = Results()
 
 
 def predict(
@@ -26,119 +38,134 @@ def predict(
     destination: str | Path,
     progress: Callable[[float, int], object] | None = None,
     *,
+    format: str | None = None,
+    quality: int | None = None,
     overwrite: bool = False,
-) -> list[Path]:
-    """Save the predictor's result for each sample of `source`, and return the files written.
+) -> Results:
+    """Save the predictor's result for each sample of `source`, and return the result files.
 
-    Results keep their input's bit depth, bands, alpha, no-data and coordinates. Each file appears
-    whole or not at all, and no input is ever replaced.
+    Results keep their input's bit depth, bands, alpha, no-data, coordinates and metadata. Each file
+    appears whole or not at all, and no input is ever replaced. A sample that fails does not stop
+    the others: `UnfinishedError` lists them all at the end. One that is already done is skipped.
 
     Args:
         predictor: The model and how to run it.
-        source: An image or a folder of images. For a model of several images, a folder with a
-            subfolder for each, or `{field: file or folder}`. For frames or bands, the folder of
-            one sample or a folder above such folders.
-        destination: A folder, or for one sample a file. Results are named after their inputs,
-            in a format that holds them exactly. Bands become a folder with a file for each.
+        source: An image or a tree of folders of images. For a model of several images, a folder
+            with a subfolder for each, or `{field: file or folder}`. For frames or bands, the
+            folder of one sample or a folder above such folders.
+        destination: A folder, or for one sample a file. Results are named after their inputs.
+            Bands become a folder with a file for each.
         progress: Called with the number of samples done, in fractions, and their total.
-        overwrite: Replace even files that SR-Forge did not write, or that have changed since.
-            Without it, any such file stops the call before anything is written.
+        format: A suffix such as `jpg`. By default, a format that holds the result exactly.
+        quality: From 1 to 100, for `jpg` (95) and `webp` (without loss).
+        overwrite: Do every sample again, and replace even files that SR-Forge did not write, or
+            that have changed since. Without it, such a file stops the call before anything is
+            written.
     """
-    fields = predictor.file_fields()
-    samples, single = find_samples(source, fields)
-    names = _Names(Path(destination).expanduser(), samples, single)
-    logits = predictor.gives_logits()
-    target = predictor.specs.get(predictor.target or "", FieldSpec("mask" if logits else "image"))
+    path = Path(destination).expanduser()
+    samples, single = find_samples(source, predictor.file_fields(), path)
+    job = _Job(predictor, Destination(path, samples, single, format, quality), overwrite)
+    if not single:  # A single sample's files are all checked at its first tile.
+        at_risk = (name for name in samples if job.destination.may_clash(name, overwrite))
+        clashes = (path for name in at_risk for path in job.replaced_paths(name, samples[name]))
+        refuse_overwriting(clashes, overwrite)
+    failures: dict[str, Exception] = {}
+    report = progress or (lambda done, total: None)
+    for index, (name, paths) in enumerate(samples.items()):
+        try:
+            for share in job.run(name, paths):
+                report(index + share, len(samples))
+        except Exception as error:
+            if len(samples) == 1 or not _spares_the_others(error):
+                raise
+            failures[name] = error.with_traceback(None)  # Its frames would hold the image.
+            report(index + 1, len(samples))
+    if failures:
+        raise _unfinished(failures, samples, job.results)
+    return job.results
 
-    def result_file(scene: Scene, band: tuple[str, ...]) -> ResultFile:
-        path = partial(names.path, scene.name, band)
-        return ResultFile(path, scene, band, target, threshold=0 if logits else 0.5)
 
-    def replaced_paths(name: str) -> list[Path]:
+class _Job:
+    def __init__(self, predictor: Predictor, destination: Destination, overwrite: bool) -> None:
+        self.predictor, self.destination, self.overwrite = predictor, destination, overwrite
+        self.fields, self.results = predictor.file_fields(), Results()
+        asked = destination.name, destination.suffix, destination.quality
+        self.finished = Finished(destination.folder, (predictor.recipe(), asked))
+
+    def run(self, name: str, paths: Files) -> Iterator[float]:
+        """Save one sample's results, and yield the share that is done."""
+        with ExitStack() as stack:
+            scene = Scene(name, paths, self.fields, stack)
+            key = self.finished.key(name, paths)
+            if not self.overwrite and (kept := self.finished.results(key)):
+                for path in kept:
+                    self.destination.claim(path, name)
+                self.results += kept
+                self.results.kept += len(kept)
+                yield 1
+                return
+            files: dict[tuple[str, ...], ResultFile] = {}
+            done = 0
+            for window, pieces in self._pieces(scene):
+                for field, piece in pieces.items():
+                    if field not in files:
+                        files[field] = self._result_file(scene, field[1:])
+                    files[field].add(window, piece[0], stack, self.overwrite)
+                done += window.height * window.width
+                yield done / (scene.grid.height * scene.grid.width)
+        written = [file.path for file in files.values()]
+        self.finished.add(key, written)
+        self.results += written
+
+    def replaced_paths(self, name: str, paths: Files) -> list[Path]:
         """Only the model's output decides a result's suffix and bands, so one tile is run."""
         with ExitStack() as stack:
-            scene = Scene(name, samples[name], fields, stack)
-            window, pieces = next(_pieces(predictor, scene))
+            try:
+                scene = Scene(name, paths, self.fields, stack)
+                window, pieces = next(self._pieces(scene))
+            except UserError:
+                return []  # `run` meets this again, and writes nothing.
             return [
                 path
                 for key, piece in pieces.items()
-                for path in result_file(scene, key[1:]).replaced_paths(window, piece[0])
+                for path in self._result_file(scene, key[1:]).replaced_paths(window, piece[0])
             ]
 
-    if not single:  # A single sample's files are all checked at its first tile.
-        at_risk = (name for name in samples if names.may_clash(name, samples[name], overwrite))
-        refuse_overwriting((path for name in at_risk for path in replaced_paths(name)), overwrite)
-    written = []
-    for index, (name, paths) in enumerate(samples.items()):
-        with ExitStack() as stack:
-            scene = Scene(name, paths, fields, stack)
-            results: dict[tuple[str, ...], ResultFile] = {}
-            grid, done = scene.grid, 0
-            for window, pieces in _pieces(predictor, scene):
-                for key, piece in pieces.items():
-                    if key not in results:
-                        results[key] = result_file(scene, key[1:])
-                    results[key].add(window, piece[0], stack, overwrite)
-                done += window.height * window.width
-                if progress:
-                    progress(index + done / (grid.height * grid.width), len(samples))
-        written += [result.path for result in results.values()]
-    return written
+    def _result_file(self, scene: Scene, band: tuple[str, ...]) -> ResultFile:
+        logits = self.predictor.gives_logits()
+        unknown = FieldSpec("mask" if logits else "image")
+        target = self.predictor.specs.get(self.predictor.target or "", unknown)
+        return ResultFile(self.destination, scene, band, target, threshold=0 if logits else 0.5)
+
+    def _pieces(self, scene: Scene) -> Iterator[tuple[Window, Pictures]]:
+        predictor = self.predictor
+        model = predictor.model.for_files({each[0].info.dtype for each in scene.images.values()})
+        if model is not predictor.model:
+            predictor = copy.copy(predictor)
+            predictor.model = model
+        return predictor.pieces(scene.grid, scene.read, scene.frames)
 
 
-def _pieces(predictor: Predictor, scene: Scene) -> Iterator[tuple[Window, Pictures]]:
-    model = predictor.model.for_files({frames[0].info.dtype for frames in scene.images.values()})
-    if model is not predictor.model:
-        predictor = copy.copy(predictor)
-        predictor.model = model
-    return predictor.pieces(scene.grid, scene.read, scene.frames)
+def _spares_the_others(error: Exception) -> bool:
+    """Whether it may be one sample's own trouble, unlike a full disk or a fault in the code."""
+    cause = error.__cause__ or error
+    if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+        return False
+    if isinstance(error, OverwriteError):
+        return False
+    return isinstance(error, UserError | OSError) or is_out_of_memory(error)
 
 
-class _Names:
-    """Where results go, which is never where an input lies."""
-
-    def __init__(self, destination: Path, samples: dict[str, Files], single: bool) -> None:
-        self._destination, self._single = destination, single
-        kind = mimetypes.guess_type(destination.name)[0] or ""
-        an_image = (is_image(destination) or kind.startswith("image/")) and not destination.is_dir()
-        self._is_file = single and an_image
-        inputs = [p for sample in samples.values() for frames in sample.values() for p in frames]
-        self._inputs = InputFiles(inputs)
-        if an_image and destination.suffix.lower() not in SUFFIXES:
-            raise BadFileError(
-                f"Cannot write {destination}. Name a folder, or one of {', '.join(SUFFIXES)}."
-            )
-        if self._is_file:
-            self._inputs.refuse(destination)
-        elif destination.is_file() or an_image:
-            raise BadFileError(f"The results need a folder, but {destination} names a file.")
-        elif destination in InputFiles({path.parent for path in inputs}):
-            raise BadFileError(
-                f"{destination} holds the inputs, which the results could replace. "
-                "Name another folder."
-            )
-
-    def path(self, sample: str, band: tuple[str, ...], suffix: str) -> Path:
-        if band and self._is_file:
-            raise BadFileError(
-                f"The model gives a file for each band, so name a folder, not {self._destination}."
-            )
-        if band and Path(band[0]).name != band[0]:
-            raise BadFileError(f"The band {band[0]!r} cannot be the name of a file.")
-        folder = self._destination / sample if band and not self._single else self._destination
-        path = folder if self._is_file else folder / f"{band[0] if band else sample}{suffix}"
-        self._inputs.refuse(path)
-        return path
-
-    def may_clash(self, sample: str, inputs: Files, overwrite: bool) -> bool:
-        """Whether something that must stay has a name that the sample's results could get."""
-        suffixes = {".png", ".tif", *(p.suffix for frames in inputs.values() for p in frames)}
-        own = [self._destination / f"{sample}{suffix}" for suffix in suffixes]
-        paths = [*own, *(sidecar for path in own for sidecar in sidecars(path))]
-        if (folder := self._destination / sample).is_dir():
-            paths += [path for path in folder.iterdir() if suffixes.intersection(path.suffixes)]
-        return any(
-            path in self._inputs or path.is_dir() or (not overwrite and is_foreign(path))
-            for path in paths
-            if os.path.lexists(path)
-        )
+def _unfinished(
+    failures: Mapping[str, Exception], samples: Mapping[str, Files], results: Results
+) -> UnfinishedError:
+    lines = [f"{len(failures)} of {len(samples)} have no result:"]
+    for name, failure in failures.items():
+        path = next(iter(samples[name].values()))[0]
+        problem = "Out of memory. Lower --tile." if is_out_of_memory(failure) else str(failure)
+        lines.append(f"  {problem}" if str(path) in problem else f"  {path}: {problem}")
+    if results:
+        lines.append("The others are done, and the same command again does only what is missing.")
+    error = UnfinishedError("\n".join(lines))
+    error.failures, error.results = failures, results
+    return error

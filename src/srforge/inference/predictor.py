@@ -108,6 +108,10 @@ class Predictor:
         kinds = dict(zip(self.model.output_fields(), self.model.output_kinds, strict=False))
         return kinds.get(self.output) == "logits" and not self.postprocessing
 
+    def recipe(self) -> dict[str, Any]:
+        """All that decides a result, besides the input."""
+        return {name: value for name, value in vars(self).items() if name != "_warned"}
+
     def _no_data_masks(self) -> dict[str, FieldSpec]:
         gaps = {f: spec for f, spec in self.specs.items() if spec.nodata and f in self.inputs}
         return {f"{field}_mask": replace(spec, kind="mask") for field, spec in gaps.items()}

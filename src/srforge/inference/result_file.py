@@ -15,7 +15,9 @@ from srforge.data import FieldSpec
 from srforge.dataset.sources.reading import read_around
 from srforge.dataset.staged import Key
 from srforge.errors import BadFileError, BadValueError
+from srforge.inference.destination import Destination
 from srforge.inference.scene import Scene
+from srforge.inference.transparency import is_transparent, opacity
 from srforge.ops.resize import resize
 from srforge.tiling import Window
 
@@ -24,7 +26,7 @@ class ResultFile:
     """Turns the pieces of one picture into stored pixels, and writes them.
 
     Args:
-        name: Gives the path, from the suffix that would keep the pixels exactly.
+        destination: Gives the path, and any format and quality that the user has chosen.
         scene: The inputs. The first that the picture comes from gives it format, alpha and place.
         band: The picture's band, if it is one.
         target: The field that the picture stands for.
@@ -33,13 +35,14 @@ class ResultFile:
 
     def __init__(
         self,
-        name: Callable[[str], Path],
+        destination: Destination,
         scene: Scene,
         band: Key,
         target: FieldSpec,
         threshold: float,
     ) -> None:
-        self._name, self._scene, self._threshold = name, scene, threshold
+        self._destination, self._scene, self._band = destination, scene, band
+        self._threshold = threshold
         self._origins = scene.origins(band)
         self._key, (self._like, *_) = next(iter(self._origins.items()))
         info, read_as = self._like.info, scene.specs[self._key]
@@ -48,11 +51,16 @@ class ResultFile:
         # An input of another type than in training gives a result of its own type.
         if read_as.dtype in (None, info.dtype) and not self._classes and target.dtype:
             self._dtype, self._max_value = target.dtype, target.max_value
+        if self._dtype == torch.uint16 and info.photograph and info.nodata is None:
+            chosen = files.SUFFIXES.get(destination.suffix or "")
+            if chosen and chosen.lossy:  # Whoever asks for a JPEG has given up the depth.
+                self._dtype, self._max_value = torch.uint8, None
         self._target, self._nodata = target, info.nodata
         if self._nodata is not None and self._dtype != info.dtype:
             self._nodata = torch.nan if self._dtype.is_floating_point else 0
         seen = read_as.channels or info.channels
-        self._alpha = info.alpha and seen != info.channels and not self._classes
+        clear = seen != info.channels if info.alpha else is_transparent(self._like)
+        self._alpha = clear and not self._classes
         self._grey = info.channels - info.alpha == 1 < seen
         self._write: Callable[..., None] | None = None
         self.path = Path()
@@ -62,10 +70,13 @@ class ResultFile:
         pixels = self._pixels(window, piece)
         if self._write is None:
             info, same = self._info(pixels, window), self._same_bands(pixels)
+            self._destination.claim(info.path, self._scene.name)
+            place, quality = self._like.place, self._destination.quality
             file = files.create_image(
                 info,
-                self._like.place,
+                place,
                 legend=self._like.legend() if same else None,
+                quality=quality,
                 overwrite=overwrite,
             )
             self.path, self._write = info.path, stack.enter_context(file)
@@ -144,7 +155,7 @@ class ResultFile:
         """The input's alpha, enlarged with the two cells around the window that bicubic reads."""
         own = self._scene.ratios[self._key]
         raster, inner = read_around(self._like, self._scene.slices(self._key, window), 2 * own)
-        alpha = resize(files.to_float(raster.pixels[-1:]), ratio / own).clamp(0, 1)
+        alpha = resize(opacity(self._like, raster.pixels), ratio / own).clamp(0, 1)
         at = (slice(part.start * ratio // own, part.stop * ratio // own) for part in inner)
         return files.to_stored(alpha[:, *at], self._dtype)
 
@@ -166,7 +177,11 @@ class ResultFile:
             channels=channels,
             dtype=first.dtype,
             nodata=self._nodata,
-            alpha=like.alpha and (same_bands or self._alpha) and channels in (2, 4),
+            alpha=((like.alpha and same_bands) or self._alpha) and channels in (2, 4),
             photograph=like.photograph and (same_bands or channels in (1, 3)),
         )
-        return replace(info, path=self._name(files.fitting_suffix(info, self._like.place)))
+        same_colours = not self._classes and channels - info.alpha == like.channels - like.alpha
+        factor = first.shape[2] / (window.width * ratio)
+        info = replace(info, metadata=self._like.metadata.enlarged(factor, same_colours))
+        suffix = files.fitting_suffix(info, self._like.place)
+        return replace(info, path=self._destination.path(self._scene.name, self._band, suffix))

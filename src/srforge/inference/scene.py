@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 
 from srforge.data import Entry, FieldSpec, map_tensors
 from srforge.dataset.sources.finding import Files
-from srforge.dataset.sources.reading import Slices, read_field, staged_sample
+from srforge.dataset.sources.reading import Read, Slices, read_field, staged_sample
 from srforge.dataset.staged import Key, dotted
 from srforge.errors import BadFileError, BadValueError
-from srforge.files import ImageFile, matched_channels, open_image
+from srforge.files import ImageFile, match_channels, matched_channels, open_image
+from srforge.inference.transparency import is_transparent, visible_pixels
 from srforge.tiling import Window
 from srforge.transform.geometry import Grid, grid_of
 from srforge.transform.pictures import is_kernel
@@ -28,6 +30,10 @@ class Scene:
         }
         for key, (first, *others) in self.images.items():
             matched_channels(first.info, self.specs[key].channels or first.info.channels)
+            if (count := first.metadata.pictures) > 1:
+                raise BadFileError(
+                    f"{first.info.path} holds {count} pictures. Save each as a file of its own."
+                )
             for other in others:
                 if not self.specs[key].frames or other.info.shape != first.info.shape:
                     raise BadFileError(
@@ -51,11 +57,21 @@ class Scene:
     def read(self, window: Window) -> Entry:
         """A batch of one, as a dataset of these files would give it."""
         reads = {
-            key: [read_field(image, self.specs[key], self.slices(key, window)) for image in frames]
+            key: [self._read(image, key, self.slices(key, window)) for image in frames]
             for key, frames in self.images.items()
         }
         sample = staged_sample(self.name, reads, self.specs, self.frames).decoded()
         return Entry(map_tensors(lambda tensor: tensor[None], sample) | {"name": [self.name]})
+
+    def _read(self, image: ImageFile, key: Key, window: Slices) -> Read:
+        spec = self.specs[key]
+        read = read_field(image, spec, window)
+        learnt_alpha = spec.dtype and image.info.alpha and spec.channels == image.info.channels
+        if spec.kind != "image" or learnt_alpha or not is_transparent(image):
+            return read
+        if (pixels := visible_pixels(image, window, read.coding.max_value)) is None:
+            return read
+        return replace(read, pixels=match_channels(pixels, len(read.pixels), image.info))
 
     def origins(self, band: Key) -> dict[Key, list[ImageFile]]:
         """The images that a result comes from: those of its own band, or else the finest."""

@@ -10,6 +10,7 @@ from srforge import inference
 from srforge.errors import BadValueError
 from srforge.experiment.model_file.loading import load_model
 from srforge.inference import Predictor
+from srforge.inference.prediction import Results
 from srforge.inference.samples import Source
 from srforge.models import Bicubic, Pretrained
 from srforge.training.signals import sigterm_as_exit
@@ -60,15 +61,25 @@ def predict(
     self_ensemble: bool = False,
     device: str = "auto",
     trust: bool = False,
+    format: str | None = None,
+    quality: int | None = None,
     overwrite: bool = False,
     progress: Callable[[float, int], object] | None = None,
-) -> list[Path]:
-    """`inference.predict` with the model that `load_predictor` finds. Returns the files written."""
+) -> Results:
+    """`inference.predict` with the model that `load_predictor` finds."""
     predictor = load_predictor(
         model, scale=scale, tile=tile, self_ensemble=self_ensemble, device=device, trust=trust
     )
     with sigterm_as_exit():  # So that a job's time limit leaves no partial file behind.
-        return inference.predict(predictor, source, destination, progress, overwrite=overwrite)
+        return inference.predict(
+            predictor,
+            source,
+            destination,
+            progress,
+            format=format,
+            quality=quality,
+            overwrite=overwrite,
+        )
 
 
 def _is_foreign(path: Path) -> bool:

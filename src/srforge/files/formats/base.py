@@ -5,14 +5,16 @@ import struct
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
+from srforge.errors import BadFileError
+from srforge.files.metadata import ORIENTATION, Metadata
 from srforge.files.raster import ImageInfo
 
-EXIF_ORIENTATION = 274
+_FULL_CHROMA_QUALITY = 90
 
 
 class WriteWindow(Protocol):
@@ -52,6 +54,7 @@ class Header(NamedTuple):
     has_coordinates: Callable[[], bool] = lambda: False
     extent: Callable[[], Hashable] = lambda: None
     for_gdal: bool = False
+    metadata: Callable[[], Metadata] = Metadata
 
 
 class Format(NamedTuple):
@@ -65,7 +68,8 @@ class Format(NamedTuple):
         dtypes: The types that it is written in, and `channels` the counts. None is any.
         bands: The last of two or four channels can be something other than alpha.
         nodata: It records a no-data value.
-        lossy: Writing changes the pixels, as far as a quality says.
+        lossy: Writing always changes the pixels, and `has_quality` that a quality says how far.
+        profile: It records a colour profile.
         in_gdal: GDAL opens it, so a world file beside it gives it a place.
         windows: GDAL reads a window of it without decoding the rest.
     """
@@ -83,6 +87,8 @@ class Format(NamedTuple):
     bands: bool = False
     nodata: bool = False
     lossy: bool = False
+    has_quality: bool = False
+    profile: bool = False
     in_gdal: bool = True
     windows: bool = False
 
@@ -94,10 +100,25 @@ class Format(NamedTuple):
 
 
 def write_with_pillow(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) -> None:
-    """Save in the format of the suffix; without loss, unless it is JPEG."""
+    """Save in the format of the suffix; without loss, unless there is a quality."""
     from PIL import Image
 
-    Image.fromarray(pixels).save(path, lossless=True, quality=quality or 50)
+    about = info.metadata
+    given = {"icc_profile": about.profile, "exif": about.exif_block(), "xmp": about.xmp}
+    options: dict[str, Any] = {k: v for k, v in (given | {"dpi": about.dpi}).items() if v}
+    if quality and quality >= _FULL_CHROMA_QUALITY:
+        options["subsampling"] = 0
+    try:
+        Image.fromarray(pixels).save(path, lossless=not quality, quality=quality or 50, **options)
+    except ValueError as error:  # Such as metadata too long for a JPEG.
+        raise BadFileError(f"Cannot write {info.path}: {error}. Use .png.") from error
+
+
+def refuse_animation(frames: int) -> None:
+    if frames > 1:
+        raise BadFileError(
+            f"it is an animation of {frames} frames. Save each frame as a file of its own."
+        )
 
 
 def exif_orientation(block: bytes) -> int:
@@ -107,7 +128,7 @@ def exif_orientation(block: bytes) -> int:
     exif = Image.Exif()
     try:
         exif.load(block)
-        return exif.get(EXIF_ORIENTATION, 1)
+        return exif.get(ORIENTATION, 1)
     except (SyntaxError, struct.error):  # Viewers show such a file as it is stored.
         return 1
 

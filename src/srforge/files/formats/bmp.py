@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from srforge.files.formats.base import Format, Header, write_with_pillow
+from srforge.files.metadata import from_exif
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -46,6 +47,7 @@ def read_header(file: BinaryIO) -> Header:
         alpha=image.mode == "RGBA",
         palette=palette,
         bits=1 if image.mode == "1" else None,
+        metadata=lambda: from_exif(None, dpi=image.info.get("dpi")),
     )
 
 

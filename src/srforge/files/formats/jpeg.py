@@ -1,6 +1,8 @@
 """JPEG."""
 
-from typing import BinaryIO
+from contextlib import suppress
+from io import BytesIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -13,6 +15,9 @@ from srforge.files.formats.base import (
     write_with_pillow,
 )
 from srforge.files.formats.jpeg_damage import decode_strictly
+from srforge.files.metadata import ARTIST, COPYRIGHT, Metadata, from_exif
+
+_IPTC_RECORDS = {ARTIST: (2, 80), COPYRIGHT: (2, 116)}
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -29,10 +34,10 @@ def read_header(file: BinaryIO) -> Header:
         data = file.read()
         pixels = decode_strictly(data, len(image.mode))
         if image.mode == "CMYK":
-            if pixels is None:
-                return np.array(image.convert("RGB"))
-            inks = Image.frombuffer("CMYK", image.size, pixels, "raw", "CMYK;I")
-            return np.array(inks.convert("RGB"))
+            inks: Image.Image = image
+            if pixels is not None:
+                inks = Image.frombuffer("CMYK", image.size, pixels, "raw", "CMYK;I")
+            return np.array(_as_printed(inks, image.info.get("icc_profile")))
         if pixels is not None:
             return pixels
         import imagecodecs
@@ -47,6 +52,34 @@ def read_header(file: BinaryIO) -> Header:
         decode,
         orientation=exif_orientation(image.info["exif"]) if "exif" in image.info else 1,
         lossy=True,
+        metadata=lambda: _metadata(image),
+    )
+
+
+def _as_printed(inks: Any, profile: bytes | None) -> Any:
+    """CMYK as sRGB, by its profile if it has a usable one."""
+    from PIL import ImageCms
+
+    with suppress(ImageCms.PyCMSError):
+        if profile:
+            screen = ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(inks, BytesIO(profile), screen, outputMode="RGB")
+    return inks.convert("RGB")
+
+
+def _metadata(image: Any) -> Metadata:
+    from PIL import IptcImagePlugin
+
+    info, iptc = image.info, None
+    with suppress(Exception):  # As for EXIF.
+        iptc = IptcImagePlugin.getiptcinfo(image)
+    credits = {tag: (iptc or {}).get(record) for tag, record in _IPTC_RECORDS.items()}
+    return from_exif(
+        info.get("exif"),
+        {tag: b"; ".join(v) if isinstance(v, list) else v for tag, v in credits.items()},
+        profile=None if image.mode == "CMYK" else info.get("icc_profile"),
+        dpi=info.get("dpi") if info.get("jfif_unit") else None,  # Pillow would make up 72.
+        xmp=info.get("xmp"),
     )
 
 
@@ -61,4 +94,6 @@ JPEG = Format(
     channels=(1, 3),
     largest_side=65500,
     lossy=True,
+    has_quality=True,
+    profile=True,
 )

@@ -8,16 +8,20 @@ import numpy as np
 import torch
 
 from srforge.files.formats.base import Format, Header, require_end
+from srforge.files.metadata import Metadata
 from srforge.files.raster import ImageInfo
 
 _BOXED, _CODESTREAM = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"
 
 
 def read_header(file: BinaryIO) -> Header:
-    position, boxes = 0, set()
+    position, boxes, profile = 0, set(), None
     while (start := file.read(43))[:4] != _CODESTREAM:
         length, name, long_length = struct.unpack_from(">I4sQ", start)
         boxes.add(name)
+        if name == b"jp2h":
+            file.seek(position)
+            profile = _profile(file.read(length))
         if name == b"jp2c":
             position += 16 if length == 1 else 8
         else:
@@ -48,7 +52,15 @@ def read_header(file: BinaryIO) -> Header:
         bits={0: 1, 1: 2, 3: 4}.get(depth),
         has_coordinates=lambda: not boxes.isdisjoint((b"uuid", b"asoc")),
         for_gdal=b"xml " in boxes,
+        metadata=lambda: Metadata(profile),
     )
+
+
+def _profile(header: bytes) -> bytes | None:
+    """The ICC profile in a colour box, after its method and two more bytes."""
+    if (at := header.find(b"colr\x02")) < 4:
+        return None
+    return header[at + 7 : at - 4 + int.from_bytes(header[at - 4 : at])]
 
 
 def write(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) -> None:

@@ -2,19 +2,29 @@
 
 import struct
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import torch
 
-from srforge.files.formats.base import Format, Header, exif_orientation, muted, require_end
+from srforge.files.formats import png_metadata
+from srforge.files.formats.base import (
+    Format,
+    Header,
+    exif_orientation,
+    muted,
+    refuse_animation,
+    require_end,
+)
 from srforge.files.raster import ImageInfo
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _GREY, _PALETTE = 0, 3
 _CHANNELS = {_GREY: 1, 2: 3, _PALETTE: 1, 4: 2, 6: 4}
 _LONGEST_CHUNK = 1 << 24
+_END_OF_HEADER = 33
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -22,6 +32,7 @@ def read_header(file: BinaryIO) -> Header:
     require_end(file, b"IEND", start)
     width, height, bits, colour = struct.unpack_from(">IIBB", chunks[b"IHDR"])
     channels = _CHANNELS[colour]
+    refuse_animation(int.from_bytes(chunks.get(b"acTL", b"")[:4]))
     palette = _palette(chunks) if colour == _PALETTE else None
 
     def decode() -> np.ndarray:
@@ -48,7 +59,19 @@ def read_header(file: BinaryIO) -> Header:
         palette=palette,
         bits=bits if bits < 8 else None,
         orientation=exif_orientation(chunks[b"eXIf"]) if b"eXIf" in chunks else 1,
+        metadata=lambda: png_metadata.read(_other_chunks(file), bits, colour),
     )
+
+
+def _other_chunks(file: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
+    """All but the pixels, without those that are damaged, which viewers pass over too."""
+    file.seek(len(SIGNATURE))
+    while len(head := file.read(8)) == 8 and head[4:] != b"IEND":
+        length, name = struct.unpack(">I4s", head)
+        if name == b"IDAT" or length > _LONGEST_CHUNK:
+            file.seek(length + 4, 1)
+        elif _chunk(name, body := file.read(length))[-4:] == file.read(4):
+            yield name, body
 
 
 def _chunks_before_pixels(file: BinaryIO) -> tuple[dict[bytes, bytes], int]:
@@ -62,7 +85,7 @@ def _chunks_before_pixels(file: BinaryIO) -> tuple[dict[bytes, bytes], int]:
         length, name = struct.unpack(">I4s", head)
         if name == b"IDAT":
             return chunks, position
-        if name in (b"IHDR", b"PLTE", b"tRNS", b"eXIf"):
+        if name in (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"acTL"):
             chunks[name] = file.read(min(length, _LONGEST_CHUNK))
             if file.read(4) != zlib.crc32(name + chunks[name]).to_bytes(4):
                 raise ValueError(f"the checksum of its {name.decode()} chunk is wrong")
@@ -97,7 +120,11 @@ def write(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) 
     # Unlike `ascontiguousarray`, this resets the strides of axes of length 1, as libpng needs.
     pixels = pixels.ravel().reshape(pixels.shape)
     # Run-length matching packs filtered photographs about as well as a full search.
-    path.write_bytes(imagecodecs.png_encode(pixels, strategy=imagecodecs.PNG.STRATEGY.RLE))
+    encoded = memoryview(imagecodecs.png_encode(pixels, strategy=imagecodecs.PNG.STRATEGY.RLE))
+    with path.open("wb") as file:
+        file.write(encoded[:_END_OF_HEADER])
+        file.writelines(_chunk(*each) for each in png_metadata.chunks_of(info.metadata))
+        file.write(encoded[_END_OF_HEADER:])
 
 
 PNG = Format(
@@ -108,4 +135,5 @@ PNG = Format(
     write,
     dtypes=(torch.uint8, torch.uint16),
     channels=(1, 2, 3, 4),
+    profile=True,
 )

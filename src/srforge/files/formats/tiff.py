@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 from itertools import islice, takewhile
 from operator import add
 from pathlib import Path
@@ -11,13 +12,15 @@ import numpy as np
 import torch
 
 from srforge.errors import BadFileError
-from srforge.files.formats.base import EXIF_ORIENTATION, Format, Header, muted
+from srforge.files.formats.base import Format, Header, muted
 from srforge.files.formats.geotiff import write_placed
 from srforge.files.formats.jpeg_damage import decode_strictly
+from srforge.files.metadata import ORIENTATION, Metadata, from_exif
 from srforge.files.raster import ImageInfo, storable
 
 GDAL_METADATA, GDAL_NODATA = 42112, 42113
 _MEANING = re.compile(r'role="(scale|offset)"|NODATA_VALUES|>alpha<', re.IGNORECASE)
+_XMP = 700
 # Pixel scale, tie points, transformation, key directory and rational polynomials.
 _GEO_TAGS = (33550, 33922, 34264, 34735, 50844)
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
@@ -73,11 +76,12 @@ def read_header(file: BinaryIO) -> Header:
         palette=_palette(page) if page.photometric == _PALETTE else None,
         bits=page.bitspersample if page.bitspersample in (1, 2, 4) else None,
         white_is_zero=page.photometric == _WHITE_IS_ZERO and 262 in page.tags,
-        orientation=int(page.tags.valueof(EXIF_ORIENTATION, 1)),
+        orientation=int(page.tags.valueof(ORIENTATION, 1)),
         nodata=nodata,
         decode_mask=masks[0].asarray if masks else None,
         verify=verify,
         has_coordinates=lambda: any(tag in page.tags for tag in _GEO_TAGS),
+        metadata=lambda: _metadata(tiff, file, len(pages)),
         extent=lambda: _extent(page),
         for_gdal=other_alpha or bool(_MEANING.search(page.tags.valueof(GDAL_METADATA, ""))),
     )
@@ -92,6 +96,25 @@ def _extent(page: Any) -> object:
     is_point = (1025, 2) in zip(keys[4::4], keys[7::4], strict=False)
     size = scale[0] * page.imagewidth, scale[1] * page.imagelength
     return size, corner, keys, page.tags.valueof(34736), scale if is_point else None
+
+
+def _metadata(tiff: Any, file: BinaryIO, pages_read: int) -> Metadata:
+    first, xmp = tiff.pages.first, tiff.pages.first.tags.valueof(_XMP)
+    found = from_exif(
+        file,
+        profile=first.iccprofile,
+        xmp=xmp.encode() if isinstance(xmp, str) else xmp,
+        premultiplied=tuple(first.extrasamples) == (1,),
+        pictures=1 if pages_read > 1 else sum(_is_picture(page, first) for page in tiff.pages),
+    )
+    # Programs keep the shape of their array in the description.
+    described = first.is_shaped or first.is_imagej or first.is_ome
+    return replace(found, exif={t: v for t, v in found.exif.items() if t != 270 or not described})
+
+
+def _is_picture(page: Any, first: Any) -> bool:
+    """Whether it is not a mask, an overview or a thumbnail."""
+    return not (page.is_mask or page.is_reduced) and 4 * page.size > first.size
 
 
 def _rows_are_pages(tiff: Any, pages: int, height: int, width: int) -> bool:
@@ -226,6 +249,12 @@ def write(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) 
 
     rgb = info.channels - info.alpha == 3 and info.dtype != torch.bool
     extra = "unassalpha" if info.alpha else "unspecified"
+    about = info.metadata
+    texts = about.texts() | (
+        {} if info.nodata is None else {GDAL_NODATA: str(info.nodata).encode()}
+    )
+    tags = [(tag, "s", 0, text, True) for tag, text in texts.items()]
+    tags += [(_XMP, "B", len(about.xmp), about.xmp, True)] if about.xmp else []
     tifffile.imwrite(
         path,
         pixels,
@@ -237,7 +266,10 @@ def write(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) 
         predictor=pixels.dtype.kind in "ui" and pixels.itemsize <= 4,
         bigtiff=pixels.nbytes > 2**32 - 2**26,
         metadata=None,
-        extratags=[] if info.nodata is None else [(GDAL_NODATA, "s", 0, str(info.nodata), True)],
+        software=False,
+        iccprofile=about.profile,
+        resolution=about.dpi,
+        extratags=tags,
     )
 
 
@@ -252,4 +284,5 @@ TIFF = Format(
     bands=True,
     nodata=True,
     windows=True,
+    profile=True,
 )

@@ -6,7 +6,16 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from srforge.files.formats.base import Format, Header, exif_orientation, write_with_pillow
+from srforge.files.formats.base import (
+    Format,
+    Header,
+    exif_orientation,
+    refuse_animation,
+    write_with_pillow,
+)
+from srforge.files.metadata import from_exif
+
+_METADATA = b"EXIF", b"ICCP", b"XMP "
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -14,11 +23,11 @@ def read_header(file: BinaryIO) -> Header:
     end = 8 + int.from_bytes(start[4:8], "little")
     if file.seek(0, 2) < end:
         raise EOFError("the end is missing")
-    orientation = 1
+    chunks = {}
     if start[12:16] == b"VP8X":
         width, height = (1 + int.from_bytes(start[i : i + 3], "little") for i in (24, 27))
         alpha = bool(start[20] & 0x10)
-        orientation = _orientation(file, end)
+        chunks = _chunks(file, end)
     elif start[12:16] == b"VP8L":
         (bits,) = struct.unpack_from("<I", start, 21)
         width, height, alpha = 1 + (bits & 0x3FFF), 1 + (bits >> 14 & 0x3FFF), bool(bits >> 28 & 1)
@@ -32,18 +41,25 @@ def read_header(file: BinaryIO) -> Header:
         file.seek(0)
         return imagecodecs.webp_decode(file.read(), hasalpha=alpha)
 
-    return Header(height, width, 3 + alpha, np.uint8, decode, alpha, orientation=orientation)
+    exif, profile, xmp = (chunks.get(name) for name in _METADATA)
+    return Header(
+        *(height, width, 3 + alpha, np.uint8, decode, alpha),
+        orientation=exif_orientation(exif) if exif else 1,
+        metadata=lambda: from_exif(exif, profile=profile, xmp=xmp),
+    )
 
 
-def _orientation(file: BinaryIO, end: int) -> int:
-    position = 12
-    while position < end:
+def _chunks(file: BinaryIO, end: int) -> dict[bytes, bytes]:
+    chunks, position, frames = {}, 12, 0
+    while position + 8 <= end:
         file.seek(position)
         name, length = struct.unpack("<4sI", file.read(8))
-        if name == b"EXIF":
-            return exif_orientation(file.read(min(length, end)))
+        if name in _METADATA:
+            chunks[name] = file.read(min(length, end))
+        frames += name == b"ANMF"
         position += 8 + length + length % 2
-    return 1
+    refuse_animation(frames)
+    return chunks
 
 
 WEBP = Format(
@@ -55,4 +71,6 @@ WEBP = Format(
     dtypes=(torch.uint8,),
     channels=(3,),  # It has alpha, but drops it when it is opaque.
     largest_side=16383,
+    has_quality=True,
+    profile=True,
 )
