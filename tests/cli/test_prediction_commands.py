@@ -18,7 +18,7 @@ SCORING = {
     "gan": "--target data",
     "change": "--target data/label --protocol binary",
     "multiframe": "--target data/*/HR.png --mask data/*/SM.png --protocol probav",
-    "multispectral": "--target data --protocol multispectral --scale 2 --max-value 10000",
+    "multispectral": "--target data --protocol multispectral --scale 2",
 }
 
 
@@ -26,7 +26,9 @@ def reduce(template):
     """The inputs that validation made from the files."""
     if template in ("change", "multiframe"):
         return "data"
-    for path in [*Path("data").glob("*.png"), *Path("data").glob("*/*.tif")]:
+    if template == "multispectral":
+        shutil.copytree("data", "inputs")
+    for path in [*Path("data").glob("*.png"), *Path("data").rglob("*_B*.jp2")]:
         pixels = read_image(path).pixels
         if template == "multispectral":
             small = to_stored(resize(to_float(pixels), 1 / 2), pixels.dtype)

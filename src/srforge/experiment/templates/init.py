@@ -6,14 +6,14 @@ from pathlib import Path
 
 from srforge.errors import BadFileError, BadValueError, did_you_mean
 from srforge.files import write_image
-from srforge.files.atomic import replacing
+from srforge.files.atomic import creating, replacing
 from srforge.files.overwrite import OverwriteError
 
 # Each template, and the function in `synthetic` that makes its data.
 TEMPLATES = {
     "sisr": "photographs",
     "multiframe": "frame_stacks",
-    "multispectral": "band_folders",
+    "multispectral": "sentinel2_products",
     "change": "image_pairs",
     "uncertainty": "photographs",
     "gan": "photographs",
@@ -51,8 +51,12 @@ def init(template: str = "sisr", directory: str | Path = ".", *, overwrite: bool
         raise BadFileError(f"Cannot make {data}: {error.strerror}. Name another folder.") from error
     with replacing(data / "README.txt") as temporary:
         temporary.write_text(_NOTE)
-    for name, pixels in getattr(synthetic, TEMPLATES[template])():
-        write_image(data / name, pixels)
+    for name, content in getattr(synthetic, TEMPLATES[template])():
+        if isinstance(content, str):
+            with creating(data / name) as temporary:
+                temporary.write_text(content)
+        else:
+            write_image(data / name, content)
     # Paths in a config start at the working directory; a full one works from inside and outside.
     location = data if directory.resolve() == Path.cwd() else data.resolve()
     text = (resources.files(__package__) / config.name).read_text(encoding="utf-8")

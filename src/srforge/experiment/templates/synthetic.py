@@ -10,9 +10,10 @@ from torch import Tensor
 from srforge.files import to_stored
 from srforge.ops.resize import resize
 
-Files = Iterator[tuple[str, Tensor]]
+Files = Iterator[tuple[str, Tensor | str]]
 
 _SPLITS = {"training": 16, "validation": 4}
+_VEGETATION, _CLOUD = 4, 9
 
 
 def _scene(rng: np.random.Generator, channels: int, size: int, materials: int = 0) -> Tensor:
@@ -68,14 +69,22 @@ def frame_stacks() -> Files:
             yield f"{split}/{name}/QM{frame:03d}.png", mask
 
 
-def band_folders() -> Files:
-    """Bands at two resolutions, named and scaled as Sentinel-2's are."""
+def sentinel2_products() -> Files:
+    """Level-2A products with ten bands, of the baselines with and without an offset in turn."""
     fine, coarse = ["B02", "B03", "B04", "B08"], ["B05", "B06", "B07", "B8A", "B11", "B12"]
-    for split, name, rng in _samples():
-        scene = _scene(rng, len(fine + coarse), 96, materials=6) / 2
+    for index, (split, name, rng) in enumerate(_samples()):
+        product, offset = f"{split}/{name}", -1000 * (index % 2)
+        offsets = (f'<BOA_ADD_OFFSET band_id="{k}">{offset}</BOA_ADD_OFFSET>' for k in range(13))
+        steps = "<BOA_QUANTIFICATION_VALUE>10000</BOA_QUANTIFICATION_VALUE>"
+        yield f"{product}/MTD_MSIL2A.xml", f"<Product>{steps}{''.join(offsets)}</Product>"
+        scene = _scene(rng, len(fine + coarse), 96, materials=6) / 2 - offset / 10000
+        images = f"{product}/GRANULE/L2A/IMG_DATA"
         for band, image in zip(fine + coarse, scene[:, None], strict=True):
-            pixels = image if band in fine else resize(image, 1 / 2)
-            yield f"{split}/{name}/{band}.tif", to_stored(pixels, torch.uint16, 10000)
+            pixels, size = (image, "10m") if band in fine else (resize(image, 1 / 2), "20m")
+            yield f"{images}/R{size}/T_{band}_{size}.jp2", to_stored(pixels, torch.uint16, 10000)
+        classes = torch.full((1, 48, 48), _VEGETATION, dtype=torch.uint8)
+        classes[:, : index % 5] = _CLOUD
+        yield f"{images}/R20m/T_SCL_20m.jp2", classes
 
 
 def image_pairs() -> Files:
