@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from srforge.cli.arguments import Whole
+from srforge.cli.arguments import Numbers, Whole
 from srforge.cli.output import show
 from srforge.cli.progress import progress_bar
 
@@ -16,6 +16,10 @@ def predict(
     scale: Whole = None,
     format: str | None = None,
     quality: Whole = None,
+    cog: bool = False,
+    value_scale: Numbers = None,
+    value_offset: Numbers = None,
+    nodata: float | None = None,
     tile: Whole = None,
     self_ensemble: bool = False,
     device: str = "auto",
@@ -31,6 +35,10 @@ def predict(
         scale: The factor of enlargement, for bicubic.
         format: png, jpg, webp, tif, ... By default, one that holds each result exactly.
         quality: From 1 to 100, for jpg (95) and webp (without loss).
+        cog: Write Cloud Optimized GeoTIFFs.
+        value_scale: The value of one stored step, in files that give no scale. One, or one a band.
+        value_offset: The value of a stored 0, in such files.
+        nodata: The no-data value of files that give none.
         tile: The side of a tile in input pixels; 0 runs whole images. Chosen unless given.
         self_ensemble: Average the results of all eight flips and turns.
         device: cpu, cuda, cuda:1, ... By default a CUDA GPU if there is one, else the CPU.
@@ -47,6 +55,10 @@ def predict(
             scale=scale,
             format=format,
             quality=quality,
+            cog=cog,
+            value_scale=value_scale,
+            value_offset=value_offset,
+            nodata=nodata,
             tile=tile,
             self_ensemble=self_ensemble,
             device=device,

@@ -55,8 +55,11 @@ class Place:
     def legend(self) -> Legend:
         dataset = self.dataset
         roles = tuple(role.name for role in dataset.colorinterp)
-        if "palette" in roles or dataset.count != self.info.channels:
+        if self.info.indexed or dataset.count != self.info.channels:
             return Legend()
+        if roles == ("palette",):
+            colours = tuple(dataset.colormap(1).values())[:256]
+            return Legend(dataset.descriptions, ("gray",), dataset.units, colours)
         if not self.info.alpha:
             roles = tuple("undefined" if role == "alpha" else role for role in roles)
         return Legend(dataset.descriptions, roles, dataset.units)

@@ -99,8 +99,8 @@ class ImageFile:
             return None
         if dataset.shape != self.full_size:
             raise BadFileError(
-                f"{self.info.path} is {self.full_size[1]}x{self.full_size[0]} when upright, but its "
-                f"coordinates are for {dataset.width}x{dataset.height}. Save it without an "
+                f"{self.info.path} is {self.full_size[1]}x{self.full_size[0]} when upright, but "
+                f"its coordinates are for {dataset.width}x{dataset.height}. Save it without an "
                 "orientation tag."
             )
         return Place(dataset, self.info)
@@ -304,5 +304,16 @@ def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
         channels, dtype = header.palette.shape[1] + alpha, torch.uint8
         alpha = channels == 4
     photograph = header.photograph and kind == "image"
-    band = header.decode_mask is not None
-    return ImageInfo(path, height, width, channels, dtype, header.nodata, alpha, photograph, band)
+    band, indexed = header.decode_mask is not None, header.palette is not None and kind == "image"
+    return ImageInfo(
+        path,
+        height,
+        width,
+        channels,
+        dtype,
+        header.nodata,
+        alpha,
+        photograph,
+        band,
+        indexed=indexed,
+    )

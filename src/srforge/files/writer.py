@@ -38,16 +38,13 @@ def create_image(
         quality: From 1 to 100, for a format that has one. JPEG's is 95 unless given.
         overwrite: Replace even a file that SR-Forge did not write, or that has changed since.
     """
-    refuse_overwriting(replaced_paths(info.path, place), overwrite)
+    refuse_overwriting(replaced_paths(info, place, cog), overwrite)
     format = _checked_format(info, place)
     if cog and not format.write_placed:
         raise BadValueError(f"Cannot write {info.path}: a Cloud Optimized GeoTIFF is named .tif.")
-    if format.write_placed and (place or cog or info.units or info.mask_band):
-        refuse_overwriting(sidecars(info.path), overwrite)
-        whole_file = replace(info, window=None)
-        with format.write_placed(
-            whole_file, place, legend or Legend(), cog, overwrite
-        ) as write_window:
+    if format.write_placed and _is_geotiff(info, place, cog):
+        whole_file, legend = replace(info, window=None), legend or Legend()
+        with format.write_placed(whole_file, place, legend, cog, overwrite) as write_window:
             yield write_window
         return
     whole = torch.empty(info.height, info.width, info.channels, dtype=info.dtype).permute(2, 0, 1)
@@ -100,9 +97,13 @@ def write_image(
         _encode(temporary, pixels, info, format, quality)
 
 
-def replaced_paths(path: Path, place: Place | None = None) -> list[Path]:
+def replaced_paths(info: ImageInfo, place: Place | None = None, cog: bool = False) -> list[Path]:
     """What `create_image` would write or delete."""
-    return [path, *(sidecars(path) if place else ())]
+    return [info.path, *(sidecars(info.path) if _is_geotiff(info, place, cog) else ())]
+
+
+def _is_geotiff(info: ImageInfo, place: Place | None, cog: bool) -> bool:
+    return bool(place or cog or info.units or info.mask_band or info.alpha_masks)
 
 
 def fitting_suffix(info: ImageInfo, place: Place | None = None) -> str:

@@ -19,6 +19,7 @@ class Destination:
     Attributes:
         suffix: That of every result, if the user has chosen a format.
         quality: From 1 to 100, for a format that changes pixels.
+        cog: Whether results are Cloud Optimized GeoTIFFs.
     """
 
     def __init__(
@@ -28,6 +29,7 @@ class Destination:
         single: bool,
         format: str | None = None,
         quality: int | None = None,
+        cog: bool = False,
     ) -> None:
         self._path, self._samples, self._single = path, samples, single
         kind = mimetypes.guess_type(path.name)[0] or ""
@@ -50,6 +52,10 @@ class Destination:
         self.folder = path.parent if self._is_file else path
         self.name = path.name if self._is_file else None
         self.suffix, self.quality = self._chosen_suffix(format, quality), quality
+        self.cog = cog
+        if cog and not SUFFIXES[self.suffix or ".tif"].write_placed:
+            raise BadValueError(f"A Cloud Optimized GeoTIFF is no {self.suffix} file. Use .tif.")
+        self.suffix = self.suffix or (".tif" if cog else None)
 
     def path(self, sample: str, band: tuple[str, ...], suffix: str) -> Path:
         """The file of a result that `suffix` would hold exactly."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from srforge.data import FieldSpec
 from srforge.dataset.sources.finding import Files
+from srforge.dataset.sources.options import Numbers, assuming
 from srforge.errors import BadFileError, UserError, is_out_of_memory
 from srforge.files.overwrite import OverwriteError, refuse_overwriting
 from srforge.inference.destination import Destination
@@ -40,6 +41,10 @@ def predict(
     *,
     format: str | None = None,
     quality: int | None = None,
+    cog: bool = False,
+    value_scale: Numbers = None,
+    value_offset: Numbers = None,
+    nodata: float | None = None,
     overwrite: bool = False,
 ) -> Results:
     """Save the predictor's result for each sample of `source`, and return the result files.
@@ -58,13 +63,22 @@ def predict(
         progress: Called with the number of samples done, in fractions, and their total.
         format: A suffix such as `jpg`. By default, a format that holds the result exactly.
         quality: From 1 to 100, for `jpg` (95) and `webp` (without loss).
+        cog: Write Cloud Optimized GeoTIFFs.
+        value_scale, value_offset, nodata: What the numbers mean in images that do not say so,
+            where that is not what they meant in training.
         overwrite: Do every sample again, and replace even files that SR-Forge did not write, or
             that have changed since. Without it, such a file stops the call before anything is
             written.
     """
     path = Path(destination).expanduser()
-    samples, single = find_samples(source, predictor.file_fields(), path)
-    job = _Job(predictor, Destination(path, samples, single, format, quality), overwrite)
+    fields = {
+        field: assuming(spec, value_scale, value_offset, nodata) if spec.kind == "image" else spec
+        for field, spec in predictor.file_fields().items()
+    }
+    samples, single = find_samples(source, fields, path)
+    job = _Job(
+        predictor, fields, Destination(path, samples, single, format, quality, cog), overwrite
+    )
     if not single:  # A single sample's files are all checked at its first tile.
         at_risk = (name for name in samples if job.destination.may_clash(name, overwrite))
         clashes = (path for name in at_risk for path in job.replaced_paths(name, samples[name]))
@@ -86,10 +100,16 @@ def predict(
 
 
 class _Job:
-    def __init__(self, predictor: Predictor, destination: Destination, overwrite: bool) -> None:
+    def __init__(
+        self,
+        predictor: Predictor,
+        fields: Mapping[str, FieldSpec],
+        destination: Destination,
+        overwrite: bool,
+    ) -> None:
         self.predictor, self.destination, self.overwrite = predictor, destination, overwrite
-        self.fields, self.results = predictor.file_fields(), Results()
-        asked = destination.name, destination.suffix, destination.quality
+        self.fields, self.results = fields, Results()
+        asked = destination.name, destination.suffix, destination.quality, destination.cog, fields
         self.finished = Finished(destination.folder, (predictor.recipe(), asked))
 
     def run(self, name: str, paths: Files) -> Iterator[float]:
@@ -139,7 +159,7 @@ class _Job:
 
     def _pieces(self, scene: Scene) -> Iterator[tuple[Window, Pictures]]:
         predictor = self.predictor
-        model = predictor.model.for_files({each[0].info.dtype for each in scene.images.values()})
+        model = predictor.model.for_files(scene.types())
         if model is not predictor.model:
             predictor = copy.copy(predictor)
             predictor.model = model

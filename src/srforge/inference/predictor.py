@@ -101,7 +101,12 @@ class Predictor:
     def file_fields(self) -> dict[str, FieldSpec]:
         """The inputs that have files of their own."""
         derived = self._no_data_masks().keys() - self.specs.keys()
-        return {field: spec for field, spec in self.input_specs().items() if field not in derived}
+        # Clouds show only in a mask, so they are looked up only for a model that reads it.
+        return {
+            field: replace(spec, clouds=spec.clouds and f"{field}_mask" in self.inputs)
+            for field, spec in self.input_specs().items()
+            if field not in derived
+        }
 
     def gives_logits(self) -> bool:
         """Whether the output is a result that the model declares as logits, unchanged."""

@@ -16,6 +16,7 @@ from srforge.dataset.sources.reading import read_around
 from srforge.dataset.staged import Key
 from srforge.errors import BadFileError, BadValueError
 from srforge.inference.destination import Destination
+from srforge.inference.result_form import avoid, legend_for, nodata_for, stored_like
 from srforge.inference.scene import Scene
 from srforge.inference.transparency import is_transparent, opacity
 from srforge.ops.resize import resize
@@ -47,19 +48,23 @@ class ResultFile:
         self._key, (self._like, *_) = next(iter(self._origins.items()))
         info, read_as = self._like.info, scene.specs[self._key]
         self._classes = target.kind != "image"
-        self._dtype, self._max_value = info.dtype, read_as.max_value_for(info.dtype)
-        # An input of another type than in training gives a result of its own type.
-        if read_as.dtype in (None, info.dtype) and not self._classes and target.dtype:
-            self._dtype, self._max_value = target.dtype, target.max_value
-        if self._dtype == torch.uint16 and info.photograph and info.nodata is None:
+        self._target, self._form = (
+            target.of_band(*band),
+            stored_like(info, read_as, target.of_band(*band)),
+        )
+        if self._form.dtype == torch.uint16 and info.photograph and info.nodata is None:
             chosen = files.SUFFIXES.get(destination.suffix or "")
-            if chosen and chosen.lossy:  # Whoever asks for a JPEG has given up the depth.
-                self._dtype, self._max_value = torch.uint8, None
-        self._target, self._nodata = target, info.nodata
-        if self._nodata is not None and self._dtype != info.dtype:
-            self._nodata = torch.nan if self._dtype.is_floating_point else 0
+            if chosen and chosen.lossy and not self._form.units:
+                self._form = FieldSpec(
+                    "image", torch.uint8
+                )  # Whoever asks for a JPEG gives up the depth.
+        self._sources = [image.info for frames in self._origins.values() for image in frames]
+        self._nodata: float | None = None
         seen = read_as.channels or info.channels
         clear = seen != info.channels if info.alpha else is_transparent(self._like)
+        if info.alpha_masks and not clear:  # Unless the model has learnt on a band in its place.
+            roles = read_as.legend.roles if read_as.legend else ("alpha",)
+            clear = roles[-1:] == ("alpha",)
         self._alpha = clear and not self._classes
         self._grey = info.channels - info.alpha == 1 < seen
         self._write: Callable[..., None] | None = None
@@ -67,47 +72,60 @@ class ResultFile:
 
     def add(self, window: Window, piece: Tensor, stack: ExitStack, overwrite: bool) -> None:
         """Store the `[C, H, W]` result for a window. The file appears if `stack` closes well."""
-        pixels = self._pixels(window, piece)
+        pixels, valid = self._pixels(window, piece)
         if self._write is None:
-            info, same = self._info(pixels, window), self._same_bands(pixels)
-            self._destination.claim(info.path, self._scene.name)
-            place, quality = self._like.place, self._destination.quality
+            info, destination = self._info(pixels, window), self._destination
+            destination.claim(info.path, self._scene.name)
             file = files.create_image(
                 info,
-                place,
-                legend=self._like.legend() if same else None,
-                quality=quality,
+                self._like.place,
+                legend=self._legend(info),
+                cog=destination.cog,
+                quality=destination.quality,
                 overwrite=overwrite,
             )
             self.path, self._write = info.path, stack.enter_context(file)
-        self._write(pixels, *window.slices(*pixels.shape[1:]), self._mask(pixels, window))
-
-    def _mask(self, pixels: Tensor, window: Window) -> Tensor | None:
-        if not self._like.info.mask_band:
-            return None
-        valid = self._like.read(*self._scene.slices(self._key, window)).valid()
-        assert valid is not None
-        valid = valid.any(0)[None, None].byte()
-        return functional.interpolate(valid, pixels.shape[1:], mode="nearest-exact")[0, 0] != 0
+        anywhere = None if valid is None else valid.any(0)
+        self._write(pixels, *window.slices(*pixels.shape[1:]), anywhere)
 
     def replaced_paths(self, window: Window, piece: Tensor) -> list[Path]:
         """What a result that starts with this piece would write or delete. Nothing is written."""
-        path = self._info(self._pixels(window, piece), window).path
-        return files.replaced_paths(path, self._like.place)
+        info = self._info(self._pixels(window, piece)[0], window)
+        return files.replaced_paths(info, self._like.place, self._destination.cog)
 
-    def _pixels(self, window: Window, piece: Tensor) -> Tensor:
+    def _pixels(self, window: Window, piece: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The stored pixels, with no-data where the input had it and nowhere else, and the rest."""
         if piece.ndim != 3:
             raise BadValueError(f"Cannot save a result of shape {list(piece.shape)} as an image.")
-        piece = piece.cpu()
-        pixels = self._labels(piece) if self._classes else self._values(piece)
-        pixels = self._with_nodata(pixels, window)
-        if self._alpha and len(pixels) in (1, 3):
-            pixels = torch.cat([pixels, self._opacity(window, piece.shape[-1] // window.width)])
-        return pixels
+        piece, like = piece.cpu(), self._like.info
+        if self._alpha and like.alpha_masks and len(piece) == like.channels:
+            piece = piece[:-1]
+        pixels = (self._labels(piece) if self._classes else self._values(piece)).contiguous()
+        valid, fill = self._valid(window, pixels), self._nodata
+        if fill is not None:
+            avoid(pixels.numpy(), fill)
+        if valid is not None and (fill is not None or pixels.is_floating_point()):
+            pixels.numpy()[~valid.expand_as(pixels).numpy()] = torch.nan if fill is None else fill
+        if self._alpha and (like.alpha_masks or len(pixels) in (1, 3)):
+            pixels = torch.cat([pixels, self._opacity(window, pixels)])
+        return pixels, valid
 
     def _values(self, piece: Tensor) -> Tensor:
-        pixels = files.to_stored(piece.float(), self._dtype, self._max_value)
+        if (units := self._form.units) and not units.fit(len(piece)):
+            if self._alpha and units.fit(len(piece) + 1):
+                units = files.Units(units.scale[:-1], units.offset[:-1])
+                self._form = replace(self._form, units=units)
+            else:  # The scales are those of other bands.
+                plain = FieldSpec("image", torch.float32) if self._form.reads_units else self._form
+                self._form = replace(plain, units=None)
+        pixels = self._form.encode(piece.float())
+        self._nodata = nodata_for(pixels.dtype, self._marked())
         return files.to_grey(pixels) if self._grey and len(pixels) == 3 else pixels
+
+    def _marked(self) -> files.ImageInfo:
+        """The first source whose no-data value a result can take. A palette's index is none."""
+        marked = (each for each in self._sources if each.nodata is not None and not each.indexed)
+        return next(marked, replace(self._like.info, nodata=None))
 
     def _labels(self, piece: Tensor) -> Tensor:
         """The most likely class, under the value that the training labels had for it."""
@@ -124,40 +142,50 @@ class ResultFile:
         else:
             labels = piece.argmax(0, keepdim=True)
         small = min(used) >= 0 and max(used) <= 255 and len(used) < 256
-        if self._nodata is not None:
+        if self._marked().nodata is not None:
             self._nodata = max(set(range(256 if small else 2**16)) - used)
         return files.to_labels(labels, stored).to(torch.uint8 if small else torch.int32)
 
-    def _with_nodata(self, pixels: Tensor, window: Window) -> Tensor:
-        """No-data where the input had it, and nowhere else."""
-        if self._nodata is None and not pixels.is_floating_point():
-            return pixels
-        values = pixels.contiguous().numpy()
-        if self._nodata is not None and not pixels.is_floating_point():
-            top = self._nodata == torch.iinfo(pixels.dtype).max
-            values[values == self._nodata] = self._nodata + (-1 if top else 1)
-        for key, frames in self._origins.items():
+    def _valid(self, window: Window, pixels: Tensor) -> Tensor | None:
+        """Where every input has data in some frame, at the size of `pixels`. None is everywhere."""
+        joined = None
+        marks = any(s.nodata is not None or s.mask_band or s.alpha_masks for s in self._sources)
+        for key, frames in self._origins.items() if marks or pixels.is_floating_point() else ():
             known = [frame.read(*self._scene.slices(key, window)).valid() for frame in frames]
             masks = [valid for valid in known if valid is not None]
-            if len(masks) < len(frames):
+            if (
+                len(masks) < len(frames)
+                or (valid := functools.reduce(torch.logical_or, masks)).all()
+            ):
                 continue
-            valid = functools.reduce(torch.logical_or, masks)
             if len(valid) != len(pixels) or self._classes:
-                valid = valid.any(0, keepdim=True).expand(len(pixels), -1, -1)
-            if not valid.all():
-                fine = functional.interpolate(
-                    valid[None].byte(), pixels.shape[1:], mode="nearest-exact"
-                )
-                values[fine[0].numpy() == 0] = torch.nan if self._nodata is None else self._nodata
-        return torch.from_numpy(values)
+                valid = valid.any(0, keepdim=True)
+            fine = _nearest(valid.byte(), pixels) != 0
+            joined = fine if joined is None else joined & fine
+        return joined
 
-    def _opacity(self, window: Window, ratio: int) -> Tensor:
+    def _opacity(self, window: Window, pixels: Tensor) -> Tensor:
         """The input's alpha, enlarged with the two cells around the window that bicubic reads."""
-        own = self._scene.ratios[self._key]
+        if self._like.info.alpha_masks:  # A footprint stays what it is.
+            alpha = self._like.read(*self._scene.slices(self._key, window)).pixels[-1:]
+            if alpha.dtype == pixels.dtype:
+                return _nearest(alpha.double(), pixels).to(alpha.dtype)
+            return files.to_stored(_nearest(files.to_float(alpha), pixels), pixels.dtype)
+        own, ratio = self._scene.ratios[self._key], pixels.shape[-1] // window.width
         raster, inner = read_around(self._like, self._scene.slices(self._key, window), 2 * own)
         alpha = resize(opacity(self._like, raster.pixels), ratio / own).clamp(0, 1)
         at = (slice(part.start * ratio // own, part.stop * ratio // own) for part in inner)
-        return files.to_stored(alpha[:, *at], self._dtype)
+        return files.to_stored(alpha[:, *at], pixels.dtype)
+
+    def _legend(self, info: files.ImageInfo) -> files.Legend:
+        if self._classes:
+            palette = self._target.legend.palette if self._target.legend else ()
+            return files.Legend(palette=palette * (info.channels == 1), classes=True)
+        own = self._like.legend() if self._key[1:] == self._band else files.Legend()
+        read_as = self._scene.specs[self._key]
+        legend = legend_for(own, read_as, self._target, info.channels - info.alpha)
+        unnamed = self._band and info.channels == 1 and not any(legend.names)
+        return legend._replace(names=self._band) if unnamed else legend
 
     def _same_bands(self, pixels: Tensor) -> bool:
         return len(pixels) == self._like.info.channels and not self._classes
@@ -170,6 +198,16 @@ class ResultFile:
                 f"{like.path} covers more ground than the coarser inputs, so the result would be "
                 f"misplaced. Crop it to {grid.width * ratio}×{grid.height * ratio}."
             )
+        alpha = self._alpha if like.alpha_masks else (like.alpha and same_bands) or self._alpha
+        alpha_masks = alpha and like.alpha_masks
+        # A mask band marks the gaps that neither a no-data value nor alpha can.
+        by_alpha = alpha_masks and first.dtype == like.dtype
+        unmarked = (
+            each.mask_band
+            or (each.alpha_masks and not by_alpha)
+            or (each.indexed and each.nodata is not None)
+            for each in self._sources
+        )
         info = replace(
             like,
             height=grid.height * first.shape[1] // window.height,
@@ -177,7 +215,10 @@ class ResultFile:
             channels=channels,
             dtype=first.dtype,
             nodata=self._nodata,
-            alpha=((like.alpha and same_bands) or self._alpha) and channels in (2, 4),
+            alpha=alpha_masks or (alpha and channels in (2, 4)),
+            alpha_masks=alpha_masks,
+            mask_band=any(unmarked),
+            units=None if self._classes else self._form.units,
             photograph=like.photograph and (same_bands or channels in (1, 3)),
         )
         same_colours = not self._classes and channels - info.alpha == like.channels - like.alpha
@@ -185,3 +226,7 @@ class ResultFile:
         info = replace(info, metadata=self._like.metadata.enlarged(factor, same_colours))
         suffix = files.fitting_suffix(info, self._like.place)
         return replace(info, path=self._destination.path(self._scene.name, self._band, suffix))
+
+
+def _nearest(image: Tensor, like: Tensor) -> Tensor:
+    return functional.interpolate(image[None], like.shape[1:], mode="nearest-exact")[0]

@@ -6,8 +6,11 @@ from pathlib import Path
 from srforge.data import FieldSpec
 from srforge.dataset.sources.finding import (
     Files,
+    band_name,
+    bands_in,
     holds_images,
     images_in,
+    products_in,
     samples_below,
     samples_by_name,
 )
@@ -38,6 +41,12 @@ def find_samples(
     stacked = any(spec.frames or spec.bands for spec in fields.values())
     if len(fields) == 1 and not stacked:
         ((field, spec),) = fields.items()
+        if path.is_dir() and not holds_images(path) and (products := products_in(path)):
+            return {
+                f"{name}/" * (product != path) + band_name(file): {(field,): [file]}
+                for name, product in products.items()
+                for file in bands_in(product)
+            }, False
         if not spec.pattern or not path.is_dir() or holds_images(path):
             return _paired({field: path}, results)
     if stacked or all(spec.pattern for spec in fields.values()):

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
+import torch
+
 from srforge.data import Entry, FieldSpec, map_tensors
 from srforge.dataset.sources.finding import Files
-from srforge.dataset.sources.reading import Read, Slices, read_field, staged_sample
+from srforge.dataset.sources.reading import Read, Slices, open_sample, read_field, staged_sample
 from srforge.dataset.staged import Key, dotted
 from srforge.errors import BadFileError, BadValueError
-from srforge.files import ImageFile, match_channels, matched_channels, open_image
+from srforge.files import ImageFile, match_channels, matched_channels
 from srforge.inference.transparency import is_transparent, visible_pixels
 from srforge.tiling import Window
 from srforge.transform.geometry import Grid, grid_of
@@ -23,11 +25,8 @@ class Scene:
         self, name: str, paths: Files, fields: Mapping[str, FieldSpec], stack: ExitStack
     ) -> None:
         self.name, self.frames = name, max(map(len, paths.values()))
-        self.specs = {key: fields[key[0]] for key in paths}
-        self.images = {
-            key: [stack.enter_context(open_image(path, spec.kind)) for path in paths[key]]
-            for key, spec in self.specs.items()
-        }
+        self.specs = {key: fields[key[0]].of_band(*key[1:]) for key in paths}
+        self.images = open_sample(paths, fields, stack)
         for key, (first, *others) in self.images.items():
             matched_channels(first.info, self.specs[key].channels or first.info.channels)
             if (count := first.metadata.pictures) > 1:
@@ -47,6 +46,11 @@ class Scene:
         except BadValueError:  # With `aligned: false`, a model has learnt on any ratio of sizes.
             self.grid = Grid.of(sizes, name)
         self.ratios = {key: self.grid.ratios[str(paths[key][0])] for key in pictures}
+
+    def types(self) -> set[torch.dtype]:
+        """Those of its files. To a model, one with a scale and an offset holds floats."""
+        infos = {key: frames[0].info for key, frames in self.images.items()}
+        return {torch.float32 if self.specs[k].units_for(i) else i.dtype for k, i in infos.items()}
 
     def slices(self, key: Key, window: Window) -> Slices:
         """Where a window lies in the files of one field or band. A kernel is never cut."""

@@ -14,7 +14,10 @@ _FAINT = 1 / 8
 
 def is_transparent(image: files.ImageFile) -> bool:
     """Whether it is a photograph with alpha or with a transparent colour."""
-    return image.info.photograph and (image.info.alpha or image.metadata.transparent is not None)
+    info = image.info
+    if not info.photograph or info.alpha_masks or info.units:
+        return False
+    return info.alpha or image.metadata.transparent is not None
 
 
 def opacity(image: files.ImageFile, pixels: Tensor) -> Tensor:

@@ -10,17 +10,20 @@ from srforge.dataset.sources.finding import (
     band_name,
     bands_in,
     holds_bands,
+    holds_images,
     images_at,
     named_like,
     samples_by_name,
 )
 from srforge.errors import BadFileError
-from srforge.files import NoPartnerError
+from srforge.files import NoPartnerError, list_images
+from srforge.files.folders import image_folders
 from srforge.files.geo.sentinel2 import is_product, product_of
 
 log = logging.getLogger(__name__)
 
 TARGET, MASK, LR = "the targets", "the masks", "the inputs"
+_GIVEN = TARGET, MASK, LR
 
 FileSet = dict[str, Path]
 """The file of each source: those that are scored against each other."""
@@ -36,6 +39,44 @@ def find_samples(
     paths = {key: Path(source).expanduser() for key, source in sources.items()}
     if all(path.is_file() for path in paths.values()):
         return {paths[TARGET].stem: {"": paths}}, []
+    samples, omissions = dict[str, Sample](), list[str]()
+    for folder in _mirrored(paths):
+        if folder.parts and not all(holds_images(path / folder) for path in paths.values()):
+            if not allow_missing:
+                raise BadFileError(
+                    f"The images of {paths[TARGET] / folder} have no partners. To score only "
+                    "those that pair, add --allow-missing."
+                )
+            omissions.append(f"{paths[TARGET] / folder} has no partner: left out.")
+            continue
+        found, left_out = _paired({k: path / folder for k, path in paths.items()}, allow_missing)
+        samples |= {"/".join((*folder.parts, name)): sample for name, sample in found.items()}
+        omissions += [f"{folder}: {each}" if folder.parts else each for each in left_out]
+    for omission in omissions:
+        log.warning("%s", omission)
+    return samples, omissions
+
+
+def _mirrored(paths: Mapping[str, Path]) -> list[Path]:
+    """The folders of a tree of images that `predict` has mirrored; otherwise only the top."""
+    predicted, target = next(p for k, p in paths.items() if k not in _GIVEN), paths[TARGET]
+    if not all(path.is_dir() and not is_product(path) for path in paths.values()):
+        return [Path()]
+    folders = list(image_folders(predicted, target))
+    if not all(holds_images(target / folder) for folder in folders) or len(folders) < 2:
+        return [Path()]
+    own, theirs = (
+        [frozenset(map(band_name, list_images(root / each))) for each in folders]
+        for root in (predicted, target)
+    )
+    # The folders of samples have bands in common, even where one lacks some by mistake.
+    alike = len(set(own)) == 1 or (frozenset.intersection(*own) and own != theirs)
+    if alike and Path() not in folders:
+        return [Path()]
+    return list(image_folders(target, predicted))
+
+
+def _paired(paths: Mapping[str, Path], allow_missing: bool) -> tuple[dict[str, Sample], list[str]]:
     listed = _listed(paths)
     banded = [paths[key] for key, each in listed.items() if next(iter(each.values())).is_dir()]
     if 0 < len(banded) < len(paths):
@@ -55,14 +96,12 @@ def find_samples(
         omissions.append(f"{left_out} of {len(listed[TARGET])} targets have no partner: left out.")
     if banded:
         first = next(iter(places.values()))
-        predicted = next(folder for key, folder in first.items() if key not in (TARGET, MASK, LR))
+        predicted = next(folder for key, folder in first.items() if key not in _GIVEN)
         bands = list(map(band_name, bands_in(predicted)))
         samples = {name: _by_band(folders, bands, predicted) for name, folders in places.items()}
         scored = {files[TARGET] for files in next(iter(samples.values())).values()}
         if others := [band_name(path) for path in bands_in(first[TARGET]) if path not in scored]:
             omissions.append(f"Not predicted, and left out: the bands {', '.join(others)}.")
-    for omission in omissions:
-        log.warning("%s", omission)
     return samples, omissions
 
 
@@ -78,7 +117,7 @@ def _listed(paths: Mapping[str, Path]) -> dict[str, Listing]:
         name = Path(paths[TARGET].resolve().name)  # Each place is one sample, whatever its name.
         return {key: {name: path} for key, path in paths.items()}
     listed = {key: images_at(path) for key, path in paths.items()}
-    first = next(each for key, each in listed.items() if key not in (TARGET, MASK, LR))
+    first = next(each for key, each in listed.items() if key not in _GIVEN)
     names = {key.stem for key in named_like(first, ())}
     return {key: named_like(each, names) for key, each in listed.items()}
 
@@ -91,7 +130,7 @@ def _by_band(folders: Mapping[str, Path], bands: list[str], predicted: Path) -> 
         for band in bands:
             sample[band][source] = band_file(band, images)
         used = {files[source] for files in sample.values()}
-        if source not in (TARGET, MASK, LR) and (extra := [p for p in images if p not in used]):
+        if source not in _GIVEN and (extra := [p for p in images if p not in used]):
             raise BadFileError(
                 f"{extra[0]} is a band that {predicted} lacks, so their scores would not be "
                 "alike. Give every prediction the same bands."

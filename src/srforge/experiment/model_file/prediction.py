@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from srforge import inference
+from srforge.dataset.sources.options import Numbers
 from srforge.errors import BadValueError
 from srforge.experiment.model_file.loading import load_model
 from srforge.inference import Predictor
@@ -63,6 +64,10 @@ def predict(
     trust: bool = False,
     format: str | None = None,
     quality: int | None = None,
+    cog: bool = False,
+    value_scale: Numbers = None,
+    value_offset: Numbers = None,
+    nodata: float | None = None,
     overwrite: bool = False,
     progress: Callable[[float, int], object] | None = None,
 ) -> Results:
@@ -78,6 +83,10 @@ def predict(
             progress,
             format=format,
             quality=quality,
+            cog=cog,
+            value_scale=value_scale,
+            value_offset=value_offset,
+            nodata=nodata,
             overwrite=overwrite,
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +50,10 @@ def _describe(file: Any, info: ImageInfo, legend: Legend) -> None:
 
     if info.units:
         file.scales, file.offsets = ((each * file.count)[: file.count] for each in info.units)
-    if len(legend.names) == file.count:
-        file.descriptions = legend.names
-    if len(legend.measures) == file.count:
-        file.units = legend.measures
+    for band, name, measure in zip_longest(file.indexes, legend.names, legend.measures):
+        if band:
+            file.set_band_description(band, name or "")
+            file.set_band_unit(band, measure or "")
     roles = list(file.colorinterp)
     for index, role in enumerate(legend.roles[: file.count - info.alpha]):
         roles[index] = ColorInterp.__members__.get(role, ColorInterp.undefined)

@@ -120,7 +120,7 @@ def _common_span(
 def _refusal(image: ImageFile, other: ImageFile, cause: str, remedy: str = "") -> BadFileError:
     path, like = image.info.path, other.info.path
     remedy = remedy or (
-        f"Resample {path.name} onto a grid that starts at a pixel corner of {like.name}, as by "
+        "Resample the first onto a grid that starts at a pixel corner of the second, as by "
         "gdalwarp with -t_srs, -te and -tr"
     )
     return FootprintError(
