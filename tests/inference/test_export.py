@@ -9,6 +9,7 @@ from srforge.errors import UserError
 from srforge.files.overwrite import RECORD
 from srforge.inference import Predictor, export_onnx
 from srforge.ops.resize import resize
+from tests.models.architectures import tiny
 from tests.models.networks import SMALL, stirred
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -64,6 +65,32 @@ def test_a_model_tied_to_one_size_leaves_no_file(tmp_path):
     with pytest.raises(UserError, match="FixedSize was not exported"):
         export_onnx(FixedSize(), tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_fixed_size_takes_the_branch_of_that_size(tmp_path):
+    export_onnx(FixedSize(), tmp_path / "m.onnx", size=(9, 60))
+    image = torch.rand(1, 3, 9, 60)
+    assert_close(run(tmp_path / "m.onnx", {"image": image})["output"], image / 2)
+
+
+class SlightlyFixed(nn.Module):
+    def forward(self, image):
+        return image + 2e-4 if image.shape[-1] > 50 else image + 0
+
+
+def test_a_small_error_at_other_sizes_is_not_taken_for_rounding(tmp_path):
+    with pytest.raises(UserError, match=r"differs by 0\.0002.*--size"):
+        export_onnx(SlightlyFixed(), tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(("name", "size"), [("span", None), ("swinir", None), ("safmn", (5, 21))])
+def test_spandrels_networks_export(tmp_path, name, size):
+    pytest.importorskip("spandrel")
+    model = stirred(tiny(name)).eval()
+    export_onnx(model, tmp_path / "m.onnx", size=size)
+    image = torch.rand(1, 3, *size) if size else torch.rand(4, 3, 19, 64)
+    result = run(tmp_path / "m.onnx", {"image": image})["output"]
+    assert_close(result, model(image), atol=1e-4, rtol=0)
 
 
 def test_steps_that_look_beyond_a_pixel_are_in_the_graph_too(tmp_path):

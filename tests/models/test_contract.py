@@ -18,6 +18,11 @@ def pretrained(folder):
     return m.Pretrained(folder / "other.pth")
 
 
+def architecture(_):
+    pytest.importorskip("spandrel")
+    return m.Architecture("srvgg", 2, num_feat=4, num_conv=1)
+
+
 def images(*names, channels=(3,)):
     return {name: torch.rand(2, *channels, 32, 64) for name in names or ["image"]}
 
@@ -33,6 +38,7 @@ CASES = {
     "HighResNet": (lambda _: m.HighResNet(2, features=4), lambda: images("lrs", channels=(1, 3))),
     "DSen2": (lambda _: small_dsen2(), bands),
     "ChangeUNet": (lambda _: m.ChangeUNet(features=2), lambda: images("before", "after")),
+    "Architecture": (architecture, images),
     "Pretrained": (pretrained, images),
     "SequentialModel": (
         lambda _: m.SequentialModel({"net": SMALL["Compact"](2)}, "image -> net -> sr"),

@@ -1,9 +1,11 @@
 """`srforge export`."""
 
+import re
 from pathlib import Path
 
 from srforge.cli.arguments import Count, Whole
 from srforge.cli.output import show
+from srforge.errors import BadValueError
 
 
 def export(
@@ -13,22 +15,32 @@ def export(
     *,
     scale: Whole = None,
     frames: Count = 8,
+    size: str | None = None,
     trust: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """Save a model as ONNX, with free batch and image sizes, and check it in onnxruntime.
+    """Save a model as ONNX, or as weights for spandrel, chaiNNer and ComfyUI, and check the file.
 
     Args:
         model: A run folder, a model file, a checkpoint that spandrel knows, or the word bicubic.
-        output: The .onnx file to write.
+        output: The .onnx, .safetensors or .pth file to write.
         scale: The factor of enlargement, for bicubic.
         frames: The number of frames, for a model that takes a stack.
+        size: HEIGHTxWIDTH of the one image that an ONNX file takes. By default, any batch and size.
         trust: Let the model file import and run code that is not SR-Forge's own.
         overwrite: Replace even files that SR-Forge did not write, or that have changed since.
     """
     from srforge import experiment
 
+    fixed = None if size is None else _height_and_width(size)
     difference = experiment.export(
-        model, output, scale=scale, frames=frames, trust=trust, overwrite=overwrite
+        model, output, scale=scale, frames=frames, size=fixed, trust=trust, overwrite=overwrite
     )
-    show(f"Wrote {output}. In onnxruntime it differs from PyTorch by at most {difference:.2g}.")
+    reader = "onnxruntime" if output.suffix.lower() == ".onnx" else "spandrel"
+    show(f"Wrote {output}. In {reader} it differs from PyTorch by at most {difference:.2g}.")
+
+
+def _height_and_width(size: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]{1,9})(?:[xX×]([0-9]{1,9}))?", size)):
+        raise BadValueError(f"--size is a height and a width, such as 256x320, not {size!r}.")
+    return int(match[1]), int(match[2] or match[1])

@@ -12,8 +12,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils.hooks import RemovableHandle
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
+from torch.overrides import TorchFunctionMode
 
 from srforge.errors import BadFileError, BadTypeError, is_out_of_memory
 from srforge.files.atomic import replacing
@@ -22,6 +25,7 @@ FORMAT_VERSION = 2
 BEST_MODEL = "model_best.safetensors"
 LAST_MODEL = "model_last.safetensors"
 _COST_OF_A_TENSOR = 100  # In weights, so that thousands of tiny layers are not free either.
+_FILLING = (torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.arange, torch.eye)
 
 
 def save_model(
@@ -34,17 +38,18 @@ def save_model(
                 f"A model file holds only tensors, but {name!r} of the model's state is a "
                 f"{type(value).__name__}. Keep it in a buffer instead."
             )
-    # safetensors refuses tied and channels-last tensors; a contiguous copy is neither.
-    copies = {
-        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in weights.items()
-    }
     metadata = {
         "format": "pt",
         "format_version": str(FORMAT_VERSION),
         "description": json.dumps(description or {}),
     }
     with replacing(path) as temporary:
-        temporary.write_bytes(save(copies, metadata))
+        temporary.write_bytes(save(plain_copies(weights), metadata))
+
+
+def plain_copies(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous copies on the CPU, since safetensors refuses tied and channels-last tensors."""
+    return {name: each.detach().to("cpu", copy=True).contiguous() for name, each in weights.items()}
 
 
 def read_pickled(path: Path) -> dict[Any, Any]:
@@ -101,6 +106,12 @@ def read_weights(path: str | Path) -> dict[str, Tensor]:
         return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
 
 
+def read_any(path: Path) -> dict[Any, Any]:
+    """The contents of anyone's `.safetensors` file, or of a file of `torch.save`."""
+    pickled = path.is_file() and path.suffix.lower() != ".safetensors"
+    return read_pickled(path) if pickled else read_weights(path)
+
+
 def load_weights(module: nn.Module, path: str | Path) -> None:
     """Give a module the weights of a model file. If they do not all fit, nothing is changed."""
     weights, wanted = read_weights(path), module.state_dict()
@@ -120,20 +131,33 @@ def load_weights(module: nn.Module, path: str | Path) -> None:
         module.load_state_dict(weights)
 
 
-class WeightLimit:
+class WeightLimit(TorchFunctionMode):
     """Stops the building of networks that have far more weights than a file could hold."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._room = 2 * (path.stat().st_size if path.is_file() else 0) + 10**6
+        super().__init__()
+        self._path, size = path, path.stat().st_size if path.is_file() else 0
+        # Attention masks need not be in the file, so other tensors get more room.
+        self._room = {"weights": 2 * size + 10**6, "others": 2 * size + 10**8}
 
-    def enforced(self) -> RemovableHandle:
-        """For `with`. A layer registers its weights before it fills them with values."""
-        return register_module_parameter_registration_hook(self._count)
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        """A layer registers its weights before it fills them with values."""
+        with (
+            register_module_parameter_registration_hook(lambda *a: self._count("weights", a[-1])),
+            register_module_buffer_registration_hook(lambda *a: self._count("others", a[-1])),
+            self,
+        ):
+            yield
 
-    def _count(self, _module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
-        self._room -= 0 if parameter is None else parameter.numel() + _COST_OF_A_TENSOR
-        if self._room < 0:
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _FILLING:  # These write to memory before anything is registered.
+            self._count("others", func(*args, **(kwargs or {}) | {"device": "meta"}))
+        return func(*args, **kwargs or {})
+
+    def _count(self, kind: str, tensor: Tensor | None) -> None:
+        self._room[kind] -= 0 if tensor is None else tensor.numel() + _COST_OF_A_TENSOR
+        if self._room[kind] < 0:
             raise BadFileError(
                 f"This describes a far larger model than {self._path} has weights for. "
                 "Give it the options that it was trained with, or copy the file again."

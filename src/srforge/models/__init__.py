@@ -1,5 +1,6 @@
 """Networks, and the base class that lets them read and write the fields of an Entry."""
 
+from srforge.models.architecture import Architecture
 from srforge.models.gan import GANModel
 from srforge.models.model import Model, as_model
 from srforge.models.networks.bicubic import Bicubic
@@ -17,6 +18,7 @@ from srforge.models.sequential import SequentialModel
 __all__ = [
     "EDSR",
     "FSRCNN",
+    "Architecture",
     "Bicubic",
     "ChangeUNet",
     "Compact",

@@ -1,6 +1,7 @@
 """`Model`: a module that can be called on tensors or on an Entry."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ class Model(Bindable, nn.Module):
         output_kinds: For each result in turn, `image` (the default) or `logits`, which `predict`
             saves as classes.
         supports_half, supports_bfloat16: False refuses the precision `fp16`, or `bf16`.
+        counts_in_python: True says that `forward` calls `int()` on sizes, which only PyTorch's
+            slower tracer keeps free in an ONNX export.
     """
 
     learning_rate: float = 2e-4
@@ -47,6 +50,7 @@ class Model(Bindable, nn.Module):
     output_kinds: tuple[str, ...] = ()
     supports_half: bool = True
     supports_bfloat16: bool = True
+    counts_in_python: bool = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -95,6 +99,23 @@ class Model(Bindable, nn.Module):
     def original_module(self) -> nn.Module:
         """The module that the user built: this one, unless it only stands for a plain one."""
         return self
+
+    def renamed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Weights that other code has saved for this network, under this model's names."""
+        return weights
+
+    def spandrel_weights(self) -> dict[str, Tensor] | None:
+        """Its weights as spandrel names them, if it is one of spandrel's networks."""
+        return None
+
+    @contextmanager
+    def weights_fixed(self) -> Iterator[None]:
+        """A block in which no weight changes, so that what follows from them is worked out once."""
+        with ExitStack() as stack:
+            for part in self.modules():
+                if part is not self and isinstance(part, Model):
+                    stack.enter_context(part.weights_fixed())
+            yield
 
     def bound_steps(self) -> list[tuple[Any, Binding | None]]:
         """The models and transforms that it only wires together, each with its fields."""

@@ -4,7 +4,8 @@
 # without it.
 1:
   training: {batch_size: 16, steps_per_epoch: null, patch_size: null, augment: null, lr: null,
-    gradient_accumulation_steps: 1, ema: null, num_workers: 0, init_from: null}
+    gradient_accumulation_steps: 1, ema: null, num_workers: 0, init_from: null,
+    discriminator_init_from: null}
   system: {device: auto, seed: 0, precision: fp32, compile: false}
   parts:
     optimizer: {_target: srforge.training.default_optimizer}

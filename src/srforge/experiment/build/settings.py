@@ -29,6 +29,7 @@ class Training:
     ema: float | None = None
     num_workers: int = 0
     init_from: str | None = None
+    discriminator_init_from: str | None = None
 
 
 @dataclass(frozen=True)

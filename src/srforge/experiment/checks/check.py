@@ -26,11 +26,12 @@ from srforge.experiment.checks.no_data import refuse_unmasked
 from srforge.experiment.checks.trial import as_far_as_built, try_batches
 from srforge.experiment.checks.warnings import log_warnings, misleading
 from srforge.experiment.model_file.description import describe
-from srforge.files.weights import load_weights
 from srforge.metrics import metrics_in
+from srforge.models.warm_start import start_from
 from srforge.training import PyTorchTrainer
 from srforge.training.criteria import fields_read
 from srforge.training.runners.adversarial import SCORE_FIELDS
+from srforge.training.state.checkpoint import LAST_CHECKPOINT
 from srforge.transform.base import Transform
 from srforge.transform.lineage import UnknownUnitsError
 
@@ -99,10 +100,18 @@ def build(experiment: Experiment) -> None:
 
 
 def warm_start(experiment: Experiment) -> None:
-    """Give the model the weights that `training.init_from` names."""
+    """Give the model and its discriminator the weights that the `training` block names."""
     if (path := experiment.training.init_from) is not None:
         with experiment.noting("training", "init_from"):
-            load_weights(experiment.model.predicting_part(), Path(path).expanduser())
+            start_from(experiment.model.predicting_part(), path)
+    if (path := experiment.training.discriminator_init_from) is not None:
+        with experiment.noting("training", "discriminator_init_from"):
+            if (discriminator := experiment.model.adversarial_part()) is None:
+                raise BadValueError(
+                    "The model has no discriminator. Use a GANModel, or remove this."
+                )
+            file = Path(path).expanduser()  # A run's model files hold only its generator.
+            start_from(discriminator, file / LAST_CHECKPOINT if file.is_dir() else file)
 
 
 def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dict[str, FieldFacts]]:

@@ -1,5 +1,7 @@
 """Networks that tell real images from generated ones. Both return logits."""
 
+from collections.abc import Mapping
+
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm
@@ -8,6 +10,13 @@ from srforge.errors import BadValueError
 from srforge.models.checks import check_images, check_sizes
 from srforge.models.model import Model
 from srforge.models.networks.layers import conv
+
+# What PyTorch's first spectral norm, which BasicSR uses, calls its tensors.
+_SPECTRAL_NORM = {
+    "weight_orig": "parametrizations.weight.original",
+    "weight_u": "parametrizations.weight.0._u",
+    "weight_v": "parametrizations.weight.0._v",
+}
 
 
 class VGGStyleDiscriminator(Model):
@@ -46,6 +55,10 @@ class VGGStyleDiscriminator(Model):
         _check(self, image, self.channels, smallest=32)
         return self.judge(self.body(image))
 
+    def renamed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        names = [f"{kind}{i}_{j}" for i in range(5) for j in range(2) for kind in ("conv", "bn")]
+        return _from_basicsr(self, [names[0], *names[2:], "linear1", "linear2"], weights)
+
 
 class UNetDiscriminatorSN(Model):
     """The discriminator of Real-ESRGAN (Wang et al. 2021): a logit per pixel, `[B, 1, H, W]`.
@@ -83,6 +96,22 @@ class UNetDiscriminatorSN(Model):
             enlarged = functional.interpolate(features, skip.shape[-2:], mode="bilinear")
             features = layer(enlarged) + skip
         return self.judge(features)
+
+    def renamed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return _from_basicsr(self, [f"conv{i}" for i in range(10)], weights)
+
+
+def _from_basicsr(
+    model: Model, layers: list[str], weights: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """The weights under this model's names, given BasicSR's for its layers in their order."""
+    kinds = nn.Conv2d | nn.BatchNorm2d | nn.Linear
+    own = (name for name, layer in model.named_modules() if isinstance(layer, kinds))
+    names, renamed = dict(zip(layers, own, strict=True)), {}
+    for name, tensor in weights.items():
+        layer, _, kind = name.rpartition(".")
+        renamed[f"{names.get(layer, layer)}.{_SPECTRAL_NORM.get(kind, kind)}"] = tensor
+    return renamed
 
 
 def _leaky() -> nn.LeakyReLU:

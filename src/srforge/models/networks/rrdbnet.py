@@ -1,5 +1,9 @@
 """RRDBNet, the generator of Wang et al., "ESRGAN", ECCV Workshops 2018."""
 
+import re
+from collections.abc import Iterable, Mapping
+from itertools import product
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -10,6 +14,16 @@ from srforge.models.networks.layers import Residual, conv, stages
 
 RESIDUAL_SCALE = 0.2
 SLOPE = 0.2
+SPANDREL_GROWTH = 32
+
+# The names of layers in ESRGAN's two releases, and what BasicSR calls them.
+_ESRGAN_NAMES = {
+    r"(?:RRDB_trunk|model\.1\.sub)\.(\d+)\.RDB(\d)\.conv(\d)(?:\.0)?": r"body.\1.rdb\2.conv\3",
+    r"trunk_conv|model\.1\.sub\.\d+|body\.\d+": "conv_body",
+    r"upconv(\d)": r"conv_up\1",
+    r"HRconv": "conv_hr",
+    r"model\.0": "conv_first",
+}
 
 
 class DenseBlock(nn.Module):
@@ -57,6 +71,7 @@ class RRDBNet(Model):
             growth=growth,
         )
         self.scale, self.channels, self.reach = scale, channels, 15 * blocks + 4
+        self.features, self.growth = features, growth
         self.head = conv(channels, features)
         self.body = Residual()
         for _ in range(blocks):
@@ -73,3 +88,51 @@ class RRDBNet(Model):
     def forward(self, image: Tensor) -> Tensor:
         check_images(self, image, self.channels)
         return self.tail(self.body(self.head(image)))
+
+    def renamed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        layers = [name.rpartition(".")[0] for name in weights]
+        theirs, own = _tail_names(layers), {new: old for old, new in self._basicsr_names().items()}
+        for layer in layers:
+            for pattern, name in _ESRGAN_NAMES.items():
+                if match := re.fullmatch(pattern, layer):
+                    theirs[layer] = match.expand(name)
+        # A layer that has no place here must not keep a name that means another.
+        new = (own.get(basicsr := theirs.get(layer, layer), basicsr) for layer in layers)
+        return {
+            f"{layer}.{name.rpartition('.')[2]}": tensor
+            for layer, (name, tensor) in zip(new, weights.items(), strict=True)
+        }
+
+    def spandrel_weights(self) -> dict[str, Tensor]:
+        weights: dict[str, Tensor] = {}
+        own, growth = self.state_dict(), self.growth
+        # spandrel's blocks always grow by 32. Channels that are zero change nothing.
+        spare = max(SPANDREL_GROWTH - growth, 0)
+        for layer, name in self._basicsr_names().items():
+            weight, bias = own[f"{layer}.weight"], own[f"{layer}.bias"]
+            if ".rdb" in name:
+                earlier = int(name[-1]) - 1
+                first, *grown = weight.split([self.features, *[growth] * earlier], 1)
+                wider = (functional.pad(each, (0, 0, 0, 0, 0, spare)) for each in grown)
+                weight = torch.cat([first, *wider], 1)
+            if ".grow" in layer:
+                weight = functional.pad(weight, (0, 0, 0, 0, 0, 0, 0, spare))
+                bias = functional.pad(bias, (0, spare))
+            weights |= {f"{name}.weight": weight, f"{name}.bias": bias}
+        return weights
+
+    def _basicsr_names(self) -> dict[str, str]:
+        """What BasicSR calls each layer."""
+        blocks = len(self.body) - 1
+        names = {"head": "conv_first", f"body.{blocks}": "conv_body"}
+        for block, dense, step in product(range(blocks), range(3), range(5)):
+            layer = f"grow.{step}" if step < 4 else "merge"
+            names[f"body.{block}.{dense}.{layer}"] = f"body.{block}.rdb{dense + 1}.conv{step + 1}"
+        return names | _tail_names(f"tail.{name.split('.')[0]}" for name in self.tail.state_dict())
+
+
+def _tail_names(layers: Iterable[str]) -> dict[str, str]:
+    """BasicSR's names for the layers after the body, whose numbers depend on the scale."""
+    tail = {layer for layer in layers if re.fullmatch(r"tail\.\d+|model\.([2-9]|\d\d)", layer)}
+    names = [*(f"conv_up{i}" for i in range(1, len(tail) - 1)), "conv_hr", "conv_last"]
+    return dict(zip(sorted(tail, key=lambda layer: (len(layer), layer)), names, strict=False))

@@ -1,0 +1,159 @@
+"""What `Pretrained` and `Architecture` share: a network of spandrel's, on batches of any size."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from srforge.errors import BadFileError, BadValueError, UserError, is_out_of_memory, require
+from srforge.models.checks import check_images
+from srforge.models.model import Model
+
+# spandrel promises only batches of one image. These architectures and variants fail on more.
+ONE_AT_A_TIME = {"DRUNet", "FDnCNN", "IPT", "SeemoRe"}
+# How these pad to their windows. Done for them, an ONNX export takes a third of the time.
+_WINDOW_PADDING = {
+    "SwinIR": "reflect",
+    "Swin2SR": "reflect",
+    "HAT": "reflect",
+    "OmniSR": "constant",
+}
+# A tensor that only records an option which changes what all the weights mean.
+_MARKERS = {"no_norm": "norm", "pro": "pro"}
+
+
+class SpandrelModel(Model):
+    """Pads images to what `network` needs, and crops the result.
+
+    The result is not clipped, so that gradients flow.
+    """
+
+    counts_in_python = True
+
+    def _adopt(self, network: nn.Module, descriptor: Any) -> None:
+        """Take a network, and what spandrel says of it: its scale, sizes and precisions."""
+        self.network, self.title = network.train(), descriptor.architecture.name
+        self.scale, self.channels = descriptor.scale, descriptor.input_channels
+        self.supports_half = descriptor.supports_half
+        self.supports_bfloat16 = descriptor.supports_bfloat16
+        # The descriptor's public call switches gradients off and clips, and the bare network lacks
+        # the steps that some architectures need around it, such as DRUNet's noise map.
+        self._call, self._needs = descriptor._call_fn, descriptor.size_requirements
+        self._one_at_a_time = bool({descriptor.architecture.id, *descriptor.tags} & ONE_AT_A_TIME)
+        # Attention windows must fall on the same pixels in every tile.
+        window, needed = options_of(network).get("window_size"), self._needs.multiple_of
+        self.size_multiple = math.lcm(needed, window) if isinstance(window, int) else needed
+        self._window_padding = _WINDOW_PADDING.get(descriptor.architecture.id)
+        for layer in self._folding_layers():
+            layer.eval_conv.requires_grad_(False)
+
+    def forward(self, image: Tensor) -> Tensor:
+        check_images(self, image, None)
+        if image.shape[1] != self.channels:
+            raise BadValueError(
+                f"This {self.title} takes {self.channels} channel(s), but its input has "
+                f"{image.shape[1]}. Give it such images (for photographs, channels: "
+                f"{self.channels} on the dataset)."
+            ).at(self, "params")
+        height, width = image.shape[-2:]
+        image = self._padded(image)
+        # It gets copies, since RCAN multiplies its input by 255 in place.
+        if self._one_at_a_time:
+            sharp = torch.cat([self._call(self.network, one.clone()) for one in image.split(1)])
+        else:
+            sharp = self._call(self.network, image.clone())
+        if sharp.shape[-1] != image.shape[-1] * self.scale:
+            raise BadValueError(
+                f"With these options {self.title} turns a width of {image.shape[-1]} into "
+                f"{sharp.shape[-1]}, which is not a scale of {self.scale}."
+            ).at(self, "params")
+        return sharp[..., : height * self.scale, : width * self.scale]
+
+    @contextmanager
+    def weights_fixed(self) -> Iterator[None]:
+        # In eval mode SPAN folds its branches anew in every call, which also crashes tracing.
+        layers = [layer for layer in self._folding_layers() if "update_params" not in vars(layer)]
+        try:
+            for layer in layers:
+                layer.update_params()
+                layer.update_params = lambda: None
+            yield
+        finally:
+            for layer in layers:
+                vars(layer).pop("update_params", None)
+
+    def spandrel_weights(self) -> dict[str, Tensor]:
+        return published_weights(self.network)
+
+    def renamed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        try:  # spandrel knows the names that other code bases give to the same layers.
+            network = recognised(dict(weights)).model
+        except UserError:
+            network = None
+        if network is not None and type(network) is type(self.network):
+            weights = network.state_dict()
+            for marker, option in _MARKERS.items():
+                if (marker in weights) != (marker in self.network.state_dict()):
+                    value = str(options_of(network)[option]).lower()
+                    raise BadValueError(
+                        f"These weights were trained with {option}: {value}, and mean nothing "
+                        "without it. Build the model with that option."
+                    )
+        # Tensors of integers are never learnt. They follow from the options, such as the scale.
+        return {f"network.{name}": w for name, w in weights.items() if w.is_floating_point()}
+
+    def _padded(self, image: Tensor) -> Tensor:
+        """Mirrored as far as the image allows and repeated beyond, as spandrel pads."""
+        needs, (height, width) = self._needs, image.shape[-2:]
+        step = self.size_multiple if self._window_padding else needs.multiple_of
+        least, tracing = max(needs.minimum, step), torch.compiler.is_exporting()
+        if tracing and not needs.square and height >= least and width >= least:
+            # A graph cannot branch on sizes, so this rounds up by arithmetic alone.
+            tall, wide = ((side + step - 1) // step * step for side in (height, width))
+            margins, mode = (0, wide - width, 0, tall - height), self._window_padding or "reflect"
+            return functional.pad(image, margins, mode) if step > 1 else image
+        right, below = needs.get_padding(width, height)
+        if right == 0 and below == 0:
+            return image
+        across, down = min(right, width - 1), min(below, height - 1)
+        image = functional.pad(image, (0, across, 0, down), mode="reflect")
+        return functional.pad(image, (0, right - across, 0, below - down), mode="replicate")
+
+    def _folding_layers(self) -> list[Any]:
+        return [layer for layer in self.network.modules() if hasattr(layer, "eval_conv")]
+
+
+def options_of(network: nn.Module) -> dict[str, Any]:
+    """The options that one of spandrel's networks was built with."""
+    return getattr(network, "hyperparameters", {})
+
+
+def published_weights(network: nn.Module) -> dict[str, Tensor]:
+    """Its state dict, under the names by which spandrel knows its options."""
+    weights = network.state_dict()
+    if options_of(network).get("start_unshuffle", 1) == 1:
+        return weights
+    return {name.replace("conv_first.", "conv_first.1."): w for name, w in weights.items()}
+
+
+def recognised(weights: dict[str, Tensor]) -> Any:
+    """spandrel's descriptor for some weights. A refusal's text goes on from "The checkpoint"."""
+    spandrel = require("spandrel", "Pretrained")
+    try:
+        descriptor = spandrel.ModelLoader().load_from_state_dict(weights)
+    except spandrel.UnsupportedModelError as error:
+        message = "holds no network that spandrel recognises. A newer spandrel may know it."
+        raise BadFileError(message) from error
+    except Exception as error:  # Each architecture's loader fails in its own way.
+        if is_out_of_memory(error):
+            raise
+        message = f"holds weights that fit no known network: {str(error)[:300]}"
+        raise BadFileError(message) from error
+    if not isinstance(descriptor, spandrel.ImageModelDescriptor):
+        name = descriptor.architecture.name
+        raise BadFileError(f"holds {name}, which needs a mask as well as an image.")
+    return descriptor
