@@ -234,11 +234,15 @@ def test_a_stored_model_keeps_the_units_that_it_was_trained_in(released):
     assert physical(path)[0] == pytest.approx(0.15)
 
 
-def test_a_run_of_the_release_goes_on_reading_stored_numbers():
-    raster("x/a.tif", np.full((1, 8, 8), 2500, "uint16"), units=NEW_BASELINE)
-    dataset = ImageFolders({"x": "x"}, max_value=10000)
-    dataset.read_as_trained({}, reads_units=False)
-    assert dataset[0].x.mean() == 0.25
+def test_a_run_of_the_release_goes_on_reading_what_it_read():
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False):
+        pixels, mask = np.full((1, 8, 8), 2500, "uint16"), np.tri(8, dtype=bool)
+        raster("x/a.tif", pixels, units=NEW_BASELINE, mask=mask)
+    for had_mask in False, True:
+        dataset = ImageFolders({"x": "x"}, max_value=10000)
+        then = FieldSpec.from_json({"dtype": "uint16", "max_value": 10000, "nodata": had_mask})
+        dataset.read_as_trained({"x": then}, reads_units=False)
+        assert np.array_equal(dataset[0].x[0], 0.25 * (mask | (not had_mask)))
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16"])

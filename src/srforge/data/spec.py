@@ -38,6 +38,7 @@ class FieldSpec:
         nodata_value: The no-data value of a file that gives none.
         legend: The names, roles and palette of its files' bands.
         clouds: Whether the clouds of a Sentinel-2 product are masked.
+        bare: Whether its files are read without what GDAL or their product adds, such as masks.
     """
 
     kind: Kind = "image"
@@ -59,6 +60,7 @@ class FieldSpec:
     nodata_value: float | None = None
     legend: Legend | None = None
     clouds: bool = False
+    bare: bool = False
 
     @property
     def is_scaled(self) -> bool:
@@ -151,9 +153,7 @@ class FieldSpec:
             if "band_units" in known:
                 known["band_units"] = {b: _units(each) for b, each in known["band_units"].items()}
             if "legend" in known:
-                names, roles, measures, palette, _ = Legend(**known["legend"])
-                colours = tuple(map(tuple, palette))
-                known["legend"] = Legend(tuple(names), tuple(roles), tuple(measures), colours)
+                known["legend"] = _legend(Legend(**known["legend"]))
             # A model file that does not say so has learnt on the stored numbers.
             return cls(**{"reads_units": False, **known})
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -167,6 +167,12 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, tuple) else value
 
 
+def _legend(saved: Legend) -> Legend:
+    names, measures = (tuple(n and str(n) for n in each) for each in (saved.names, saved.measures))
+    palette = tuple(tuple(bytes(list(colour))) for colour in saved.palette)
+    return Legend(names, tuple(map(str, saved.roles)), measures, palette)
+
+
 def _units(saved: Mapping[str, Any]) -> Units:
     units = Units.of(saved["scale"], saved["offset"])
     if not all(units.scale) or not all(map(math.isfinite, units.scale + units.offset)):
@@ -174,5 +180,5 @@ def _units(saved: Mapping[str, Any]) -> Units:
     return units
 
 
-_FLAGS, _RECORDS = ("assumes_units", "clouds"), {"units", "band_units", "legend"}
+_FLAGS, _RECORDS = ("assumes_units", "clouds", "bare"), {"units", "band_units", "legend"}
 _DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}

@@ -78,7 +78,8 @@ def is_placed(dataset: Any) -> bool:
 
 def has_sidecar(path: Path) -> bool:
     """Whether GDAL has metadata or a mask beside it. This spares most images GDAL's import."""
-    return os.access(f"{path}{SIDECAR}", os.F_OK) or os.access(f"{path}.msk", os.F_OK)
+    name = str(path)
+    return os.access(name + SIDECAR, os.F_OK) or os.access(name + ".msk", os.F_OK)
 
 
 def has_world_file(path: Path) -> bool:

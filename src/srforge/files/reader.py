@@ -41,7 +41,7 @@ class ImageFile:
     """An open file, of which only the header has been read. `open_image` gives one."""
 
     def __init__(
-        self, path: Path, kind: Kind, max_pixels: int | None, nodata: float | None
+        self, path: Path, kind: Kind, max_pixels: int | None, nodata: float | None, bare: bool
     ) -> None:
         one_of("The image reader", "kind", kind, ("image", "mask", "labels"))
         self._kind, self._limit = kind, _limit() if max_pixels is None else max_pixels
@@ -55,9 +55,9 @@ class ImageFile:
             self._format = _format_of(self._file)
             self._header = self._format.read_header(self._file)
             self.info = _describe(path, self._header, kind)
-            self.full_size = self.info.shape[1:]
+            self.full_size = self.info.height, self.info.width
             self._has_sidecar = self._format.in_gdal and has_sidecar(path)
-            if found := self._meaning(nodata):
+            if not bare and (found := self._meaning(nodata)):
                 self.info = replace(self.info, **found)
         except Exception as error:
             self.__exit__()
@@ -78,24 +78,27 @@ class ImageFile:
     def _meaning(self, nodata: float | None) -> dict[str, Any]:
         """What GDAL says of the values. Where it is silent, a product does, and then the caller."""
         header, info = self._header, self.info
-        found = meaning_in_product(info.path)
+        found = meaning_in_product(info.path) if self._format.windows else {}
         if header.nodata is not None:
             found.pop("nodata", None)
         elif nodata is not None and not found:
             found["nodata"] = storable(nodata, numpy_and_torch_types(header.dtype)[0])
-        if header.for_gdal or self._has_sidecar or (info.alpha and self._may_be_placed()):
+        if header.for_gdal or self._has_sidecar or (info.alpha and self.may_be_placed()):
             with using_gdal(info.path, "read"):
                 found |= meaning_in_gdal(self._dataset, info, is_placed(self._dataset))
-        return found if self._kind == "image" else found | {"units": None}
+        if self._kind != "image":
+            found.pop("units", None)
+        return found
 
-    def _may_be_placed(self) -> bool:
+    def may_be_placed(self) -> bool:
+        """False if it has no place, which this tells without GDAL."""
         inside = self._has_sidecar or self._header.has_coordinates()
         return inside or (self._format.in_gdal and has_world_file(self.info.path))
 
     @cached_property
     def place(self) -> Place | None:
         """Where it lies on a map, if the file or one beside it says so."""
-        if not self._may_be_placed() or not is_placed(dataset := self._dataset):
+        if not self.may_be_placed() or not is_placed(dataset := self._dataset):
             return None
         if dataset.shape != self.full_size:
             raise BadFileError(
@@ -125,10 +128,8 @@ class ImageFile:
         if (height, width) != self.info.shape[1:]:
             down, across, *_ = self.info.window or (0, 0)
             window = down + top, across + left, height, width
-            self.info, self._whole = (
-                replace(self.info, height=height, width=width, window=window),
-                None,
-            )
+            self.info = replace(self.info, height=height, width=width, window=window)
+            self._whole = None
             vars(self).pop("place", None)
 
     @cached_property
@@ -223,6 +224,7 @@ def open_image(
     max_pixels: int | None = None,
     nodata: float | None = None,
     window: Box | None = None,
+    bare: bool = False,
 ) -> ImageFile:
     """Open a file, for a `with` block. Its content tells the format, not its name.
 
@@ -232,8 +234,11 @@ def open_image(
     and labels that were saved as RGB or with alpha come back as one channel.
 
     `nodata` is the no-data value of a file that names none. A `window` stands for the whole file.
+    With `bare`, neither GDAL nor a product is asked what the values mean.
     """
-    image = ImageFile(path if isinstance(path, Path) else Path(path), kind, max_pixels, nodata)
+    image = ImageFile(
+        path if isinstance(path, Path) else Path(path), kind, max_pixels, nodata, bare
+    )
     if window:
         image.cut(window)
     return image

@@ -126,6 +126,7 @@ class FileDataset(Dataset):
 
         Its floats stay unscaled however large, and its 8-bit files are divided by more than 255.
         Scales and offsets count only if they did in training, and never without `reads_units`.
+        Such a run also gains no mask, which its loss would not read.
         """
         changed = {}
         for field, option in self._options.items():
@@ -135,7 +136,7 @@ class FileDataset(Dataset):
                 if (divided or spec.dtype.is_floating_point) and not spec.units:
                     option = replace(option, dtype=spec.dtype)
             if not spec.reads_units and not option.assumes_units:
-                option = replace(option, reads_units=False)
+                option = replace(option, reads_units=False, bare=not (reads_units or spec.nodata))
             changed[field] = option
         self._change_options(changed)
 
@@ -155,7 +156,7 @@ class FileDataset(Dataset):
         for key, spec in scan.specs.items():
             dtype = scan.typical[key].dtype
             white = full_scale(dtype, spec.max_value_for(dtype)) if spec.kind == "image" else None
-            own = replace(spec, dtype=dtype, max_value=white)
+            own = replace(spec, dtype=dtype, max_value=white, bare=False)
             if spec.kind == "image":
                 own = replace(own, **settled_units(spec, scan.infos[key]))
             first = specs.get(key[0]) or replace(own, legend=None if key[1:] else scan.legend(key))

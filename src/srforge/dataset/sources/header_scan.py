@@ -99,7 +99,9 @@ class HeaderScan:
             for key, paths in files.items():
                 for path in paths:
                     try:
-                        image = open_field(path, self._options[key[0]], given.get(path))
+                        image = open_field(
+                            path, self._options[key[0]], given.get(path) if given else None
+                        )
                         images[key].append(stack.enter_context(image))
                     except UserError as error:
                         self.problems[index].append(error)

@@ -42,7 +42,9 @@ class Read:
 
 def open_field(path: Path, spec: FieldSpec, window: files.Box | None = None) -> files.ImageFile:
     """One file of a field, or a window of it."""
-    return files.open_image(path, spec.kind, nodata=spec.nodata_value, window=window)
+    return files.open_image(
+        path, spec.kind, nodata=spec.nodata_value, window=window, bare=spec.bare
+    )
 
 
 def open_sample(
@@ -58,9 +60,11 @@ def open_sample(
 
 
 def align(images: Mapping[Key, Sequence[files.ImageFile]]) -> None:
+    """Compare the footprints of a sample's pictures. A stack's first frame says if it has any."""
     pictures = [frames for key, frames in images.items() if not is_kernel(dotted(key))]
     stacked = [image for frames in pictures if len(frames) > 1 for image in frames]
-    files.cut_to_overlap([image for frames in pictures for image in frames], stacked)
+    if not stacked or any(frames[0].may_be_placed() for frames in pictures):
+        files.cut_to_overlap([image for frames in pictures for image in frames], stacked)
 
 
 def read_field(image: files.ImageFile, spec: FieldSpec, window: Slices = _WHOLE) -> Read:

@@ -65,12 +65,13 @@ def _mirrored(paths: Mapping[str, Path]) -> list[Path]:
     folders = list(image_folders(predicted, target))
     if not all(holds_images(target / folder) for folder in folders) or len(folders) < 2:
         return [Path()]
-    own, theirs = (
-        [frozenset(map(band_name, list_images(root / each))) for each in folders]
-        for root in (predicted, target)
-    )
+
+    def bands(root: Path) -> list[frozenset[str]]:
+        return [frozenset(map(band_name, list_images(root / each))) for each in folders]
+
     # The folders of samples have bands in common, even where one lacks some by mistake.
-    alike = len(set(own)) == 1 or (frozenset.intersection(*own) and own != theirs)
+    own = bands(predicted)
+    alike = len(set(own)) == 1 or (frozenset.intersection(*own) and own != bands(target))
     if alike and Path() not in folders:
         return [Path()]
     return list(image_folders(target, predicted))

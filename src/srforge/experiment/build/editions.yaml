@@ -73,9 +73,11 @@ options:
   ToLuma: {data_range: 1.0, rounded: false}
   Dataset: {transforms: null, cache_dir: null}
   ImageFolders: {scale: null, masks: [], labels: [], label_map: null, max_value: null, channels: null,
-    always_mask: [], include: null, exclude: null, allow_missing: false, aligned: true}
+    always_mask: [], include: null, exclude: null, allow_missing: false, aligned: true,
+    value_scale: null, value_offset: null, nodata: null, region: null, gap: 0, window: null}
   LazyDataset: {depth: 0, masks: [], labels: [], label_map: null, max_value: null, channels: null,
-    always_mask: [], include: null, exclude: null, aligned: true}
+    always_mask: [], include: null, exclude: null, aligned: true,
+    value_scale: null, value_offset: null, nodata: null, region: null, gap: 0, window: null}
   SubsetDataset: {indices: null, start: null, stop: null}
   channel_mean_std: {channel_dim: 0, mask_field: null, max_samples: null, seed: 0}
   class_counts: {field: target, num_classes: 2, ignore_index: null, mask_field: null}

@@ -18,7 +18,11 @@ _BAND_FILE = re.compile(r".*_(B[0-9][0-9A]|SCL|AOT|WVP)(?:_([126]0)m)?\.(?:jp2|t
 
 
 def is_product(folder: Path) -> bool:
-    return folder.suffix == ".SAFE" or any((folder / name).is_file() for name in _METADATA)
+    return folder.suffix == ".SAFE" or _metadata(folder) is not None
+
+
+def _metadata(folder: Path) -> Path | None:
+    return next(filter(Path.is_file, (folder / name for name in _METADATA)), None)
 
 
 def product_of(path: Path) -> Path | None:
@@ -27,7 +31,7 @@ def product_of(path: Path) -> Path | None:
         return None
     above = path.resolve().parents if path.is_symlink() else path.absolute().parents
     found = (f.parent for f in (*path.absolute().parents[2:4], *above[2:4]) if f.name == "GRANULE")
-    return next(filter(is_product, found), None)
+    return next(filter(_metadata, found), None)
 
 
 def band_of(path: Path) -> str | None:
@@ -37,6 +41,11 @@ def band_of(path: Path) -> str | None:
 
 def band_files(product: Path) -> dict[str, Path]:
     """Each layer's file: at the band's own resolution, or else at the finest that there is."""
+    if _metadata(product) is None:
+        raise BadFileError(
+            f"{product} has no {' or '.join(_METADATA)}, which says what its values mean. "
+            "Unpack or download it again."
+        )
     granules = sorted(product.glob("GRANULE/*/IMG_DATA"))
     if len(granules) != 1:
         raise BadFileError(
@@ -58,10 +67,9 @@ def meaning_in_product(path: Path) -> dict[str, Any]:
     """The fields of a band file's `ImageInfo` that its product gives; none for any other file."""
     if (product := product_of(path)) is None or (band := band_of(path)) == "SCL":
         return {}
-    metadata = next(filter(Path.is_file, (product / name for name in _METADATA)), None)
+    metadata = _metadata(product)
+    assert metadata
     try:
-        if metadata is None:
-            raise OSError(f"it has no {' or '.join(_METADATA)}")
         numbers = _numbers(metadata, metadata.stat().st_mtime_ns)
         steps = numbers[f"{'BOA' if band in BANDS else band}_QUANTIFICATION_VALUE"]
         offset = numbers.get(f"offset {[*BANDS].index(band)}", 0) if band in BANDS else 0
