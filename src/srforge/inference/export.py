@@ -1,5 +1,6 @@
 """ONNX files, whose batch and image sizes are free unless a size is given."""
 
+import logging
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +16,8 @@ from srforge.errors import BadFileError, BadValueError, UserError, check_whole, 
 from srforge.files.overwrite import refuse_overwriting, writing_result
 from srforge.inference.predictor import Predictor, Step, evaluating, through
 from srforge.tiling import Pictures
+
+log = logging.getLogger(__name__)
 
 _LIBRARIES = ("onnx", "onnxscript", "onnxruntime")
 
@@ -124,6 +127,7 @@ def _traced(graph: _Graph) -> "torch.onnx.ONNXProgram":
     shapes = (tuple(dict.fromkeys(each, free) for each in axes),) if graph.is_free else None
     traced: Any = graph
     if shapes and any(getattr(part, "counts_in_python", False) for part in graph.modules()):
+        log.info("Tracing with free sizes. For a transformer this takes minutes; --size is faster.")
         with suppress(Exception):  # Of many kinds. The other tracer then has its turn.
             traced = torch.export.export(graph, example, dynamic_shapes=shapes, strict=True)
     try:

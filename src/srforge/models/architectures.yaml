@@ -82,7 +82,7 @@ grl:
     anchor_window_down_factor: 4, upsampler: pixelshuffle}
   presets:
     base: {embed_dim: 180, depths: [4, 4, 8, 8, 8, 4, 4], num_heads_window: &7x3 [3, 3, 3, 3, 3, 3, 3],
-      num_heads_stripe: *7x3, anchor_window_down_factor: 2, local_connection: true}
+      num_heads_stripe: *7x3, local_connection: true}
     small: {embed_dim: 128}
     tiny: {embed_dim: 64, upsampler: pixelshuffledirect}
 hat:
@@ -228,7 +228,7 @@ swinir:
 uformer:
   network: Uformer.Uformer
   channels: [in_chans, dd_in]
-  options: {img_size: 128, modulator: true}
+  options: {modulator: true}
   presets:
     base: {depths: [1, 2, 8, 8, 2, 8, 8, 2, 1]}
     small: {}

@@ -48,8 +48,6 @@ class SpandrelModel(Model):
         window, needed = options_of(network).get("window_size"), self._needs.multiple_of
         self.size_multiple = math.lcm(needed, window) if isinstance(window, int) else needed
         self._window_padding = _WINDOW_PADDING.get(descriptor.architecture.id)
-        for layer in self._folding_layers():
-            layer.eval_conv.requires_grad_(False)
 
     def forward(self, image: Tensor) -> Tensor:
         check_images(self, image, None)
@@ -76,7 +74,8 @@ class SpandrelModel(Model):
     @contextmanager
     def weights_fixed(self) -> Iterator[None]:
         # In eval mode SPAN folds its branches anew in every call, which also crashes tracing.
-        layers = [layer for layer in self._folding_layers() if "update_params" not in vars(layer)]
+        folding = (layer for layer in self.network.modules() if hasattr(layer, "update_params"))
+        layers: list[Any] = [layer for layer in folding if "update_params" not in vars(layer)]
         try:
             for layer in layers:
                 layer.update_params()
@@ -122,9 +121,6 @@ class SpandrelModel(Model):
         across, down = min(right, width - 1), min(below, height - 1)
         image = functional.pad(image, (0, across, 0, down), mode="reflect")
         return functional.pad(image, (0, right - across, 0, below - down), mode="replicate")
-
-    def _folding_layers(self) -> list[Any]:
-        return [layer for layer in self.network.modules() if hasattr(layer, "eval_conv")]
 
 
 def options_of(network: nn.Module) -> dict[str, Any]:
