@@ -1,6 +1,7 @@
 """From the values that a format decodes to the pixels of an image, a mask or labels."""
 
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,6 +17,40 @@ def numpy_and_torch_types(stored: np.dtype | type | str) -> tuple[np.dtype, torc
     dtype = np.dtype(stored).newbyteorder("=")
     dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
     return dtype, getattr(torch, dtype.name)
+
+
+def info_of(path: Path, header: Header, kind: Kind) -> ImageInfo:
+    """What `raster_of` will give, as far as the header tells."""
+    height, width, channels, alpha = header.height, header.width, header.channels, header.alpha
+    if min(height, width, channels) <= 0:
+        raise BadFileError("it holds no pixels. Replace or remove it.")
+    if header.orientation in (5, 6, 7, 8):
+        height, width = width, height
+    if kind == "labels" and header.lossy:
+        raise BadFileError(
+            "it is a JPEG, whose noise would count as classes. Save the labels as PNG or, if there "
+            "are only two, list the field under masks."
+        )
+    dtype = torch.bool if kind == "mask" else numpy_and_torch_types(header.dtype)[1]
+    if kind != "image":
+        channels, alpha = 1 if header.photograph else channels, False
+    elif header.palette is not None:
+        channels, dtype = header.palette.shape[1] + alpha, torch.uint8
+        alpha = channels == 4
+    photograph = header.photograph and kind == "image"
+    band, indexed = header.decode_mask is not None, header.palette is not None and kind == "image"
+    return ImageInfo(
+        path,
+        height,
+        width,
+        channels,
+        dtype,
+        header.nodata,
+        alpha,
+        photograph,
+        band,
+        indexed=indexed,
+    )
 
 
 def raster_of(

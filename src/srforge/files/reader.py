@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import numpy as np
-import torch
 
 from srforge.errors import BadFileError, BadValueError, one_of
 from srforge.files.formats import FORMATS
-from srforge.files.formats.base import Format, Header
+from srforge.files.formats.base import Format
 from srforge.files.geo.meaning import meaning_in_gdal
 from srforge.files.geo.sentinel2 import meaning_in_product
 from srforge.files.metadata import Metadata
-from srforge.files.pixels import decoded, numpy_and_torch_types, raster_of, upright
+from srforge.files.pixels import decoded, info_of, numpy_and_torch_types, raster_of, upright
 from srforge.files.place import (
     Place,
     has_sidecar,
@@ -54,7 +53,7 @@ class ImageFile:
         try:
             self._format = _format_of(self._file)
             self._header = self._format.read_header(self._file)
-            self.info = _describe(path, self._header, kind)
+            self.info = info_of(path, self._header, kind)
             self.full_size = self.info.height, self.info.width
             self._has_sidecar = self._format.in_gdal and has_sidecar(path)
             if not bare and (found := self._meaning(nodata)):
@@ -289,36 +288,3 @@ def _limit() -> int:
     if not text.isdecimal():
         raise BadValueError(f"SRFORGE_MAX_PIXELS must be a whole number, not {text!r}.")
     return int(text)
-
-
-def _describe(path: Path, header: Header, kind: Kind) -> ImageInfo:
-    height, width, channels, alpha = header.height, header.width, header.channels, header.alpha
-    if min(height, width, channels) <= 0:
-        raise BadFileError("it holds no pixels. Replace or remove it.")
-    if header.orientation in (5, 6, 7, 8):
-        height, width = width, height
-    if kind == "labels" and header.lossy:
-        raise BadFileError(
-            "it is a JPEG, whose noise would count as classes. Save the labels as PNG or, if there "
-            "are only two, list the field under masks."
-        )
-    dtype = torch.bool if kind == "mask" else numpy_and_torch_types(header.dtype)[1]
-    if kind != "image":
-        channels, alpha = 1 if header.photograph else channels, False
-    elif header.palette is not None:
-        channels, dtype = header.palette.shape[1] + alpha, torch.uint8
-        alpha = channels == 4
-    photograph = header.photograph and kind == "image"
-    band, indexed = header.decode_mask is not None, header.palette is not None and kind == "image"
-    return ImageInfo(
-        path,
-        height,
-        width,
-        channels,
-        dtype,
-        header.nodata,
-        alpha,
-        photograph,
-        band,
-        indexed=indexed,
-    )

@@ -4,10 +4,9 @@ Files lie either in a place for each field, where they pair by name, or in a fol
 where a pattern picks those of each field.
 """
 
-import glob
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -28,7 +27,7 @@ Listing = dict[Path, Path]
 """Files or folders, each under a path whose stem is its sample's name."""
 
 _SEPARATORS = "-_. "
-_DEEPEST_NAME = 6
+DEEPEST = 6  # The most levels of folders that are searched, or that make up a name.
 
 
 def images_in(folder: Path) -> Listing:
@@ -36,53 +35,8 @@ def images_in(folder: Path) -> Listing:
     return {path: path for path in list_images(folder)}
 
 
-def images_at(place: Path) -> Listing:
-    """A file, the matches of a pattern, or a folder's images or else the folders of bands in it."""
-    if place.is_file():
-        return {place: place}
-    if not place.exists() and "*" in str(place):
-        matches = list(map(Path, glob.glob(str(place))))  # noqa: PTH207
-        files = list(filter(is_image, matches))
-        if not files and (folders := list(filter(holds_bands, matches))):
-            return {_named_after(folder): folder for folder in folders}
-        if not files:
-            raise BadFileError(f"No image matches {place}. Check the pattern.")
-        alone = len({path.parent for path in files}) == len(files)
-        by_folder = "*" not in place.name or (alone and len({p.stem for p in files}) < len(files))
-        return {_named_after(path.parent) if by_folder else path: path for path in files}
-    if place.is_dir() and (is_product(place) or not holds_images(place)):
-        folders = [place]
-        while folders and not any(map(holds_bands, folders)):
-            folders = [child for folder in folders for child in list_folders(folder)]
-        if folders:
-            return {_named_after(folder): folder for folder in folders}
-    return images_in(place)
-
-
-def named_like(listing: Listing, names: Collection[str]) -> Listing:
-    """With as many of the folders above in each name, as in `RED_imgset0000`, as suit `names`."""
-    if all(key == path and is_image(path) for key, path in listing.items()):
-        return listing
-
-    def at_depth(depth: int) -> Listing:
-        keys = ((key, key.absolute().parts[1:][-depth:]) for key in listing)
-        return {
-            k.with_name("_".join((*parts[:-1], k.stem)) + ".dir"): listing[k] for k, parts in keys
-        }
-
-    def fit(each: Listing) -> tuple[bool, int]:
-        stems = {key.stem for key in each}
-        return len(stems) == len(each), len(stems.intersection(names))
-
-    return max([listing, *map(at_depth, range(2, _DEEPEST_NAME + 1))], key=fit)
-
-
 def holds_images(folder: Path) -> bool:
     return folder.is_dir() and any(map(is_image, folder.iterdir()))
-
-
-def holds_bands(folder: Path) -> bool:
-    return folder.is_dir() and (is_product(folder) or holds_images(folder))
 
 
 def bands_in(folder: Path) -> list[Path]:
@@ -96,17 +50,17 @@ def products_in(root: Path) -> dict[str, Path]:
     """The Sentinel-2 products at or below `root`, by their names without `.SAFE`."""
     found: dict[str, Path] = {}
     level = [root]
-    for _ in range(_DEEPEST_NAME):
+    for _ in range(DEEPEST):
         for folder in filter(is_product, level):
-            name = _named_after(Path(os.path.abspath(folder))).stem  # noqa: PTH100 (links stay)
+            name = named_after(Path(os.path.abspath(folder))).stem  # noqa: PTH100 (links stay)
             if found.setdefault(name, folder) != folder:
                 raise BadFileError(f"{found[name]} and {folder} are one product. Remove one.")
         level = [child for f in level if not is_product(f) for child in list_folders(f)]
     return found
 
 
-def _named_after(folder: Path) -> Path:
-    # Pairing goes by stems, which would lose the end of a name that has a dot.
+def named_after(folder: Path) -> Path:
+    """A path whose stem is the folder's name. Pairing goes by stems, and a name may have a dot."""
     return folder if folder.suffix in ("", ".SAFE") else folder.with_name(f"{folder.name}.dir")
 
 

@@ -9,13 +9,11 @@ from srforge.dataset.sources.finding import (
     band_file,
     band_name,
     bands_in,
-    holds_bands,
     holds_images,
-    images_at,
-    named_like,
     samples_by_name,
 )
 from srforge.errors import BadFileError
+from srforge.evaluation.scoring.places import holds_bands, images_at, named_like
 from srforge.files import NoPartnerError, list_images
 from srforge.files.folders import image_folders
 from srforge.files.geo.sentinel2 import is_product, product_of
