@@ -273,3 +273,15 @@ import sys, srforge.dataset, srforge.evaluation
 srforge.evaluation.score('x', 'y'), list(srforge.dataset.ImageFolders({'x': 'x', 'y': 'y'}))
 assert 'rasterio' not in sys.modules"""
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("learnt", "given"), [("float32", "uint16"), ("uint8", "uint16"), ("uint16", "float32")]
+)
+def test_options_hold_for_files_of_another_type_than_in_training(learnt, given):
+    white = 1 if learnt == "float32" else np.iinfo(learnt).max
+    raster("hr/a.tif", (reflectance() * white).astype(learnt))
+    run = trained({"folders": {"hr": "hr"}, "scale": 2})
+    raster("x/a.tif", stored(np.full((1, 8, 8), 0.04), LANDSAT, given))
+    (path,) = experiment.predict(run, "x", "out", value_scale=2.75e-5, value_offset=-0.2)
+    assert physical(path)[0] == pytest.approx(0.04, abs=0.01)

@@ -35,6 +35,7 @@ class FieldSpec:
         units: The scale and offset of its files, and `band_units` those of each band.
         reads_units: Whether values are read in units. If not, they are as `max_value` says.
         assumes_units: Whether `units` also hold for a file that gives none.
+        given_units: Whether they do so even for a file of another type than `dtype`.
         nodata_value: The no-data value of a file that gives none.
         legend: The names, roles and palette of its files' bands.
         clouds: Whether the clouds of a Sentinel-2 product are masked.
@@ -57,6 +58,7 @@ class FieldSpec:
     band_units: Mapping[str, Units] | None = None
     reads_units: bool = True
     assumes_units: bool = False
+    given_units: bool = False
     nodata_value: float | None = None
     legend: Legend | None = None
     clouds: bool = False
@@ -99,7 +101,7 @@ class FieldSpec:
         if not self.reads_units or self.kind != "image":
             return None
         if info.units is None:
-            known = self.assumes_units and self.dtype in (None, info.dtype)
+            known = self.given_units or (self.assumes_units and self.dtype in (None, info.dtype))
             wide = info.dtype.itemsize > 1 and not info.dtype.is_floating_point
             scaled = self.dtype and self.dtype.itemsize > 1 and not self.dtype.is_floating_point
             return self.units if known or (self.assumes_units and wide and scaled) else None
@@ -180,5 +182,6 @@ def _units(saved: Mapping[str, Any]) -> Units:
     return units
 
 
-_FLAGS, _RECORDS = ("assumes_units", "clouds", "bare"), {"units", "band_units", "legend"}
+_FLAGS = "assumes_units", "given_units", "clouds", "bare"
+_RECORDS = {"units", "band_units", "legend"}
 _DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}

@@ -117,7 +117,8 @@ def assuming(spec: FieldSpec, scale: Numbers, offset: Numbers, nodata: float | N
             "value_scale must not be 0, and lists of scales and offsets must be equally long."
         ).at(None, "params.value_scale")
     units = Units.of(scales, offsets)
-    return replace(spec, units=units, band_units=None, assumes_units=True, reads_units=True)
+    spec = replace(spec, units=units, band_units=None, assumes_units=True, reads_units=True)
+    return replace(spec, given_units=True) if spec.dtype else spec
 
 
 def _numbers(option: str, given: Any) -> list[float]:
