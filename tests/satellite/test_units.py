@@ -285,3 +285,11 @@ def test_options_hold_for_files_of_another_type_than_in_training(learnt, given):
     raster("x/a.tif", stored(np.full((1, 8, 8), 0.04), LANDSAT, given))
     (path,) = experiment.predict(run, "x", "out", value_scale=2.75e-5, value_offset=-0.2)
     assert physical(path)[0] == pytest.approx(0.04, abs=0.01)
+
+
+@pytest.mark.parametrize("scale", [{"max_value": 10000}, {"value_scale": 1e-4}])
+def test_an_offset_in_stored_steps_is_refused_with_the_right_one(scale):
+    raster("x/a.tif", stored(reflectance(), NEW_BASELINE))
+    with pytest.raises(UserError, match=r"give -0\.1\."):
+        error("x", "x", value_offset=-1000, **scale)
+    assert error("x", "x", value_scale=0.1, value_offset=-1000) == 0

@@ -15,6 +15,8 @@ Patterns = str | Sequence[str] | None
 Numbers = float | Sequence[float] | None
 NumbersByField = Numbers | Mapping[str, Numbers]
 
+_LOWEST_OFFSET = -200  # Decibels stay above it, and Sentinel-2's metadata says -1000.
+
 
 def selected(names: Iterable[str], include: Patterns, exclude: Patterns) -> list[str]:
     """The names that match a pattern of `include`, if there is one, and none of `exclude`."""
@@ -117,6 +119,12 @@ def assuming(spec: FieldSpec, scale: Numbers, offset: Numbers, nodata: float | N
             "value_scale must not be 0, and lists of scales and offsets must be equally long."
         ).at(None, "params.value_scale")
     units = Units.of(scales, offsets)
+    for step, start in zip(*units, strict=True):
+        if start < _LOWEST_OFFSET and start + 65535 * step < 0 < step:
+            raise BadValueError(
+                f"value_offset is the value of a stored 0, so {start:g} would make every value "
+                f"negative. For an offset of {start:g} stored steps, give {start * step:g}."
+            ).at(None, "params.value_offset")
     spec = replace(spec, units=units, band_units=None, assumes_units=True, reads_units=True)
     return replace(spec, given_units=True) if spec.dtype else spec
 
