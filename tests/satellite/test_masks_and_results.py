@@ -251,3 +251,16 @@ def test_a_tree_that_predict_mirrors_is_scored_as_one():
     with pytest.raises(UserError, match="2021"):
         score("out", "in")
     assert "in/2021" in score("out", "in", allow_missing=True).protocol["description"]
+
+
+@pytest.mark.parametrize("gaps", [True, False])
+def test_nan_is_no_data_in_a_result_of_integers(gaps):
+    values = NOISE[:1] / np.float32(255)
+    raster("lr/a.tif", values, grid(20))
+    raster("hr/a.tif", doubled(NOISE[:1]))
+    run = trained({"folders": {"lr": "lr", "hr": "hr"}})
+    known = HALF.T | (not gaps)
+    raster("x/a.tif", np.where(known, values, np.nan))
+    with rasterio.open(*experiment.predict(run, "x", "out", tile=8)) as result:
+        assert (result.dtypes, result.nodata) == (("uint8",), 0 if gaps else None)
+        assert np.array_equal(result.read_masks(1) > 0, doubled(known))

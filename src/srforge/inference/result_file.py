@@ -16,7 +16,7 @@ from srforge.dataset.sources.reading import read_around
 from srforge.dataset.staged import Key
 from srforge.errors import BadFileError, BadValueError
 from srforge.inference.destination import Destination
-from srforge.inference.result_form import avoid, legend_for, nodata_for, stored_like
+from srforge.inference.result_form import avoid, has_bare_nan, legend_for, nodata_for, stored_like
 from srforge.inference.scene import Scene
 from srforge.inference.transparency import is_transparent, opacity
 from srforge.ops.resize import resize
@@ -54,11 +54,15 @@ class ResultFile:
         )
         if self._form.dtype == torch.uint16 and info.photograph and info.nodata is None:
             chosen = files.SUFFIXES.get(destination.suffix or "")
-            if chosen and chosen.lossy and not self._form.units:
-                self._form = FieldSpec(
-                    "image", torch.uint8
-                )  # Whoever asks for a JPEG gives up the depth.
-        self._sources = [image.info for frames in self._origins.values() for image in frames]
+            if chosen and chosen.lossy and not self._form.units:  # A JPEG gives up the depth.
+                self._form = FieldSpec("image", torch.uint8)
+        # Integers cannot hold NaN, so they need a no-data value for it from the first piece on.
+        whole = self._classes or not (self._form.dtype or info.dtype).is_floating_point
+        self._sources = [
+            replace(image.info, nodata=torch.nan) if whole and has_bare_nan(image) else image.info
+            for frames in self._origins.values()
+            for image in frames
+        ]
         self._nodata: float | None = None
         seen = read_as.channels or info.channels
         clear = seen != info.channels if info.alpha else is_transparent(self._like)

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from srforge.data import FieldSpec
-from srforge.files import ImageInfo, Legend, Units
+from srforge.files import ImageFile, ImageInfo, Legend, Units
 
 _HUGE = 1e30
+_ROWS = 512
 _FLOAT32_EPS = float(np.finfo(np.float32).eps)
 
 
@@ -37,6 +38,14 @@ def nodata_for(dtype: torch.dtype, source: ImageInfo) -> float | None:
     if dtype == source.dtype or source.nodata is None:
         return source.nodata
     return torch.nan if dtype.is_floating_point else torch.iinfo(dtype).min
+
+
+def has_bare_nan(image: ImageFile) -> bool:
+    """Whether it has gaps of NaN, although it names no no-data value."""
+    if image.info.nodata is not None or not image.info.dtype.is_floating_point:
+        return False
+    strips = (slice(top, top + _ROWS) for top in range(0, image.info.height, _ROWS))
+    return any(image.read(rows).pixels.isnan().any() for rows in strips)
 
 
 def avoid(values: np.ndarray, nodata: float) -> None:
