@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import rasterio
 import torch
+from PIL import Image
 
 from srforge import experiment
 from srforge.dataset import LazyMultiSpectralDataset, Sentinel2Products, TrainingBatches
@@ -166,3 +167,16 @@ def test_an_incomplete_product_is_refused(truth, removed, bands, said):
         path.unlink()
     with pytest.raises(UserError, match=said):
         Sentinel2Products("in", {"hr": bands})[0]
+
+
+def test_a_product_with_a_quicklook_or_inside_a_folder_of_its_name(truth):
+    first, second = sorted(Path("in").iterdir())
+    Image.new("RGB", (8, 8)).save(first / f"{first.stem}-ql.jpg")
+    second.rename("moved")
+    second.mkdir()
+    Path("moved").rename(second / second.name)
+    assert Sentinel2Products("in", {"hr": ["B05"]}).names == [first.stem, second.stem]
+    paths = experiment.predict("bicubic", first, "one", scale=1)
+    assert {path.stem for path in paths} == set(METRES)
+    experiment.predict("bicubic", "in", "out", scale=1)
+    assert error("out", "in") == error("one", first) == 0

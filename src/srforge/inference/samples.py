@@ -16,6 +16,7 @@ from srforge.dataset.sources.finding import (
 )
 from srforge.errors import BadFileError, BadValueError
 from srforge.files.folders import image_folders, natural_key
+from srforge.files.geo.sentinel2 import is_product
 
 Source = str | Path | Mapping[str, str | Path]
 
@@ -41,7 +42,8 @@ def find_samples(
     stacked = any(spec.frames or spec.bands for spec in fields.values())
     if len(fields) == 1 and not stacked:
         ((field, spec),) = fields.items()
-        if path.is_dir() and not holds_images(path) and (products := products_in(path)):
+        above = path.is_dir() and (is_product(path) or not holds_images(path))
+        if above and (products := products_in(path)):
             return {
                 f"{name}/" * (product != path) + band_name(file): {(field,): [file]}
                 for name, product in products.items()

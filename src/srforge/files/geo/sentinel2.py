@@ -18,7 +18,9 @@ _BAND_FILE = re.compile(r".*_(B[0-9][0-9A]|SCL|AOT|WVP)(?:_([126]0)m)?\.(?:jp2|t
 
 
 def is_product(folder: Path) -> bool:
-    return folder.suffix == ".SAFE" or _metadata(folder) is not None
+    # Windows unpacks NAME.SAFE.zip as NAME.SAFE/NAME.SAFE.
+    named = folder.suffix == ".SAFE" and not (folder / folder.name).is_dir()
+    return named or _metadata(folder) is not None
 
 
 def _metadata(folder: Path) -> Path | None:
