@@ -14,6 +14,8 @@ from PIL import Image
 from srforge import experiment
 from srforge.dataset import LazyMultiSpectralDataset, Sentinel2Products, TrainingBatches
 from srforge.errors import UserError
+from srforge.inference import Predictor, predict
+from srforge.models import Model
 from tests.satellite.rasters import error, grid, physical, raster
 
 METRES = {"B02": 10, "B03": 10, "B04": 10, "B08": 10, "B01": 60, "B09": 60}
@@ -180,3 +182,26 @@ def test_a_product_with_a_quicklook_or_inside_a_folder_of_its_name(truth):
     assert {path.stem for path in paths} == set(METRES)
     experiment.predict("bicubic", "in", "out", scale=1)
     assert error("out", "in") == error("one", first) == 0
+
+
+class MaskedB05(Model):
+    def forward(self, lrs, lrs_mask):
+        return {"B05": lrs["B05"] * lrs_mask["B05"]}
+
+
+@pytest.mark.parametrize("change", ["nothing", "metadata", "clouds", "alone", "cog", "nodata"])
+def test_a_second_call_sees_what_has_changed_in_a_product(truth, change):
+    source, product = Path("in"), max(Path("in").iterdir())
+    model = MaskedB05().set_io({"inputs": {"lrs": "lrs", "lrs_mask": "lrs_mask"}, "outputs": "sr"})
+    predictor = Predictor(model, Sentinel2Products("in", {"lrs": ["B05"]}).specs(), device="cpu")
+    predict(predictor, source, "out")
+    if change == "metadata":
+        metadata = product / "MTD_MSIL2A.xml"
+        metadata.write_text(metadata.read_text().replace(">-1000<", ">-900<"))
+    elif change == "clouds":
+        raster(next(product.rglob("*SCL_20m.jp2")), CLASSES * 0 + 4, grid(20))
+    elif change == "alone":
+        source = product
+    options = {"cog": {"cog": True}, "nodata": {"nodata": 7}}.get(change, {})
+    again = predict(predictor, source, "out", **options)
+    assert again.kept == {"nothing": 2, "metadata": 1, "clouds": 1}.get(change, 0)

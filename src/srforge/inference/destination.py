@@ -50,12 +50,16 @@ class Destination:
                 f"{path} holds the inputs, which the results could replace. Name another folder."
             )
         self.folder = path.parent if self._is_file else path
-        self.name = path.name if self._is_file else None
         self.suffix, self.quality = self._chosen_suffix(format, quality), quality
         self.cog = cog
         if cog and not SUFFIXES[self.suffix or ".tif"].write_placed:
             raise BadValueError(f"A Cloud Optimized GeoTIFF is no {self.suffix} file. Use .tif.")
         self.suffix = self.suffix or (".tif" if cog else None)
+
+    def recipe(self, sample_has_bands: bool) -> object:
+        """All that decides how results are written, and where in the folder."""
+        name = self._path.name if self._is_file else None
+        return name, self._single and sample_has_bands, self.suffix, self.quality, self.cog
 
     def path(self, sample: str, band: tuple[str, ...], suffix: str) -> Path:
         """The file of a result that `suffix` would hold exactly."""

@@ -2,15 +2,15 @@
 
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from srforge.data import FieldSpec
 from srforge.dataset.fingerprint import fingerprint
 from srforge.dataset.sources.finding import Files
-from srforge.files import sidecars
+from srforge.dataset.sources.reading import companions
 from srforge.files.overwrite import append_record, content_digest, read_record
-from srforge.files.place import world_files
 
 
 class Finished:
@@ -26,15 +26,11 @@ class Finished:
                 noted = json.loads(line)
                 self._made.setdefault(noted["from"], []).append(dict(noted["results"]))
 
-    def key(self, name: str, inputs: Files) -> str:
+    def key(self, name: str, inputs: Files, fields: Mapping[str, FieldSpec]) -> str:
         """Changes with the recipe, and with anything in or beside the sample's files."""
         paths = [path for frames in inputs.values() for path in frames]
-        paths += [
-            p
-            for each in paths
-            for p in (*sidecars(each), *map(Path, world_files(each)))
-            if p.exists()
-        ]
+        beside = (companions(path, fields[key[0]]) for key in inputs for path in inputs[key])
+        paths += dict.fromkeys(path for each in beside for path in each)
         contents = [(path.name, content_digest(path)) for path in paths]
         return fingerprint(self._recipe, name, contents, watch_paths=False)[:32]
 

@@ -109,14 +109,15 @@ class _Job:
     ) -> None:
         self.predictor, self.destination, self.overwrite = predictor, destination, overwrite
         self.fields, self.results = fields, Results()
-        asked = destination.name, destination.suffix, destination.quality, destination.cog, fields
-        self.finished = Finished(destination.folder, (predictor.recipe(), asked))
+        bands = any(spec.bands for spec in fields.values())
+        recipe = predictor.recipe(), destination.recipe(bands), fields
+        self.finished = Finished(destination.folder, recipe)
 
     def run(self, name: str, paths: Files) -> Iterator[float]:
         """Save one sample's results, and yield the share that is done."""
         with ExitStack() as stack:
             scene = Scene(name, paths, self.fields, stack)
-            key = self.finished.key(name, paths)
+            key = self.finished.key(name, paths, self.fields)
             if not self.overwrite and (kept := self.finished.results(key)):
                 for path in kept:
                     self.destination.claim(path, name)

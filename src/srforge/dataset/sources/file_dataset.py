@@ -9,15 +9,14 @@ from pathlib import Path
 
 from srforge.data import Entry, FieldSpec
 from srforge.dataset.base import Dataset, Transforms
-from srforge.dataset.sources.clouds import classification_of
 from srforge.dataset.sources.finding import Files
 from srforge.dataset.sources.header_scan import HeaderScan
-from srforge.dataset.sources.reading import Read, open_field, read_field, staged_sample
+from srforge.dataset.sources.reading import Read, companions, open_field, read_field, staged_sample
 from srforge.dataset.sources.units import settled_units
 from srforge.dataset.sources.windows import Region, Windows
 from srforge.dataset.staged import Key, Staged
 from srforge.errors import UserError
-from srforge.files import Box, Units, full_scale, sidecars
+from srforge.files import Box, Units, full_scale
 from srforge.transform.lineage import declared
 from srforge.transform.pictures import trimmed
 
@@ -97,10 +96,7 @@ class FileDataset(Dataset):
         # Channels and masks depend on the other files of the dataset as well.
         scan, files = self._header_scan, self.files[index]
         shared = [(s.channels, s.frames, s.nodata) for s in scan.specs.values()]
-        beside: list[Path | None] = [
-            each for path in self.sources(index) for each in sidecars(path)
-        ]
-        beside += [classification_of(files[k][0]) for k in files if self._options[k[0]].clouds]
+        beside = [companions(path, self._options[key[0]]) for key in files for path in files[key]]
         # As bytes, a name is not taken for a folder to watch.
         return repr((self.names[index], shared, scan.headers.get(index))).encode(), files, beside
 

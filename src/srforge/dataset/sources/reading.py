@@ -12,11 +12,13 @@ from torch import Tensor
 
 from srforge import files
 from srforge.data import FieldSpec
-from srforge.dataset.sources.clouds import clear_pixels
+from srforge.dataset.sources.clouds import classification_of, clear_pixels
 from srforge.dataset.sources.finding import Files
 from srforge.dataset.sources.units import is_far_above_one
 from srforge.dataset.staged import Coding, Key, Staged, dotted, nested
 from srforge.errors import BadFileError, BadValueError
+from srforge.files.geo.sentinel2 import metadata_of
+from srforge.files.place import world_files
 from srforge.ops.fill import FILL_PIXELS, continued
 from srforge.transform.pictures import is_kernel
 
@@ -45,6 +47,13 @@ def open_field(path: Path, spec: FieldSpec, window: files.Box | None = None) -> 
     return files.open_image(
         path, spec.kind, nodata=spec.nodata_value, window=window, bare=spec.bare
     )
+
+
+def companions(path: Path, spec: FieldSpec) -> list[Path]:
+    """The other files that bear on how one is read."""
+    found = [*files.sidecars(path), *map(Path, world_files(path)), metadata_of(path)]
+    found += [classification_of(path)] if spec.clouds else []
+    return [each for each in found if each and each.exists()]
 
 
 def open_sample(

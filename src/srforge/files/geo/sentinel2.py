@@ -36,6 +36,11 @@ def product_of(path: Path) -> Path | None:
     return next(filter(_metadata, found), None)
 
 
+def metadata_of(path: Path) -> Path | None:
+    """The metadata of the product that a band file lies in."""
+    return (product := product_of(path)) and _metadata(product)
+
+
 def band_of(path: Path) -> str | None:
     """The band that a product's file of this name holds."""
     return match[1] if (match := _BAND_FILE.fullmatch(path.name)) else None
@@ -67,18 +72,16 @@ def band_files(product: Path) -> dict[str, Path]:
 
 def meaning_in_product(path: Path) -> dict[str, Any]:
     """The fields of a band file's `ImageInfo` that its product gives; none for any other file."""
-    if (product := product_of(path)) is None or (band := band_of(path)) == "SCL":
+    if (metadata := metadata_of(path)) is None or (band := band_of(path)) == "SCL":
         return {}
-    metadata = _metadata(product)
-    assert metadata
     try:
-        numbers = _numbers(metadata, metadata.stat().st_mtime_ns)
+        numbers = _numbers(metadata, metadata.stat().st_ctime_ns)
         steps = numbers[f"{'BOA' if band in BANDS else band}_QUANTIFICATION_VALUE"]
         offset = numbers.get(f"offset {[*BANDS].index(band)}", 0) if band in BANDS else 0
         units = Units((1 / steps,), (offset / steps,))
     except (OSError, ElementTree.ParseError, KeyError, ValueError, ZeroDivisionError) as error:
         raise BadFileError(
-            f"the metadata of {product} does not say what its values mean ({error}). "
+            f"the metadata of {metadata.parent} does not say what its values mean ({error}). "
             "Unpack or download the product again."
         ) from error
     nodata, saturated = int(numbers.get("NODATA", 0)), int(numbers.get("SATURATED", 65535))
