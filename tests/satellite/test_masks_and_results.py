@@ -264,3 +264,14 @@ def test_nan_is_no_data_in_a_result_of_integers(gaps):
     with rasterio.open(*experiment.predict(run, "x", "out", tile=8)) as result:
         assert (result.dtypes, result.nodata) == (("uint8",), 0 if gaps else None)
         assert np.array_equal(result.read_masks(1) > 0, doubled(known))
+
+
+def test_statistics_that_a_gis_leaves_beside_a_result_do_not_stop_a_second_call():
+    raster("x/a.tif", NOISE[:1])
+    with rasterio.open(*experiment.predict("bicubic", "x", "out", scale=2)) as result:
+        result.stats()
+    raster("x/b.tif", NOISE[:1])
+    assert experiment.predict("bicubic", "x", "out", scale=2).kept == 1
+    assert Path("out/a.tif.aux.xml").exists()
+    with pytest.raises(UserError, match=r"a\.tif\.aux\.xml"):
+        experiment.predict("bicubic", "x", "out", scale=3)

@@ -118,7 +118,7 @@ class _Job:
         with ExitStack() as stack:
             scene = Scene(name, paths, self.fields, stack)
             key = self.finished.key(name, paths, self.fields)
-            if not self.overwrite and (kept := self.finished.results(key)):
+            if kept := self._kept(key):
                 for path in kept:
                     self.destination.claim(path, name)
                 self.results += kept
@@ -143,6 +143,8 @@ class _Job:
         with ExitStack() as stack:
             try:
                 scene = Scene(name, paths, self.fields, stack)
+                if self._kept(self.finished.key(name, paths, self.fields)):
+                    return []
                 window, pieces = next(self._pieces(scene))
             except UserError:
                 return []  # `run` meets this again, and writes nothing.
@@ -151,6 +153,9 @@ class _Job:
                 for key, piece in pieces.items()
                 for path in self._result_file(scene, key[1:]).replaced_paths(window, piece[0])
             ]
+
+    def _kept(self, key: str) -> list[Path]:
+        return [] if self.overwrite else self.finished.results(key)
 
     def _result_file(self, scene: Scene, band: tuple[str, ...]) -> ResultFile:
         logits = self.predictor.gives_logits()
