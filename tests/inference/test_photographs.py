@@ -192,3 +192,18 @@ def test_a_format_or_quality_that_cannot_be(options, words):
     red().save("a.png")
     with pytest.raises(UserError, match=words):
         enlarged("a.png", **options)
+
+
+@pytest.mark.parametrize(("placed", "cog"), [(True, False), (True, True), (False, True)])
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_a_geotiff_of_a_photograph_keeps_them_too(tmp_path, placed, cog, encoding):
+    exif = Image.Exif()
+    exif.update({33432: "© Zoë".encode(encoding), 0x8769: {36867: "2019:01:02 03:04:05"}})
+    red().save("a.jpg", icc_profile=ADOBE, dpi=(300, 300), exif=exif)
+    if placed:
+        (tmp_path / "a.jgw").write_text("10\n0\n0\n-10\n500005\n3999995\n")
+    image = enlarged("a.jpg", cog=cog)
+    tags = image.getexif()
+    assert on_screen(image) == pytest.approx((219, 68, 57), abs=2)
+    assert (tags[306], tags[33432].encode("latin-1").decode()) == ("2019:01:02 03:04:05", "© Zoë")
+    assert (image.info["dpi"], 33550 in tags) == ((600, 600), placed)

@@ -1,5 +1,6 @@
 """Write a GeoTIFF by windows, through GDAL."""
 
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import zip_longest
@@ -10,9 +11,14 @@ import torch
 from torch import Tensor
 
 from srforge.files.formats.base import WriteWindow, muted
+from srforge.files.metadata import ARTIST, COPYRIGHT, DATE_TAKEN, DATE_TIME, Metadata
 from srforge.files.overwrite import record_result, refuse_overwriting, writing_result
 from srforge.files.place import SIDECAR, Place, sidecars, type_name, using_gdal, window_of
 from srforge.files.raster import ImageInfo, Legend
+
+# GDAL has a single date, for which the later entry wins.
+_CREDITS = {DATE_TAKEN: "TIFFTAG_DATETIME", DATE_TIME: "TIFFTAG_DATETIME"}
+_CREDITS |= {ARTIST: "TIFFTAG_ARTIST", COPYRIGHT: "TIFFTAG_COPYRIGHT"}
 
 
 @contextmanager
@@ -38,6 +44,7 @@ def write_placed(
     ):
         with rasterio.open(path.absolute(), "w", **profile) as file:
             _describe(file, info, legend)
+            _credit(file, info.metadata)
             if place and place.dataset.tags().get("AREA_OR_POINT") == "Point":
                 file.update_tags(AREA_OR_POINT="Point")
             yield write
@@ -62,6 +69,24 @@ def _describe(file: Any, info: ImageInfo, legend: Legend) -> None:
         file.write_colormap(1, dict(enumerate(legend.palette)))
     elif tuple(roles) != file.colorinterp:
         file.colorinterp = roles
+
+
+def _credit(file: Any, about: Metadata) -> None:
+    """A photograph's date, credits, print size and colour profile."""
+    texts = about.texts()
+    for tag, name in _CREDITS.items():
+        if text := texts.get(tag):
+            try:
+                file.update_tags(**{name: text.decode()})
+            except UnicodeDecodeError:
+                file.update_tags(**{name: text.decode("latin-1")})
+    if about.dpi:
+        across, down = about.dpi
+        file.update_tags(
+            TIFFTAG_XRESOLUTION=across, TIFFTAG_YRESOLUTION=down, TIFFTAG_RESOLUTIONUNIT=2
+        )
+    if about.profile:
+        file.update_tags(ns="COLOR_PROFILE", SOURCE_ICC_PROFILE=b64encode(about.profile).decode())
 
 
 @contextmanager
