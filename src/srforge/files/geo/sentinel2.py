@@ -18,9 +18,7 @@ _BAND_FILE = re.compile(r".*_(B[0-9][0-9A]|SCL|AOT|WVP)(?:_([126]0)m)?\.(?:jp2|t
 
 
 def is_product(folder: Path) -> bool:
-    # Windows unpacks NAME.SAFE.zip as NAME.SAFE/NAME.SAFE.
-    named = folder.suffix == ".SAFE" and not (folder / folder.name).is_dir()
-    return named or _metadata(folder) is not None
+    return folder.suffix == ".SAFE" or _metadata(folder) is not None
 
 
 def _metadata(folder: Path) -> Path | None:
@@ -48,6 +46,8 @@ def band_of(path: Path) -> str | None:
 
 def band_files(product: Path) -> dict[str, Path]:
     """Each layer's file: at the band's own resolution, or else at the finest that there is."""
+    if (inner := product / product.name).is_dir():  # As Windows unpacks NAME.SAFE.zip.
+        product = inner
     if _metadata(product) is None:
         raise BadFileError(
             f"{product} has no {' or '.join(_METADATA)}, which says what its values mean. "
