@@ -9,6 +9,7 @@ import rasterio
 import tifffile
 import torch
 import yaml
+from PIL import Image
 
 from srforge import experiment, files
 from srforge.dataset import ImageFolders, LazyDataset, LazyMultiSpectralDataset
@@ -275,3 +276,16 @@ def test_statistics_that_a_gis_leaves_beside_a_result_do_not_stop_a_second_call(
     assert Path("out/a.tif.aux.xml").exists()
     with pytest.raises(UserError, match=r"a\.tif\.aux\.xml"):
         experiment.predict("bicubic", "x", "out", scale=3)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_transparent_colour_of_a_png_with_a_world_file_is_no_data(channels):
+    pixels = NOISE[:channels] * HALF
+    pixels[1:] = 0  # Red is not transparent, though two of its bands are 0.
+    Path("x").mkdir()
+    clear = 0 if channels == 1 else (0, 0, 0)
+    Image.fromarray(pixels.transpose(1, 2, 0).squeeze()).save("x/a.png", transparency=clear)
+    Path("x/a.pgw").write_text("10\n0\n0\n-10\n500005\n3999995\n")
+    assert (physical("x/a.png")[1] == HALF).all()
+    assert (ImageFolders({"x": "x"})[0].x_mask.numpy() == HALF).all()
+    assert (physical(*experiment.predict("bicubic", "x", "out", scale=2))[1] == doubled(HALF)).all()

@@ -82,7 +82,8 @@ class ImageFile:
             found.pop("nodata", None)
         elif nodata is not None and not found:
             found["nodata"] = storable(nodata, numpy_and_torch_types(header.dtype)[0])
-        if header.for_gdal or self._has_sidecar or (info.alpha and self.may_be_placed()):
+        transparent = info.alpha or header.has_clear_colour
+        if header.for_gdal or self._has_sidecar or (transparent and self.may_be_placed()):
             with using_gdal(info.path, "read"):
                 found |= meaning_in_gdal(self._dataset, info, is_placed(self._dataset))
         if self._kind != "image":

@@ -17,7 +17,7 @@ def is_transparent(image: files.ImageFile) -> bool:
     info = image.info
     if not info.photograph or info.alpha_masks or info.units:
         return False
-    return info.alpha or image.metadata.transparent is not None
+    return info.alpha or (image.metadata.transparent is not None and not image.place)
 
 
 def opacity(image: files.ImageFile, pixels: Tensor) -> Tensor:

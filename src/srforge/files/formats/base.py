@@ -54,6 +54,7 @@ class Header(NamedTuple):
     has_coordinates: Callable[[], bool] = lambda: False
     extent: Callable[[], Hashable] = lambda: None
     for_gdal: bool = False
+    has_clear_colour: bool = False
     metadata: Callable[[], Metadata] = Metadata
 
 

@@ -59,6 +59,7 @@ def read_header(file: BinaryIO) -> Header:
         palette=palette,
         bits=bits if bits < 8 else None,
         orientation=exif_orientation(chunks[b"eXIf"]) if b"eXIf" in chunks else 1,
+        has_clear_colour=b"tRNS" in chunks,
         metadata=lambda: png_metadata.read(_other_chunks(file), bits, colour),
     )
 

@@ -19,10 +19,9 @@ def meaning_in_gdal(dataset: Any, info: ImageInfo, placed: bool) -> dict[str, An
     found: dict[str, Any] = {"mask_band": info.mask_band or _has_mask(dataset)}
     if not found["mask_band"] and Path(f"{info.path}.msk").exists():
         raise BadFileError(f"its mask {info.path.name}.msk is damaged. Replace or remove it.")
-    if dataset.nodata is not None and not _nodata_differs(dataset):
-        found["nodata"] = storable(dataset.nodata, np.dtype(dataset.dtypes[0]))
-    elif dataset.nodata is not None:
-        found["nodata"] = None
+    if dataset.nodata is not None:
+        dtype = np.dtype(dataset.dtypes[0])
+        found["nodata"] = None if _is_nodata_a_mask(dataset) else storable(dataset.nodata, dtype)
     if dataset.count != info.channels:  # A palette, or pages that are bands.
         return found
     if (placed or not info.photograph) and (info.alpha or dataset.colorinterp[-1].name == "alpha"):
@@ -40,11 +39,13 @@ def _has_mask(dataset: Any) -> bool:
     """Whether GDAL's mask says more than one no-data value or an alpha band does."""
     flags = [{flag.name for flag in each} for each in dataset.mask_flag_enums]
     plain = [{"all_valid"}, {"nodata"}, {"per_dataset", "alpha"}]
-    return _nodata_differs(dataset) or any(each not in plain for each in flags)
+    return _is_nodata_a_mask(dataset) or any(each not in plain for each in flags)
 
 
-def _nodata_differs(dataset: Any) -> bool:
-    return len(set(map(str, dataset.nodatavals))) > 1
+def _is_nodata_a_mask(dataset: Any) -> bool:
+    """Whether the bands have values of their own, or one colour of all together marks a gap."""
+    jointly = {flag.name for flag in dataset.mask_flag_enums[0]} == {"per_dataset", "nodata"}
+    return jointly or len(set(map(str, dataset.nodatavals))) > 1
 
 
 def is_opacity(alpha: np.ndarray) -> bool:
