@@ -289,3 +289,24 @@ def test_the_transparent_colour_of_a_png_with_a_world_file_is_no_data(channels):
     assert (physical("x/a.png")[1] == HALF).all()
     assert (ImageFolders({"x": "x"})[0].x_mask.numpy() == HALF).all()
     assert (physical(*experiment.predict("bicubic", "x", "out", scale=2))[1] == doubled(HALF)).all()
+
+
+SCALED = '<PAMDataset><PAMRasterBand band="1"><Scale>0.01</Scale></PAMRasterBand></PAMDataset>'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("a.pgw", b"10\n0\n0\n-10\n", "world file"),
+        ("a.pgw", "10\n0\n0\n-10\n5\n5\n".encode("utf-8-sig"), "world file"),
+        ("a.png.aux.xml", SCALED[:-20].encode(), "cut off"),
+        ("a.png.aux.xml", SCALED.encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_sidecar_that_gdal_passes_over_is_refused(name, content, said):
+    files.write_image("a.png", torch.tensor(NOISE[:1]))
+    Path("a.png.aux.xml").write_text("<PAMDataset />")
+    assert experiment.predict("bicubic", "a.png", "out", scale=1) == [Path("out/a.png")]
+    Path(name).write_bytes(content)
+    with pytest.raises(UserError, match=said):
+        experiment.predict("bicubic", "a.png", "out", scale=1)

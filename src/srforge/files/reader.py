@@ -98,7 +98,14 @@ class ImageFile:
     @cached_property
     def place(self) -> Place | None:
         """Where it lies on a map, if the file or one beside it says so."""
-        if not self.may_be_placed() or not is_placed(dataset := self._dataset):
+        if not self.may_be_placed():
+            return None
+        if not is_placed(dataset := self._dataset):
+            if has_world_file(self.info.path):
+                raise BadFileError(
+                    f"GDAL finds no coordinates in the world file of {self.info.path}. Save it as "
+                    "six lines of numbers in plain ASCII text, or remove it."
+                )
             return None
         if dataset.shape != self.full_size:
             raise BadFileError(

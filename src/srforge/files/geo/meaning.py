@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from srforge.errors import BadFileError
+from srforge.files.place import SIDECAR
 from srforge.files.raster import ImageInfo, storable
 from srforge.files.values import Units
 
@@ -19,6 +20,8 @@ def meaning_in_gdal(dataset: Any, info: ImageInfo, placed: bool) -> dict[str, An
     found: dict[str, Any] = {"mask_band": info.mask_band or _has_mask(dataset)}
     if not found["mask_band"] and Path(f"{info.path}.msk").exists():
         raise BadFileError(f"its mask {info.path.name}.msk is damaged. Replace or remove it.")
+    if _is_cut_off(sidecar := Path(f"{info.path}{SIDECAR}")):
+        raise BadFileError(f"{sidecar.name} is cut off or is not UTF-8. Replace or remove it.")
     if dataset.nodata is not None:
         dtype = np.dtype(dataset.dtypes[0])
         found["nodata"] = None if _is_nodata_a_mask(dataset) else storable(dataset.nodata, dtype)
@@ -33,6 +36,12 @@ def meaning_in_gdal(dataset: Any, info: ImageInfo, placed: bool) -> dict[str, An
     if {*dataset.scales} != {1} or any(dataset.offsets):
         found["units"] = Units.of(dataset.scales, dataset.offsets)
     return found
+
+
+def _is_cut_off(sidecar: Path) -> bool:
+    """GDAL passes over such a file without a word, and with it the units or the place."""
+    text = sidecar.read_bytes() if sidecar.is_file() else b""
+    return text.count(b"<") > 2 and b"</pamdataset" not in text.lower()
 
 
 def _has_mask(dataset: Any) -> bool:
