@@ -1,6 +1,7 @@
 """Masks and alpha as GDAL reads them, and results that it reads rightly."""
 
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -310,3 +311,41 @@ def test_a_sidecar_that_gdal_passes_over_is_refused(name, content, said):
     Path(name).write_bytes(content)
     with pytest.raises(UserError, match=said):
         experiment.predict("bicubic", "a.png", "out", scale=1)
+
+
+SNOW = np.stack([*NOISE[:3], np.where(HALF, 255, NOISE[3] * HALF.T)]).astype("uint8")
+
+
+@pytest.mark.parametrize("placed", [True, False])
+def test_near_infrared_that_looks_like_alpha_in_one_file_is_scored_as_in_the_others(placed):
+    place = {} if placed else {"crs": None, "transform": rasterio.Affine.identity()}
+    expected = []
+    for name, pixels in {"a": SNOW, "b": NOISE, "c": NOISE}.items():
+        with warnings.catch_warnings(action="ignore"):
+            raster(f"y/{name}.tif", pixels, **place)
+            raster(f"x/{name}.tif", np.stack([*pixels[:3], pixels[0]]), **place)
+        expected.append(-10 * np.log10(np.mean((pixels[3] / 255 - pixels[0] / 255) ** 2) / 4))
+    scored = score("x", "y", protocol="multispectral")
+    assert scored.results["x"].summary["PSNR"] == pytest.approx(np.mean(expected), abs=1e-4)
+    assert "Alpha" not in scored.protocol["description"]
+
+
+def test_and_is_a_band_to_the_dataset_and_to_the_model_that_it_trains():
+    for name, pixels in {"a": SNOW, "b": NOISE}.items():
+        raster(f"y/{name}.tif", pixels)
+    assert files.probe("y/a.tif").alpha
+    assert set(ImageFolders({"y": "y"})[0]) == {"name", "y"}
+    run = trained({"folders": {"hr": "y"}, "scale": 2}, channels=4)
+    with rasterio.open(*experiment.predict(run, "y/a.tif", "out")) as result:
+        assert result.read_masks().all() and result.colorinterp[3].name == "undefined"
+
+
+def test_one_feathered_file_keeps_the_alpha_of_the_others():
+    for name, opacity in {"a": 100, "b": 255, "c": 255}.items():
+        raster(f"y/{name}.tif", np.stack([*NOISE[:3], HALF * np.uint8(opacity)]))
+    raster("x/a.tif", NOISE[:3] * HALF)
+    entry = ImageFolders({"y": "y"}, channels=3)[0]
+    assert (entry.y_mask.numpy() == HALF).all()
+    for name in "bc":
+        shutil.copy("x/a.tif", f"x/{name}.tif")
+    assert error("x", "y") == 0

@@ -38,6 +38,7 @@ class FieldSpec:
         given_units: Whether they do so even for a file of another type than `dtype`.
         nodata_value: The no-data value of a file that gives none.
         legend: The names, roles and palette of its files' bands.
+        alpha: Whether a last band that is tagged as alpha is that, whatever its values suggest.
         clouds: Whether the clouds of a Sentinel-2 product are masked.
         bare: Whether its files are read without what GDAL or their product adds, such as masks.
     """
@@ -61,6 +62,7 @@ class FieldSpec:
     given_units: bool = False
     nodata_value: float | None = None
     legend: Legend | None = None
+    alpha: bool | None = None
     clouds: bool = False
     bare: bool = False
 

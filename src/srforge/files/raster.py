@@ -35,9 +35,10 @@ class ImageInfo:
 
     `alpha` says that the last channel is opacity, and `photograph` that the others are grey or RGB
     rather than bands. `mask_band` says that a mask in or beside the file marks no-data, and
-    `alpha_masks` that alpha does. `indexed` pixels are colours from a palette.
-    Pixels at `saturated` hold no data either. `units` are the file's
-    own scale and offset. If only a `window` of the file counts, the size is that window's.
+    `alpha_masks` that alpha does. With `alpha_judged`, the last band is tagged as alpha, and its
+    values have decided if it is. `indexed` pixels are colours from a palette. Pixels at `saturated`
+    hold no data. `units` are the file's own scale and offset. If only a `window` of the file
+    counts, the size is that window's.
     """
 
     path: Path
@@ -50,6 +51,7 @@ class ImageInfo:
     photograph: bool = False
     mask_band: bool = False
     alpha_masks: bool = False
+    alpha_judged: bool = False
     indexed: bool = False
     saturated: int | None = None
     units: Units | None = None

@@ -13,7 +13,7 @@ import numpy as np
 from srforge.errors import BadFileError, BadValueError, one_of
 from srforge.files.formats import FORMATS
 from srforge.files.formats.base import Format
-from srforge.files.geo.meaning import meaning_in_gdal
+from srforge.files.geo.meaning import meaning_in_gdal, with_alpha
 from srforge.files.geo.sentinel2 import meaning_in_product
 from srforge.files.metadata import Metadata
 from srforge.files.pixels import decoded, info_of, numpy_and_torch_types, raster_of, upright
@@ -128,6 +128,12 @@ class ImageFile:
         if self.place or self._header.for_gdal:
             return Place(self._dataset, self.info).legend()
         return Legend()
+
+    def settle_alpha(self, alpha: bool | None) -> None:
+        """Overrule what its own values suggest of a band that is tagged as alpha."""
+        if self.info.alpha_judged and alpha is not None:
+            photograph = self._header.photograph and self._kind == "image"
+            self.info = replace(self.info, **with_alpha(alpha, photograph))
 
     def cut(self, window: Box) -> None:
         """From now on, take a window for the whole image."""

@@ -65,10 +65,8 @@ class ResultFile:
         ]
         self._nodata: float | None = None
         seen = read_as.channels or info.channels
-        clear = seen != info.channels if info.alpha else is_transparent(self._like)
-        if info.alpha_masks and not clear:  # Unless the model has learnt on a band in its place.
-            roles = read_as.legend.roles if read_as.legend else ("alpha",)
-            clear = roles[-1:] == ("alpha",)
+        clear = info.alpha_masks or seen != info.channels
+        clear = clear if info.alpha else is_transparent(self._like)
         self._alpha = clear and not self._classes
         self._grey = info.channels - info.alpha == 1 < seen
         self._write: Callable[..., None] | None = None

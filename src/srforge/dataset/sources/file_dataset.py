@@ -152,7 +152,10 @@ class FileDataset(Dataset):
         for key, spec in scan.specs.items():
             dtype = scan.typical[key].dtype
             white = full_scale(dtype, spec.max_value_for(dtype)) if spec.kind == "image" else None
-            own = replace(spec, dtype=dtype, max_value=white, bare=False)
+            # A model that has learnt on a second or fourth band never takes that for alpha.
+            learnt = spec.channels in (2, 4) and not any(info.alpha for info in scan.infos[key])
+            alpha = False if learnt else None
+            own = replace(spec, dtype=dtype, max_value=white, alpha=alpha, bare=False)
             if spec.kind == "image":
                 own = replace(own, **settled_units(spec, scan.infos[key]))
             first = specs.get(key[0]) or replace(own, legend=None if key[1:] else scan.legend(key))

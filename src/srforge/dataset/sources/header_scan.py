@@ -1,7 +1,7 @@
 """What the headers of a dataset's files say: channels, types, no-data, and what does not fit."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -26,6 +26,7 @@ from srforge.files import (
     matched_channels,
     open_image,
 )
+from srforge.files.geo.meaning import mostly_alpha
 from srforge.metrics.core.units import LARGEST_UNIT_VALUE
 from srforge.transform.geometry import grid_of
 from srforge.transform.pictures import LARGEST_KERNEL, is_kernel, sums_to_one
@@ -60,6 +61,10 @@ class HeaderScan:
         self.infos: dict[Key, list[ImageInfo]] = {}
         self.windows, self._options, self._aligned = list(windows), options, ratios is not None
         headers = {i: self._probe(i, files) for i, files in enumerate(samples)}
+        if settled := _settled_alpha(headers.values(), options):
+            self._options = options = {**options, **settled}
+            self.problems.clear()
+            headers = {i: self._probe(i, files) for i, files in enumerate(samples)}
         self.headers = headers = {
             i: found for i, found in headers.items() if i not in self.problems
         }
@@ -215,6 +220,23 @@ class HeaderScan:
                                 "must have one size: crop or remove it."
                             )
                         )
+
+
+def _settled_alpha(
+    headers: Iterable[Headers], options: Mapping[str, FieldSpec]
+) -> dict[str, FieldSpec]:
+    """The options of each field whose files disagree on whether their last band is alpha."""
+    judged = defaultdict(list)
+    for found in headers:
+        for key, infos in found.items():
+            for info in infos:
+                if info.alpha_judged:
+                    judged[key[0]].append(info.alpha)
+    return {
+        field: replace(options[field], alpha=mostly_alpha(each))
+        for field, each in judged.items()
+        if len(set(each)) > 1
+    }
 
 
 def _needs_mask(infos: Infos, option: FieldSpec) -> bool:

@@ -44,9 +44,12 @@ class Read:
 
 def open_field(path: Path, spec: FieldSpec, window: files.Box | None = None) -> files.ImageFile:
     """One file of a field, or a window of it."""
-    return files.open_image(
+    image = files.open_image(
         path, spec.kind, nodata=spec.nodata_value, window=window, bare=spec.bare
     )
+    if spec.alpha or (spec.alpha is False and spec.channels in (None, image.info.channels)):
+        image.settle_alpha(spec.alpha)
+    return image
 
 
 def companions(path: Path, spec: FieldSpec) -> list[Path]:

@@ -1,6 +1,7 @@
 """Everything that is wrong with the files, in one error."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from srforge import files
@@ -24,9 +25,11 @@ def check_headers(
     A target may be `slack` pixels larger than its prediction. With None, sizes are not compared.
     """
     unreadable, misfits, fitting = False, [], []
+    targets: list[files.ImageInfo] = []
     for sample in samples:
         try:
-            headers = map(reader.headers, sample.values())
+            headers = list(map(reader.headers, sample.values()))
+            targets += [infos[TARGET] for infos in headers]
             found = [misfit for infos in headers for misfit in _misfits(infos, reader.scale, slack)]
         except FootprintError as error:
             found = [str(error)]
@@ -38,6 +41,8 @@ def check_headers(
         misfits[_MISFITS_LISTED:] = [f"{len(misfits) - _MISFITS_LISTED} more files do not fit."]
     if unreadable or misfits:
         raise together([*problems_of(fitting, read), *misfits])
+    with suppress(BadFileError):  # Scoring meets it again, and lists all such files.
+        reader.settle_alpha(targets)
 
 
 def problems_of(samples: Sequence[Sample], read: Callable[[Sample], object]) -> Iterator[str]:

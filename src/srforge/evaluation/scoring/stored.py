@@ -1,5 +1,6 @@
 """The files of one sample as tensors, in their stored types and without a copy where possible."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,11 +20,13 @@ from srforge.evaluation.results import BASELINE
 from srforge.evaluation.scoring.label_maps import BinaryMaps, read_binary, read_classes
 from srforge.evaluation.scoring.listing import LR, MASK, TARGET, FileSet, Sample
 from srforge.evaluation.scoring.units import units_of
-from srforge.files.geo.meaning import is_opacity
+from srforge.files.geo.meaning import is_opacity, mostly_alpha
 from srforge.files.geo.sentinel2 import product_of
 from srforge.ops.color import luma
 
 Reading = Literal["image", "classes", "binary"]
+
+_FILES_SAMPLED = 8
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,13 @@ class Stored:
     """The RGB predictions that were made grey, for protocols with a rule of their own."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class SampleReader:
     """Decodes each file once. An input becomes the prediction of the bicubic baseline.
 
     `spec` holds the user's options. `makes_luma` says that a protocol converts to luma, and
-    `all_bands` that one scores every band. `remarks` gathers sentences for the caption.
+    `all_bands` that one scores every band. `remarks` gathers sentences for the caption. `alpha`
+    says whether the targets' last band is alpha, if their tags leave that in doubt.
     """
 
     spec: FieldSpec
@@ -50,6 +54,7 @@ class SampleReader:
     maps: BinaryMaps
     makes_luma: bool
     all_bands: bool
+    alpha: bool | None = None
     remarks: set[str] = field(default_factory=set)
     windows: dict[tuple[Path, ...], dict[Path, files.Box | None]] = field(default_factory=dict)
 
@@ -65,6 +70,15 @@ class SampleReader:
             self.windows[*paths.values()] = {info.path: info.window for info in infos.values()}
             self.remarks.add("Rasters of different footprints are cut to their overlap.")
         return infos
+
+    def settle_alpha(self, targets: Sequence[files.ImageInfo]) -> None:
+        """Decide once, so that every image is scored on the same bands."""
+        judged = [info.alpha for info in targets if info.alpha_judged]
+        if self.all_bands and not judged:  # Files without coordinates pass for photographs.
+            tagged = [info.path for info in targets if info.alpha]
+            for path in tagged[:: len(tagged) // _FILES_SAMPLED + 1]:
+                judged.append(is_opacity(files.read_image(path).pixels[-1].numpy()))
+        self.alpha = mostly_alpha(judged)
 
     def read(self, sample: Sample, reading: Reading) -> Stored:
         bands = {band: self._read(paths, reading) for band, paths in sample.items()}
@@ -134,14 +148,15 @@ class SampleReader:
         window = self.windows.get((*paths.values(),), {}).get(path)
         nodata = None if kind == "mask" else self.spec.nodata_value
         with files.open_image(path, kind, nodata=nodata, window=window) as image:
+            image.settle_alpha(self.alpha)
             return image.read()
 
     def _with_like_bands(self, rasters: dict[str, files.Raster]) -> dict[str, files.Raster]:
         """The target settles whether the last channel is alpha or a band."""
         truth = rasters[TARGET]
         alpha, channels = truth.info.alpha, truth.info.channels
-        if alpha and self.all_bands and not truth.info.alpha_masks:
-            alpha = is_opacity(truth.pixels[-1].numpy())
+        if self.all_bands and self.alpha is False:
+            alpha = False
         if alpha:
             self.remarks.add("Alpha is not scored.")
         return {

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ def meaning_in_gdal(dataset: Any, info: ImageInfo, placed: bool) -> dict[str, An
         return found
     if (placed or not info.photograph) and (info.alpha or dataset.colorinterp[-1].name == "alpha"):
         alpha = dataset.count > 1 and _has_opacity(info.path, info.path.stat().st_mtime_ns)
-        found |= {"alpha": alpha, "alpha_masks": alpha, "photograph": info.photograph and alpha}
+        found |= with_alpha(alpha, info.photograph)
     numbers = (*dataset.scales, *dataset.offsets)
     if not all(map(math.isfinite, numbers)) or 0 in dataset.scales:
         raise BadFileError("its scale or offset is not a usable number. Correct it with gdal_edit.")
@@ -55,6 +56,17 @@ def _is_nodata_a_mask(dataset: Any) -> bool:
     """Whether the bands have values of their own, or one colour of all together marks a gap."""
     jointly = {flag.name for flag in dataset.mask_flag_enums[0]} == {"per_dataset", "nodata"}
     return jointly or len(set(map(str, dataset.nodatavals))) > 1
+
+
+def with_alpha(alpha: bool, photograph: bool) -> dict[str, Any]:
+    """The fields of an `ImageInfo` whose last band is judged to be alpha, or not to be."""
+    judged = {"alpha": alpha, "alpha_masks": alpha, "alpha_judged": True}
+    return judged | {"photograph": photograph and alpha}
+
+
+def mostly_alpha(judgements: Sequence[bool]) -> bool | None:
+    """What holds for all files of a set. Snow or water can make near-infrared look like alpha."""
+    return 2 * sum(judgements) > len(judgements) if judgements else None
 
 
 def is_opacity(alpha: np.ndarray) -> bool:
