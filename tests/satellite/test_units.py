@@ -293,3 +293,11 @@ def test_an_offset_in_stored_steps_is_refused_with_the_right_one(scale):
     with pytest.raises(UserError, match=r"give -0\.1\."):
         error("x", "x", value_offset=-1000, **scale)
     assert error("x", "x", value_scale=0.1, value_offset=-1000) == 0
+
+
+@pytest.mark.parametrize("beside", [None, "a.tif.aux.xml", "a.tif.msk", "a.TFW", "a.wld"])
+def test_a_listing_tells_whether_any_file_can_have_a_sidecar(beside):
+    paths = [raster(name, reflectance()) for name in ("a.tif", "x/a.tif")]
+    Path(beside or "notes.txt").touch()
+    assert files.are_alone(paths) == (beside is None)
+    assert files.are_alone(paths[1:])

@@ -4,7 +4,7 @@ from srforge.files.channels import match_channels, matched_channels, split_alpha
 from srforge.files.folders import SUFFIXES, is_image, list_folders, list_images
 from srforge.files.geo.overlap import cut_to_overlap
 from srforge.files.pairing import NoPartnerError, pair_by_name
-from srforge.files.place import Place, sidecars
+from srforge.files.place import Place, are_alone, sidecars
 from srforge.files.raster import Box, ImageInfo, Kind, Legend, Raster
 from srforge.files.reader import ImageFile, open_image, probe, read_image
 from srforge.files.values import Units, full_scale, to_float, to_labels, to_stored
@@ -27,6 +27,7 @@ __all__ = [
     "Place",
     "Raster",
     "Units",
+    "are_alone",
     "create_image",
     "cut_to_overlap",
     "fitting_suffix",

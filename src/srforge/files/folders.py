@@ -32,7 +32,7 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
 
 def is_image(path: str | Path) -> bool:
     """Whether the name has an image's suffix and is not hidden."""
-    return _is_image_name(Path(path).name)
+    return _is_image_name((path if isinstance(path, Path) else Path(path)).name)
 
 
 def _is_image_name(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -80,6 +80,18 @@ def has_sidecar(path: Path) -> bool:
     """Whether GDAL has metadata or a mask beside it. This spares most images GDAL's import."""
     name = str(path)
     return os.access(name + SIDECAR, os.F_OK) or os.access(name + ".msk", os.F_OK)
+
+
+def are_alone(paths: Iterable[Path]) -> bool:
+    """Whether none has a sidecar or a world file. Listing folders beats asking for each name."""
+    for folder in {"".join(str(path).rpartition(os.sep)[:2]) for path in paths}:
+        try:
+            names = "/".join([*os.listdir(folder or "."), ""]).lower()  # noqa: PTH208
+        except OSError:
+            return False
+        if any(f"{ending}/" in names for ending in (SIDECAR, ".msk", ".wld", "w")):
+            return False
+    return True
 
 
 def has_world_file(path: Path) -> bool:

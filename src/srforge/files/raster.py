@@ -29,7 +29,7 @@ class Legend(NamedTuple):
     classes: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # A frozen one takes a tenth of the time of a header.
 class ImageInfo:
     """The upright size and the type of a file's pixels.
 

@@ -40,14 +40,22 @@ class ImageFile:
     """An open file, of which only the header has been read. `open_image` gives one."""
 
     def __init__(
-        self, path: Path, kind: Kind, max_pixels: int | None, nodata: float | None, bare: bool
+        self,
+        path: Path,
+        kind: Kind,
+        max_pixels: int | None,
+        nodata: float | None,
+        bare: bool,
+        alone: bool,
     ) -> None:
-        one_of("The image reader", "kind", kind, ("image", "mask", "labels"))
+        if kind != "image":
+            one_of("The image reader", "kind", kind, ("image", "mask", "labels"))
         self._kind, self._limit = kind, _limit() if max_pixels is None else max_pixels
         self._whole: Raster | None = None
+        self._opened: Any = None
         try:
             # A given size spares asking if it is a terminal.
-            self._file = path.open("rb", buffering=4096)
+            self._file = open(str(path), "rb", buffering=4096)  # noqa: PTH123, SIM115
         except OSError as error:
             raise BadFileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
         try:
@@ -55,24 +63,29 @@ class ImageFile:
             self._header = self._format.read_header(self._file)
             self.info = info_of(path, self._header, kind)
             self.full_size = self.info.height, self.info.width
-            self._has_sidecar = self._format.in_gdal and has_sidecar(path)
+            self._looks_beside = self._format.in_gdal and not alone
+            self._has_sidecar = self._looks_beside and has_sidecar(path)
             if not bare and (found := self._meaning(nodata)):
                 self.info = replace(self.info, **found)
         except Exception as error:
-            self.__exit__()
+            self.close()
             raise _unreadable(path, error) from error
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
-        if "_dataset" in vars(self):
-            self._dataset.close()
+        self.close()
 
-    @cached_property
+    def close(self) -> None:
+        self._file.close()
+        if self._opened:
+            self._opened.close()
+
+    @property
     def _dataset(self) -> Any:
-        return open_dataset(self.info.path)
+        self._opened = self._opened or open_dataset(self.info.path)
+        return self._opened
 
     def _meaning(self, nodata: float | None) -> dict[str, Any]:
         """What GDAL says of the values. Where it is silent, a product does, and then the caller."""
@@ -93,7 +106,7 @@ class ImageFile:
     def may_be_placed(self) -> bool:
         """False if it has no place, which this tells without GDAL."""
         inside = self._has_sidecar or self._header.has_coordinates()
-        return inside or (self._format.in_gdal and has_world_file(self.info.path))
+        return inside or (self._looks_beside and has_world_file(self.info.path))
 
     @cached_property
     def place(self) -> Place | None:
@@ -238,6 +251,7 @@ def open_image(
     nodata: float | None = None,
     window: Box | None = None,
     bare: bool = False,
+    alone: bool = False,
 ) -> ImageFile:
     """Open a file, for a `with` block. Its content tells the format, not its name.
 
@@ -247,10 +261,11 @@ def open_image(
     and labels that were saved as RGB or with alpha come back as one channel.
 
     `nodata` is the no-data value of a file that names none. A `window` stands for the whole file.
-    With `bare`, neither GDAL nor a product is asked what the values mean.
+    With `bare`, neither GDAL nor a product is asked what the values mean. `alone` passes on what
+    `are_alone` has found, and spares looking for files beside it.
     """
     image = ImageFile(
-        path if isinstance(path, Path) else Path(path), kind, max_pixels, nodata, bare
+        path if isinstance(path, Path) else Path(path), kind, max_pixels, nodata, bare, alone
     )
     if window:
         image.cut(window)
@@ -298,7 +313,8 @@ def _format_of(file: BinaryIO) -> Format:
 
 
 def _limit() -> int:
-    text = os.environ.get("SRFORGE_MAX_PIXELS") or str(MAX_PIXELS)
+    if not (text := os.environ.get("SRFORGE_MAX_PIXELS")):
+        return MAX_PIXELS
     if not text.isdecimal():
         raise BadValueError(f"SRFORGE_MAX_PIXELS must be a whole number, not {text!r}.")
     return int(text)

@@ -41,8 +41,9 @@ class FileDataset(Dataset):
     ) -> None:
         super().__init__(transforms, cache_dir)
         self.names, self.files, self._windows = list[str](), list[Files](), list[Windows]()
+        region = region or Region()
         for scene, files in samples.items():
-            parts = (region or Region()).windows(scene, files, options)
+            parts = region.windows(scene, files, options)
             self.names += parts
             self.files += [files] * len(parts)
             self._windows += parts.values()
@@ -62,11 +63,13 @@ class FileDataset(Dataset):
     def _read(self, index: int) -> Staged:
         for problem in self._problems_at(index):
             raise problem
-        specs, windows = self._header_scan.specs, self._header_scan.windows[index]
+        scan = self._header_scan
+        specs, windows = scan.specs, scan.windows[index]
         reads: dict[Key, list[Read]] = {key: [] for key in self.files[index]}
         for key, paths in self.files[index].items():
             for path in paths:
-                with open_field(path, specs[key], windows.get(path)) as image:
+                window = windows.get(path) if windows else None
+                with open_field(path, specs[key], window, scan.alone) as image:
                     reads[key].append(read_field(image, specs[key]))
         staged = staged_sample(self.names[index], reads, specs, self._frames)
         return Staged(trimmed(staged.entry), staged.codings) if self.aligned else staged

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -22,6 +21,7 @@ from srforge.files import (
     Kind,
     Legend,
     Raster,
+    are_alone,
     full_scale,
     matched_channels,
     open_image,
@@ -43,7 +43,7 @@ class HeaderScan:
     `specs` completes the `options` for each key. `ratios` gives the pixels per cell of the keys
     whose resolutions are prescribed. With None, the sizes and places of fields are not compared.
     `rescaled` says that a transform may scale the values. `windows` are the parts of each sample's
-    files that are read: those given, or else their overlap.
+    files that are read: those given, or else their overlap. If `alone`, none has a sidecar.
     """
 
     def __init__(
@@ -60,6 +60,7 @@ class HeaderScan:
         self.typical: dict[Key, ImageInfo] = {}
         self.infos: dict[Key, list[ImageInfo]] = {}
         self.windows, self._options, self._aligned = list(windows), options, ratios is not None
+        self.alone = are_alone(p for files in samples for paths in files.values() for p in paths)
         headers = {i: self._probe(i, files) for i, files in enumerate(samples)}
         if settled := _settled_alpha(headers.values(), options):
             self._options = options = {**options, **settled}
@@ -74,9 +75,12 @@ class HeaderScan:
             field, option = key[0], options[key[0]]
             channels[key] = self._common_channels(key, infos, option)
             self.infos[key] = [info for _, info in infos]
-            for position, problem in unlike_units(option, self.infos[key]):
-                self.problems[infos[position][0]].append(BadFileError(problem))
-            if plain := [(i, info) for i, info in infos if not option.units_for(info)]:
+            plain = infos
+            if option.units or any(info.units for _, info in infos):
+                for position, problem in unlike_units(option, self.infos[key]):
+                    self.problems[infos[position][0]].append(BadFileError(problem))
+                plain = [(i, info) for i, info in infos if not option.units_for(info)]
+            if plain:
                 self._check_types(plain, option)
             if plain and not rescaled:
                 self._check_max_value(field, plain, option)
@@ -98,33 +102,33 @@ class HeaderScan:
             return legend if any(legend := image.legend()) else None
 
     def _probe(self, index: int, files: Files) -> Headers:
-        images: dict[Key, list[ImageFile]] = {key: [] for key in files}
-        given = self.windows[index]
-        with ExitStack() as stack:
+        images: dict[Key, list[ImageFile]] = {}
+        opened, given = list[ImageFile](), self.windows[index]
+        try:
             for key, paths in files.items():
+                option, images[key] = self._options[key[0]], []
                 for path in paths:
                     try:
                         image = open_field(
-                            path, self._options[key[0]], given.get(path) if given else None
+                            path, option, given.get(path) if given else None, self.alone
                         )
-                        images[key].append(stack.enter_context(image))
+                        opened.append(image)
+                        images[key].append(image)
+                        if option.clouds:
+                            classification_of(path)
                     except UserError as error:
                         self.problems[index].append(error)
-            try:
-                if self._aligned and not given and index not in self.problems:
-                    align(images)
-                for key, frames in images.items():
-                    for image in frames:
-                        image.check_size()
-                        if self._options[key[0]].clouds:
-                            classification_of(image.info.path)
-            except UserError as error:
-                self.problems[index].append(error)
-        found = {key: [image.info for image in frames] for key, frames in images.items()}
-        self.windows[index] = {
-            i.path: i.window for each in found.values() for i in each if i.window
-        }
-        return found
+            if self._aligned and not given and index not in self.problems:
+                align(images)
+            for image in opened:
+                image.check_size()
+        except UserError as error:
+            self.problems[index].append(error)
+        finally:
+            for image in opened:
+                image.close()
+        self.windows[index] = {i.info.path: i.info.window for i in opened if i.info.window}
+        return {key: [image.info for image in frames] for key, frames in images.items()}
 
     def _common_channels(self, key: Key, infos: Infos, option: FieldSpec) -> int:
         kinds = Counter((info.channels, info.dtype) for _, info in infos)
@@ -134,10 +138,10 @@ class HeaderScan:
         mixed = len({count for count, _ in kinds}) > 1
         if mixed and not option.channels and typical.photograph:
             channels = max(info.channels - info.alpha for _, info in infos if info.photograph)
+        plain = option.kind == "image" and len(key) == 1
         for index, info in infos:
             if channels == 3 and info.channels - info.alpha == 1 and len(key) == 1:
                 self.notes[index][f"{key[0]}_grey"] = True
-            plain = option.kind == "image" and len(key) == 1
             if info.dtype != typical.dtype and plain and not option.units_for(info):
                 white = full_scale(info.dtype, option.max_value_for(info.dtype))
                 self.notes[index][f"{key[0]}_stored"] = FieldSpec("image", info.dtype, white)
@@ -187,27 +191,22 @@ class HeaderScan:
 
     def _check_sizes(self, headers: dict[int, Headers], prescribed: Mapping[Key, int]) -> None:
         """Each sample's fields must have the resolutions, relative to each other, that most do."""
-        headers = {
-            i: {key: infos for key, infos in found.items() if not is_kernel(dotted(key))}
-            for i, found in headers.items()
-        }
-        if not any(headers.values()):
+        if not (names := {k: dotted(k) for k in self.typical if not is_kernel(dotted(k))}):
             return
         shapes = {
-            i: tuple((dotted(key), (infos[0].height, infos[0].width)) for key, infos in at.items())
+            i: tuple([(name, (at[k][0].height, at[k][0].width)) for k, name in names.items()])
             for i, at in headers.items()
         }
-        ratios = {shape: _ratios(dict(shape)) for shape in set(shapes.values())}
-        votes = Counter(
-            fit
-            for shape in shapes.values()
-            if (fit := ratios[shape]) and _agrees(dict(fit), prescribed)
-        )
+        ratios, votes = {}, Counter[tuple[tuple[str, int], ...]]()
+        for shape, count in Counter(shapes.values()).items():
+            ratios[shape] = fit = _ratios(dict(shape))
+            if fit and _agrees(dict(fit), prescribed):
+                votes[fit] += count
         usual = votes.most_common(1)[0][0] if votes else None
         expected = dict(usual or ((dotted(key), ratio) for key, ratio in prescribed.items()))
         for index, found in headers.items():
             if usual is None or ratios[shapes[index]] != usual:
-                self.problems[index].append(_misfit(found, expected))
+                self.problems[index].append(_misfit({key: found[key] for key in names}, expected))
 
     def _check_frames(self, headers: dict[int, Headers]) -> None:
         for index, found in headers.items():

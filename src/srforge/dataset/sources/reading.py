@@ -42,10 +42,12 @@ class Read:
         return torch.ones(self.pixels.shape, dtype=torch.bool) if self.valid is None else self.valid
 
 
-def open_field(path: Path, spec: FieldSpec, window: files.Box | None = None) -> files.ImageFile:
+def open_field(
+    path: Path, spec: FieldSpec, window: files.Box | None = None, alone: bool = False
+) -> files.ImageFile:
     """One file of a field, or a window of it."""
     image = files.open_image(
-        path, spec.kind, nodata=spec.nodata_value, window=window, bare=spec.bare
+        path, spec.kind, nodata=spec.nodata_value, window=window, bare=spec.bare, alone=alone
     )
     if spec.alpha or (spec.alpha is False and spec.channels in (None, image.info.channels)):
         image.settle_alpha(spec.alpha)
@@ -73,10 +75,14 @@ def open_sample(
 
 def align(images: Mapping[Key, Sequence[files.ImageFile]]) -> None:
     """Compare the footprints of a sample's pictures. A stack's first frame says if it has any."""
+    for frames in images.values():
+        if frames[0].may_be_placed():
+            break
+    else:
+        return
     pictures = [frames for key, frames in images.items() if not is_kernel(dotted(key))]
     stacked = [image for frames in pictures if len(frames) > 1 for image in frames]
-    if not stacked or any(frames[0].may_be_placed() for frames in pictures):
-        files.cut_to_overlap([image for frames in pictures for image in frames], stacked)
+    files.cut_to_overlap([image for frames in pictures for image in frames], stacked)
 
 
 def read_field(image: files.ImageFile, spec: FieldSpec, window: Slices = _WHOLE) -> Read:

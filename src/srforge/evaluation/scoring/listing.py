@@ -13,8 +13,8 @@ from srforge.dataset.sources.finding import (
     samples_by_name,
 )
 from srforge.errors import BadFileError
-from srforge.evaluation.scoring.places import holds_bands, images_at, named_like
-from srforge.files import NoPartnerError, list_images
+from srforge.evaluation.scoring.places import holds_bands, holds_files, images_at, named_like
+from srforge.files import NoPartnerError, list_folders, list_images
 from srforge.files.folders import image_folders
 from srforge.files.geo.sentinel2 import is_product, product_of
 
@@ -60,7 +60,7 @@ def _mirrored(paths: Mapping[str, Path]) -> list[Path]:
     predicted, target = next(p for k, p in paths.items() if k not in _GIVEN), paths[TARGET]
     if not all(path.is_dir() and not is_product(path) for path in paths.values()):
         return [Path()]
-    folders = list(image_folders(predicted, target))
+    folders = list(image_folders(predicted, target)) if list_folders(predicted) else []
     if not all(holds_images(target / folder) for folder in folders) or len(folders) < 2:
         return [Path()]
 
@@ -117,6 +117,8 @@ def _listed(paths: Mapping[str, Path]) -> dict[str, Listing]:
         return {key: {name: path} for key, path in paths.items()}
     listed = {key: images_at(path) for key, path in paths.items()}
     first = next(each for key, each in listed.items() if key not in _GIVEN)
+    if all(map(holds_files, listed.values())):
+        return listed
     names = {key.stem for key in named_like(first, ())}
     return {key: named_like(each, names) for key, each in listed.items()}
 

@@ -35,7 +35,7 @@ def images_at(place: Path) -> Listing:
 
 def named_like(listing: Listing, names: Collection[str]) -> Listing:
     """With as many of the folders above in each name, as in `RED_imgset0000`, as suit `names`."""
-    if all(key == path and is_image(path) for key, path in listing.items()):
+    if holds_files(listing):
         return listing
 
     def at_depth(depth: int) -> Listing:
@@ -49,6 +49,12 @@ def named_like(listing: Listing, names: Collection[str]) -> Listing:
         return len(stems) == len(each), len(stems.intersection(names))
 
     return max([listing, *map(at_depth, range(2, DEEPEST + 1))], key=fit)
+
+
+def holds_files(listing: Listing) -> bool:
+    """Whether it lists images under their own names, as all its entries do if the first does."""
+    key, path = next(iter(listing.items()))
+    return key == path and is_image(path)
 
 
 def holds_bands(folder: Path) -> bool:

@@ -25,6 +25,7 @@ def check_headers(
     A target may be `slack` pixels larger than its prediction. With None, sizes are not compared.
     """
     unreadable, misfits, fitting = False, [], []
+    reader.alone = files.are_alone(p for s in samples for each in s.values() for p in each.values())
     targets: list[files.ImageInfo] = []
     for sample in samples:
         try:

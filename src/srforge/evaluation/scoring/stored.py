@@ -1,7 +1,6 @@
 """The files of one sample as tensors, in their stored types and without a copy where possible."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -46,7 +45,8 @@ class SampleReader:
 
     `spec` holds the user's options. `makes_luma` says that a protocol converts to luma, and
     `all_bands` that one scores every band. `remarks` gathers sentences for the caption. `alpha`
-    says whether the targets' last band is alpha, if their tags leave that in doubt.
+    says whether the targets' last band is alpha, if their tags leave that in doubt, and `alone`
+    that no file has a sidecar.
     """
 
     spec: FieldSpec
@@ -55,18 +55,24 @@ class SampleReader:
     makes_luma: bool
     all_bands: bool
     alpha: bool | None = None
+    alone: bool = False
     remarks: set[str] = field(default_factory=set)
     windows: dict[tuple[Path, ...], dict[Path, files.Box | None]] = field(default_factory=dict)
 
     def headers(self, paths: FileSet) -> dict[str, files.ImageInfo]:
         """The files' headers, cut to the ground that all cover. Later reads are cut likewise."""
-        with ExitStack() as stack:
-            images = {k: stack.enter_context(files.open_image(path)) for k, path in paths.items()}
-            files.cut_to_overlap(list(images.values()), first_leads=True)
-            for image in images.values():
+        images: list[files.ImageFile] = []
+        try:
+            for path in paths.values():
+                images += [files.open_image(path, alone=self.alone)]
+            files.cut_to_overlap(images, first_leads=True)
+            for image in images:
                 image.check_size()
-        infos = {key: image.info for key, image in images.items()}
-        if any(info.window for info in infos.values()):
+        finally:
+            for image in images:
+                image.close()
+        infos = {key: image.info for key, image in zip(paths, images, strict=True)}
+        if any(image.info.window for image in images):
             self.windows[*paths.values()] = {info.path: info.window for info in infos.values()}
             self.remarks.add("Rasters of different footprints are cut to their overlap.")
         return infos
@@ -97,16 +103,18 @@ class SampleReader:
         raster = partial(self._raster, paths)
         read: Any = {"classes": read_classes, "binary": read_binary}.get(reading)
         rasters = {k: read(p, raster) if read else raster(p) for k, p in paths.items() if k != MASK}
-        units = dict.fromkeys(rasters)
+        units: dict[str, files.Units | None] = {}
         if reading == "image":
-            rasters = self._with_like_bands(rasters)
-            units = units_of({key: each.info for key, each in rasters.items()}, self.spec)
+            if any(each.info.alpha for each in rasters.values()):
+                rasters = self._with_like_bands(rasters)
+            if self.spec.units or any(each.info.units for each in rasters.values()):
+                units = units_of({key: each.info for key, each in rasters.items()}, self.spec)
         if any(units.values()):
             self.remarks.add("Files with a scale and an offset are scored in those units.")
             rasters = {key: self._in_units(each, units[key]) for key, each in rasters.items()}
         truth = rasters.pop(TARGET)
         target, valid = _colour(truth)
-        if self.spec.clouds and product_of(paths[TARGET]):
+        if self.spec.clouds and truth.info.saturated and product_of(paths[TARGET]):
             with files.open_image(paths[TARGET], window=truth.info.window) as image:
                 clear = clear_pixels(image, slice(None), slice(None))
             if clear is not None and valid is not None:
@@ -127,7 +135,7 @@ class SampleReader:
             path, pixels = paths[key], files.split_alpha(source.pixels, source.info)[0]
             if key == LR:
                 pixels = self._enlarged(*_colour(source), target)
-                if (own := units[key]) and own.fit(len(pixels)):
+                if (own := units.get(key)) and own.fit(len(pixels)):
                     saved = FieldSpec("image", source.stored.dtype, units=own)
                     pixels = saved.decode(saved.encode(pixels))
             if reading == "binary":
@@ -145,9 +153,9 @@ class SampleReader:
         return Stored(target[None], None if valid is None else valid[None], predictions, in_colour)
 
     def _raster(self, paths: FileSet, path: Path, kind: files.Kind = "image") -> files.Raster:
-        window = self.windows.get((*paths.values(),), {}).get(path)
+        window = self.windows.get((*paths.values(),), {}).get(path) if self.windows else None
         nodata = None if kind == "mask" else self.spec.nodata_value
-        with files.open_image(path, kind, nodata=nodata, window=window) as image:
+        with files.open_image(path, kind, nodata=nodata, window=window, alone=self.alone) as image:
             image.settle_alpha(self.alpha)
             return image.read()
 

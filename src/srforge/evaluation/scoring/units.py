@@ -10,8 +10,6 @@ from srforge.files import ImageInfo, Units
 
 def units_of(infos: Mapping[str, ImageInfo], spec: FieldSpec) -> dict[str, Units | None]:
     """Each file's scale and offset, given the options in `spec`. None leaves it to `max_value`."""
-    if not spec.units and not any(info.units for info in infos.values()):
-        return dict.fromkeys(infos)
     # Among integers, floats are taken to be values already.
     mixed = len({info.dtype.is_floating_point for info in infos.values()}) > 1
     as_floats = replace(spec, assumes_units=not mixed and spec.assumes_units)

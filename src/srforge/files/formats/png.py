@@ -32,7 +32,8 @@ def read_header(file: BinaryIO) -> Header:
     require_end(file, b"IEND", start)
     width, height, bits, colour = struct.unpack_from(">IIBB", chunks[b"IHDR"])
     channels = _CHANNELS[colour]
-    refuse_animation(int.from_bytes(chunks.get(b"acTL", b"")[:4]))
+    if b"acTL" in chunks:
+        refuse_animation(int.from_bytes(chunks[b"acTL"][:4]))
     palette = _palette(chunks) if colour == _PALETTE else None
 
     def decode() -> np.ndarray:

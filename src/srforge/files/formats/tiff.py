@@ -1,6 +1,7 @@
 """TIFF and GeoTIFF."""
 
 import re
+import struct
 import warnings
 from dataclasses import replace
 from itertools import islice, takewhile
@@ -36,7 +37,7 @@ def read_header(file: BinaryIO) -> Header:
 
     # tifffile rejects float32's usual no-data value, so the tag is read below instead.
     with muted("tifffile", "GDAL_NODATA"):
-        tiff = tifffile.TiffFile(file)
+        tiff = tifffile.TiffFile(file, is_ndpi=False)
         pages, masks = _pages(tiff, file), _masks(tiff)
     page = pages[0]
     _check(page, pages + masks, tiff.filehandle.size)
@@ -67,6 +68,7 @@ def read_header(file: BinaryIO) -> Header:
     nodata = storable(float(text.replace(",", ".")), page.dtype) if text else None
     other_alpha = not alpha and page.extrasamples[-1:] in ((1,), (2,)) and not page.is_shaped
     page.nodata = nodata or 0  # What tifffile fills the absent tiles of a sparse file with.
+    about = page.tags.valueof(GDAL_METADATA)
     return Header(
         *shape,
         page.dtype,
@@ -80,22 +82,31 @@ def read_header(file: BinaryIO) -> Header:
         nodata=nodata,
         decode_mask=masks[0].asarray if masks else None,
         verify=verify,
-        has_coordinates=lambda: any(tag in page.tags for tag in _GEO_TAGS),
+        has_coordinates=lambda: any(map(page.tags.get, _GEO_TAGS)),
         metadata=lambda: _metadata(tiff, file, len(pages)),
-        extent=lambda: _extent(page),
-        for_gdal=other_alpha or bool(_MEANING.search(page.tags.valueof(GDAL_METADATA, ""))),
+        extent=lambda: _extent(page, file, tiff.byteorder),
+        for_gdal=other_alpha or bool(about and _MEANING.search(about)),
     )
 
 
-def _extent(page: Any) -> object:
+def _extent(page: Any, file: BinaryIO, order: str) -> object:
     """Tags that are equal for the usual files of one footprint, which spares asking GDAL."""
-    scale, corner, keys = (page.tags.valueof(tag) for tag in (33550, 33922, 34735))
-    if not (scale and corner and keys) or any(corner[:2]) or len(corner) > 6:
+    numbers = []
+    for code, kind in (33550, "d"), (33922, "d"), (34735, "H"), (34736, "d"):
+        try:  # tifffile takes several times as long to read them.
+            if (tag := page.tags.get(code)) is not None:
+                file.seek(tag.valueoffset)
+            layout = f"{order}{tag.count if tag else 0}{kind}"
+            numbers += [struct.unpack(layout, file.read(struct.calcsize(layout)))]
+        except struct.error:
+            return None
+    scale, corner, keys, parameters = numbers
+    if len(scale) < 2 or not keys or len(corner) != 6 or corner[:2] != (0, 0):
         return None
     # Where the corner is the centre of the first pixel, it depends on the size of that.
     is_point = (1025, 2) in zip(keys[4::4], keys[7::4], strict=False)
     size = scale[0] * page.imagewidth, scale[1] * page.imagelength
-    return size, corner, keys, page.tags.valueof(34736), scale if is_point else None
+    return size, corner, keys, parameters, scale if is_point else None
 
 
 def _metadata(tiff: Any, file: BinaryIO, pages_read: int) -> Metadata:

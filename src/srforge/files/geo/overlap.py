@@ -25,12 +25,15 @@ def cut_to_overlap(
     An image without coordinates is cut like those of its size; with `first_leads`, like the first.
     `frames` may lie less than a pixel off, since that is what a stack is made for.
     """
-    extents = {image.extent for image in images}
-    if len(images) < 2 or (len(extents) == 1 and None not in extents):
+    for image in images[:-1]:
+        if image.may_be_placed():
+            break
+    else:
         return
-    placed = [image for image in images[:-1] if _has_grid(image)]
-    placed += [images[-1]] if placed and _has_grid(images[-1]) else []
-    if len(placed) < 2:
+    extents = {image.extent for image in images}
+    if len(extents) == 1 and None not in extents:
+        return
+    if len(placed := list(filter(_has_grid, images))) < 2:
         return
     finest = min(placed, key=lambda image: abs(_gdal(image).transform.determinant))
     boxes = [_box(image, finest, image in frames) for image in placed]
