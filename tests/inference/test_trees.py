@@ -96,3 +96,8 @@ def test_results_that_another_model_has_replaced_are_made_again():
     for scale in 2, 3, 2:
         (path,) = run(models.Bicubic(scale))
         assert Image.open(path).width == 8 * scale
+
+
+def test_only_hidden_folders_and_those_of_archives_are_passed_over():
+    save("in/__best/a.png", "in/__MACOSX/a.png", "in/.thumbnails/a.png")
+    assert run() == [Path("out/__best/a.png")]

@@ -79,7 +79,9 @@ def image_folders(root: Path, skip: Path) -> Iterator[Path]:
         if _names(folder, lambda entry: _is_image_name(entry.name) and not entry.is_dir()):
             yield folder.relative_to(root)
         # A link may lead to a folder that is there already.
-        for child in sorted(list_folders(folder), key=Path.is_symlink):
+        names = _names(folder, lambda entry: entry.is_dir() and entry.name[0] != ".")
+        children = (folder / name for name in names if name != "__MACOSX")
+        for child in sorted(children, key=Path.is_symlink):
             if (place := child.resolve()) not in seen:
                 seen.add(place)
                 pending.insert(0, child)

@@ -14,7 +14,7 @@ from srforge.dataset.sources.finding import (
 )
 from srforge.errors import BadFileError
 from srforge.evaluation.scoring.places import holds_bands, holds_files, images_at, named_like
-from srforge.files import NoPartnerError, list_folders, list_images
+from srforge.files import NoPartnerError, list_images
 from srforge.files.folders import image_folders
 from srforge.files.geo.sentinel2 import is_product, product_of
 
@@ -60,7 +60,7 @@ def _mirrored(paths: Mapping[str, Path]) -> list[Path]:
     predicted, target = next(p for k, p in paths.items() if k not in _GIVEN), paths[TARGET]
     if not all(path.is_dir() and not is_product(path) for path in paths.values()):
         return [Path()]
-    folders = list(image_folders(predicted, target)) if list_folders(predicted) else []
+    folders = list(image_folders(predicted, target))
     if not all(holds_images(target / folder) for folder in folders) or len(folders) < 2:
         return [Path()]
 
