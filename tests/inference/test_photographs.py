@@ -207,3 +207,10 @@ def test_a_geotiff_of_a_photograph_keeps_them_too(tmp_path, placed, cog, encodin
     assert on_screen(image) == pytest.approx((219, 68, 57), abs=2)
     assert (tags[306], tags[33432].encode("latin-1").decode()) == ("2019:01:02 03:04:05", "© Zoë")
     assert (image.info["dpi"], 33550 in tags) == ((600, 600), placed)
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "RGBA"])
+def test_grey_and_transparency_look_the_same_as_webp(mode):
+    Image.new("RGBA", (8, 6), (90, 90, 90, 128)).convert(mode).save("a.png")
+    shown = enlarged("a.png", format="webp").convert("RGBA")
+    assert shown.getcolors() == [(16 * 12, (90, 90, 90, 128 if "A" in mode else 255))]

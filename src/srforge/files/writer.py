@@ -1,4 +1,4 @@
-"""The one writer of image files. What it writes reads back unchanged, or it refuses."""
+"""The one writer of image files. What a format cannot keep, it refuses."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,7 +39,7 @@ def create_image(
         overwrite: Replace even a file that SR-Forge did not write, or that has changed since.
     """
     refuse_overwriting(replaced_paths(info, place, cog), overwrite)
-    format = _checked_format(info, place)
+    format = _checked_format(info, place, exact=False)
     if cog and not format.write_placed:
         raise BadValueError(f"Cannot write {info.path}: a Cloud Optimized GeoTIFF is named .tif.")
     if format.write_placed and _is_geotiff(info, place, cog):
@@ -122,13 +122,16 @@ def lossless_suffix(suffix: str, dtype: torch.dtype, channels: int) -> str:
     )
 
 
-def _checked_format(info: ImageInfo, place: Place | None = None) -> Format:
+def _checked_format(info: ImageInfo, place: Place | None = None, exact: bool = True) -> Format:
     format = SUFFIXES.get(info.path.suffix.lower())
     if format is None:
         raise BadValueError(
             f"Cannot write {info.path}: its suffix names no format. "
             f"Use one of {', '.join(SUFFIXES)}."
         )
+    grey_profile = info.metadata.profile and info.channels < 3  # It would not suit RGB.
+    if not exact and format.channels and not grey_profile:
+        format = format._replace(channels=format.channels + format.shown_channels)
     if problem := _problem(format, info, place):
         raise BadValueError(f"Cannot write {info.path}: {problem}")
     return format

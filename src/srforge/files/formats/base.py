@@ -67,6 +67,7 @@ class Format(NamedTuple):
         write: Saves `(path, pixels, info, quality)`, with pixels `[H, W]` or `[H, W, C]`.
         write_placed: Does what `create_image` does, for an image with a place, units or a mask.
         dtypes: The types that it is written in, and `channels` the counts. None is any.
+        shown_channels: Further counts that look right in it, but may read back as another.
         bands: The last of two or four channels can be something other than alpha.
         nodata: It records a no-data value.
         lossy: Writing always changes the pixels, and `has_quality` that a quality says how far.
@@ -84,6 +85,7 @@ class Format(NamedTuple):
     read_suffixes: tuple[str, ...] = ()
     dtypes: tuple[torch.dtype, ...] | None = None
     channels: tuple[int, ...] | None = None
+    shown_channels: tuple[int, ...] = ()
     largest_side: int = 2**31
     bands: bool = False
     nodata: bool = False

@@ -69,7 +69,8 @@ WEBP = Format(
     read_header,
     write_with_pillow,
     dtypes=(torch.uint8,),
-    channels=(3,),  # It has alpha, but drops it when it is opaque.
+    channels=(3,),
+    shown_channels=(1, 2, 4),  # It stores grey as RGB, and drops alpha that is opaque.
     largest_side=16383,
     has_quality=True,
     profile=True,
