@@ -1,18 +1,17 @@
 """The one reader of image files."""
 
 import os
-import re
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import numpy as np
 
 from srforge.errors import BadFileError, BadValueError, one_of
-from srforge.files.formats import FORMATS
-from srforge.files.formats.base import Format
+from srforge.files.formats import format_of
+from srforge.files.formats.base import unreadable
 from srforge.files.geo.meaning import meaning_in_gdal, with_alpha
 from srforge.files.geo.sentinel2 import meaning_in_product
 from srforge.files.metadata import Metadata
@@ -32,7 +31,6 @@ MAX_PIXELS = 2**30
 """The most values (height × width × channels) that are decoded at once, unless it is raised."""
 
 _ALL = slice(None)
-_SIGNATURES = [(re.compile(each.signature, re.DOTALL), each) for each in FORMATS]
 _verified: set[tuple[int, ...]] = set()  # A large scene is opened again for each of its windows.
 
 
@@ -59,7 +57,7 @@ class ImageFile:
         except OSError as error:
             raise BadFileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
         try:
-            self._format = _format_of(self._file)
+            self._format = format_of(self._file)
             self._header = self._format.read_header(self._file)
             self.info = info_of(path, self._header, kind)
             self.full_size = self.info.height, self.info.width
@@ -69,7 +67,7 @@ class ImageFile:
                 self.info = replace(self.info, **found)
         except Exception as error:
             self.close()
-            raise _unreadable(path, error) from error
+            raise unreadable(path, error) from error
 
     def __enter__(self) -> Self:
         return self
@@ -164,7 +162,7 @@ class ImageFile:
         try:
             return self._header.metadata().upright(self._header.orientation)
         except Exception as error:
-            raise _unreadable(self.info.path, error) from error
+            raise unreadable(self.info.path, error) from error
 
     def read(self, rows: slice = _ALL, columns: slice = _ALL) -> Raster:
         """The pixels of a window, or all. They may share memory with those of other calls.
@@ -182,7 +180,7 @@ class ImageFile:
                     return self._from_disk(rows, columns)
                 self._whole = self._decoded()
             except Exception as error:
-                raise _unreadable(self.info.path, error) from error
+                raise unreadable(self.info.path, error) from error
         return self._whole if everything else self._whole.window(rows, columns)
 
     def check_size(self) -> None:
@@ -238,7 +236,7 @@ class ImageFile:
             try:
                 header.verify()  # GDAL skips checksums, and only logs a damaged JPEG tile.
             except Exception as error:
-                raise _unreadable(self.info.path, error) from error
+                raise unreadable(self.info.path, error) from error
             _verified.add(stamp)
         return self._dataset.shape == self.full_size
 
@@ -283,33 +281,6 @@ def read_image(path: str | Path, kind: Kind = "image", *, max_pixels: int | None
     """Decode a whole file, as `open_image` describes."""
     with open_image(path, kind, max_pixels=max_pixels) as image:
         return image.read()
-
-
-def _unreadable(path: Path, error: Exception) -> BadFileError:
-    """Each decoder has its own errors for damaged data, and none names the file."""
-    if isinstance(error, BadFileError):
-        if error.__cause__ and str(error).startswith(f"Cannot read {path}"):
-            return error
-        return type(error)(f"Cannot read {path}: {error}")
-    if isinstance(error, MemoryError):
-        return BadFileError(f"Cannot read {path}: it does not fit in memory.")
-    return BadFileError(
-        f"Cannot read {path}: it is cut off or damaged ({error}). Replace or remove it."
-    )
-
-
-def _format_of(file: BinaryIO) -> Format:
-    start = file.read(12)
-    file.seek(0)
-    for signature, format in _SIGNATURES:
-        if signature.match(start):
-            return format
-    if not start:
-        raise BadFileError("it is empty. Replace or remove it.")
-    *others, last = (each.name for each in FORMATS)
-    raise BadFileError(
-        f"it is not a {', '.join(others)} or {last} file. Convert it to PNG or TIFF, or remove it."
-    )
 
 
 def _limit() -> int:

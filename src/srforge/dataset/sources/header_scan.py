@@ -10,9 +10,10 @@ from srforge.data import FieldSpec
 from srforge.dataset.sources.clouds import classification_of
 from srforge.dataset.sources.finding import Files, stacked_keys
 from srforge.dataset.sources.reading import align, open_field
+from srforge.dataset.sources.sizes import Headers, unlike_frames, unlike_sizes
 from srforge.dataset.sources.units import is_far_above_one, unlike_units
 from srforge.dataset.sources.windows import Windows
-from srforge.dataset.staged import Key, dotted
+from srforge.dataset.staged import Key
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError, UserError
 from srforge.files import (
@@ -28,10 +29,8 @@ from srforge.files import (
 )
 from srforge.files.geo.meaning import mostly_alpha
 from srforge.metrics.core.units import LARGEST_UNIT_VALUE
-from srforge.transform.geometry import grid_of
-from srforge.transform.pictures import LARGEST_KERNEL, is_kernel, sums_to_one
+from srforge.transform.pictures import LARGEST_KERNEL, sums_to_one
 
-Headers = dict[Key, list[ImageInfo]]
 Infos = list[tuple[int, ImageInfo]]  # The files of one key, each with the index of its sample.
 
 _FILES_SAMPLED = 8
@@ -92,9 +91,9 @@ class HeaderScan:
             k: replace(options[k[0]], channels=count, frames=k in stacks, nodata=k[0] in masked)
             for k, count in channels.items()
         }
-        if ratios is not None:
-            self._check_sizes(headers, ratios)
-        self._check_frames(headers)
+        misfits = () if ratios is None else unlike_sizes(headers, ratios)
+        for index, error in (*misfits, *unlike_frames(headers)):
+            self.problems[index].append(error)
 
     def legend(self, key: Key) -> Legend | None:
         """That of a field's typical file."""
@@ -189,37 +188,6 @@ class HeaderScan:
                 )
                 return
 
-    def _check_sizes(self, headers: dict[int, Headers], prescribed: Mapping[Key, int]) -> None:
-        """Each sample's fields must have the resolutions, relative to each other, that most do."""
-        if not (names := {k: dotted(k) for k in self.typical if not is_kernel(dotted(k))}):
-            return
-        shapes = {
-            i: tuple([(name, (at[k][0].height, at[k][0].width)) for k, name in names.items()])
-            for i, at in headers.items()
-        }
-        ratios, votes = {}, Counter[tuple[tuple[str, int], ...]]()
-        for shape, count in Counter(shapes.values()).items():
-            ratios[shape] = fit = _ratios(dict(shape))
-            if fit and _agrees(dict(fit), prescribed):
-                votes[fit] += count
-        usual = votes.most_common(1)[0][0] if votes else None
-        expected = dict(usual or ((dotted(key), ratio) for key, ratio in prescribed.items()))
-        for index, found in headers.items():
-            if usual is None or ratios[shapes[index]] != usual:
-                self.problems[index].append(_misfit({key: found[key] for key in names}, expected))
-
-    def _check_frames(self, headers: dict[int, Headers]) -> None:
-        for index, found in headers.items():
-            for first, *frames in found.values():
-                for frame in frames:
-                    if (frame.height, frame.width) != (first.height, first.width):
-                        self.problems[index].append(
-                            BadFileError(
-                                f"{_sized(frame)}, but {_sized(first)}. The frames of a stack "
-                                "must have one size: crop or remove it."
-                            )
-                        )
-
 
 def _settled_alpha(
     headers: Iterable[Headers], options: Mapping[str, FieldSpec]
@@ -281,37 +249,3 @@ def _same_units(info: ImageInfo, usual: torch.dtype, max_value: float | None) ->
     if max_value is None:
         return {info.dtype, usual} == {torch.uint8, torch.uint16}
     return all(torch.iinfo(dtype).max >= max_value for dtype in (info.dtype, usual))
-
-
-def _ratios(sizes: dict[str, tuple[int, int]]) -> tuple[tuple[str, int], ...] | None:
-    try:
-        return tuple(grid_of(sizes).ratios.items())
-    except UserError:
-        return None
-
-
-def _agrees(ratios: dict[str, int], prescribed: Mapping[Key, int]) -> bool:
-    return len({ratios[dotted(key)] / ratio for key, ratio in prescribed.items()}) <= 1
-
-
-def _misfit(found: Headers, expected: dict[str, int]) -> BadFileError:
-    infos = {dotted(key): frames[0] for key, frames in found.items()}
-    finest = max(expected, key=expected.__getitem__, default=None)
-    for name, ratio in expected.items():
-        assert finest is not None
-        large, info = infos[finest], infos[name]
-        height, width = (side // expected[finest] * ratio for side in (large.height, large.width))
-        if name != finest and (info.height, info.width) != (height, width):
-            return BadFileError(
-                f"{_sized(info)}, but {_sized(large)}, so at a scale of "
-                f"{expected[finest] / ratio:g} it should be {width}×{height}. Replace the file, or "
-                "check that the folders and the scale belong together."
-            )
-    return BadFileError(
-        f"The sizes of these files are not in one ratio: {'; '.join(map(_sized, infos.values()))}. "
-        "Crop or replace the one that does not fit."
-    )
-
-
-def _sized(info: ImageInfo) -> str:
-    return f"{info.path} is {info.width}×{info.height}"

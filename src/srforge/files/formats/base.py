@@ -117,6 +117,19 @@ def write_with_pillow(path: Path, pixels: np.ndarray, info: ImageInfo, quality: 
         raise BadFileError(f"Cannot write {info.path}: {error}. Use .png.") from error
 
 
+def unreadable(path: Path, error: Exception) -> BadFileError:
+    """Each decoder has its own errors for damaged data, and none names the file."""
+    if isinstance(error, BadFileError):
+        if error.__cause__ and str(error).startswith(f"Cannot read {path}"):
+            return error
+        return type(error)(f"Cannot read {path}: {error}")
+    if isinstance(error, MemoryError):
+        return BadFileError(f"Cannot read {path}: it does not fit in memory.")
+    return BadFileError(
+        f"Cannot read {path}: it is cut off or damaged ({error}). Replace or remove it."
+    )
+
+
 def refuse_animation(frames: int) -> None:
     if frames > 1:
         raise BadFileError(
