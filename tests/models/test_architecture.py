@@ -5,8 +5,9 @@ from torch.testing import assert_close
 
 from srforge.errors import UserError
 from srforge.experiment import load_model
+from srforge.files import write_image
 from srforge.files.weights import save_model
-from srforge.inference import export_weights
+from srforge.inference import Predictor, export_weights, predict
 from srforge.models import Architecture
 from srforge.models.architecture import architectures
 from tests.models.architectures import TINY, options, tiny
@@ -142,3 +143,18 @@ def test_span_folds_once_in_a_block_and_follows_its_weights_afterwards():
             model.network.conv_1.sk.weight.mul_(2)
             assert_close(model(image), unfolded)
         assert_close(model(image), model.train()(image))
+
+
+def test_span_folds_once_for_all_tiles(monkeypatch):
+    model, image, folds = tiny("span"), torch.rand(1, 3, 40, 40), []
+    layer, fold = model.network.conv_1, type(model.network.conv_1).update_params
+    monkeypatch.setattr(type(layer), "update_params", lambda self: folds.append(self) or fold(self))
+    result = Predictor(model, tile=16, device="cpu")(image)
+    assert folds.count(layer) == 1
+    assert_close(result, model(image), atol=1e-4, rtol=0)  # In training mode nothing is folded.
+
+
+def test_a_span_that_has_predicted_still_knows_its_results(tmp_path):
+    write_image(tmp_path / "in/a.png", torch.randint(256, (3, 8, 8), dtype=torch.uint8))
+    predictor = Predictor(tiny("span"), device="cpu")
+    assert [predict(predictor, tmp_path / "in", tmp_path / "out").kept for _ in "12"] == [0, 1]

@@ -160,7 +160,8 @@ class Predictor:
                 "they overlap, so the result can differ from that of the whole image. For that "
                 "result, use --tile 0 (tile=0 in Python)."
             )
-        return stitched(lambda w: self._results(read(w)), grid.height, grid.width, tiling)
+        with self.model.weights_fixed():
+            yield from stitched(lambda w: self._results(read(w)), grid.height, grid.width, tiling)
 
     @torch.no_grad()
     def _prepared(self, batch: Entry) -> Entry:

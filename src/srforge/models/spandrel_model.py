@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn import functional
 from srforge.errors import BadFileError, BadValueError, UserError, is_out_of_memory, require
 from srforge.models.checks import check_images
 from srforge.models.model import Model
+from srforge.ops.precision import full_precision
 
 # spandrel promises only batches of one image. These architectures and variants fail on more.
 ONE_AT_A_TIME = {"DRUNet", "FDnCNN", "IPT", "SeemoRe"}
@@ -73,17 +74,11 @@ class SpandrelModel(Model):
 
     @contextmanager
     def weights_fixed(self) -> Iterator[None]:
-        # In eval mode SPAN folds its branches anew in every call, which also crashes tracing.
-        folding = (layer for layer in self.network.modules() if hasattr(layer, "update_params"))
-        layers: list[Any] = [layer for layer in folding if "update_params" not in vars(layer)]
-        try:
-            for layer in layers:
-                layer.update_params()
-                layer.update_params = lambda: None
+        with ExitStack() as stack:
+            for layer in self.network.modules():
+                if hasattr(layer, "update_params") and "update_params" not in vars(layer):
+                    stack.enter_context(_folded(layer))
             yield
-        finally:
-            for layer in layers:
-                vars(layer).pop("update_params", None)
 
     def spandrel_weights(self) -> dict[str, Tensor]:
         return published_weights(self.network)
@@ -121,6 +116,21 @@ class SpandrelModel(Model):
         across, down = min(right, width - 1), min(below, height - 1)
         image = functional.pad(image, (0, across, 0, down), mode="reflect")
         return functional.pad(image, (0, right - across, 0, below - down), mode="replicate")
+
+
+@contextmanager
+def _folded(layer: Any) -> Iterator[None]:
+    """In eval mode SPAN folds its branches anew in every call, which also crashes tracing."""
+    fused = layer.eval_conv
+    before = fused.weight.data, fused.bias.data, layer.weight_concat, layer.bias_concat
+    with full_precision(True):
+        layer.update_params()
+    layer.update_params = lambda: None
+    try:
+        yield
+    finally:  # A model that has predicted keeps its fingerprint.
+        del layer.update_params
+        fused.weight.data, fused.bias.data, layer.weight_concat, layer.bias_concat = before
 
 
 def options_of(network: nn.Module) -> dict[str, Any]:
