@@ -76,3 +76,11 @@ def test_export_refuses_its_own_input_and_options_that_mean_nothing(srforge, pro
         status, _, errors = srforge("export", "theirs.pth", *arguments)
         assert (status, message in errors) == (2, True)
     assert Path("theirs.pth").read_bytes() == before
+
+
+def test_a_runs_checkpoint_is_not_taken_for_someone_elses(srforge, project):
+    plain = project(replace={COMPACT: "  " + SPAN.replace(", params", "\n  params") + "\n"})
+    srforge("train", plain, "training.ema=0.9", "--out", "plain")
+    for command, *rest in [("export", "out.pth"), ("predict", "data/lr", "out")]:
+        status, _, errors = srforge(command, "plain/checkpoint_last.pth", *rest)
+        assert (status, "model_last.safetensors" in errors) == (2, True)

@@ -8,8 +8,9 @@ from safetensors import SafetensorError, safe_open
 
 from srforge import inference
 from srforge.dataset.sources.options import Numbers
-from srforge.errors import BadValueError
+from srforge.errors import BadFileError, BadValueError
 from srforge.experiment.model_file.loading import load_model
+from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_pickled
 from srforge.inference import Predictor
 from srforge.inference.prediction import Results
 from srforge.inference.samples import Source
@@ -34,6 +35,7 @@ def load_predictor(
         return Predictor(Bicubic(scale), **options)
     path = Path(model).expanduser()
     if _is_foreign(path):
+        _refuse_run_state(path)
         predictor = Predictor(Pretrained(path), **options)
     else:
         loaded = load_model(path, trust)
@@ -98,3 +100,14 @@ def _is_foreign(path: Path) -> bool:
     with suppress(SafetensorError, OSError), safe_open(path, framework="pt") as file:
         return not {"description", "format_version"} <= (file.metadata() or {}).keys()
     return False
+
+
+def _refuse_run_state(path: Path) -> None:
+    """spandrel would find weights in it, but not their options, their average or their steps."""
+    if path.suffix.lower() == ".safetensors":
+        return
+    if {"format_version", "epochs_done"} <= read_pickled(path).keys():
+        raise BadFileError(
+            f"{path} is the state from which a run resumes, and does not describe its model. "
+            f"Name the run's folder, or its {BEST_MODEL} or {LAST_MODEL}."
+        )
