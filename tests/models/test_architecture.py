@@ -13,7 +13,7 @@ from srforge.models.architecture import architectures
 from tests.models.architectures import TINY, options, tiny
 
 spandrel = pytest.importorskip("spandrel")
-pytestmark = pytest.mark.filterwarnings("ignore:torch.meshgrid")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.meshgrid", "ignore:Initializing zero")
 
 
 def saved(path, params, weights):
@@ -88,6 +88,7 @@ def test_own_names_and_unshuffling_keep_the_scale():
 def test_options_that_spandrel_cannot_load_still_train():
     model = tiny("swinir", qkv_bias=False)
     assert model(torch.rand(2, 3, 5, 9)).shape == (2, 3, 10, 18)
+    assert tiny("swinir", qkv_bias=False, in_chans=1)(torch.rand(1, 1, 5, 9)).shape[1] == 1
 
 
 @pytest.mark.parametrize(
@@ -124,6 +125,13 @@ def test_a_mistake_is_named(params, message):
         (options("seemore") | {"recursive": 4096}, "from 0 to 8"),
         (options("swinir") | {"embed_dim": 4096}, "far larger"),
         (options("swinir") | {"depths": [4096]}, "far larger"),
+        (options("dncnn") | {"act_mode": "Rvvvv"}, "Supported: 'R'"),  # Each v enlarges 4 times.
+        (options("grl") | {"stripe_groups": [4096, 4096]}, "from 0 to 16"),
+        (
+            options("nafnet")
+            | {"width": 0, "middle_blk_num": 0, "enc_blk_nums": [0] * 15, "dec_blk_nums": [0] * 15},
+            "has no channels",
+        ),
         # Masks, and weights that are drawn before they are registered.
         (options("swinir") | {"img_size": 256, "window_size": 16, "depths": [64]}, "far larger"),
         (options("aurasr") | {"dim": 16, "num_conv_kernels": 4096}, "far larger"),
@@ -132,6 +140,12 @@ def test_a_mistake_is_named(params, message):
 def test_a_small_model_file_cannot_ask_for_much(params, message, tmp_path):
     with pytest.raises(UserError, match=message):
         load_model(saved(tmp_path / "m.safetensors", params, {}))
+
+
+def test_the_channels_of_a_result_count_as_work(tmp_path):
+    params = options("esrgan", 16) | {"num_filters": 1, "out_nc": 4096}
+    with pytest.raises(UserError, match="pass over it more than"):
+        load_model(saved(tmp_path / "m.safetensors", params, Architecture(**params).state_dict()))
 
 
 def test_span_folds_once_in_a_block_and_follows_its_weights_afterwards():

@@ -21,6 +21,7 @@ _LONGEST_LIST = 64
 _LIMITS = {
     **dict.fromkeys(["window_size", "win_size", "split_size", "split_size_0", "split_size_1"], 32),
     **dict.fromkeys(["heads", "num_head", "num_heads", "num_heads_window", "num_heads_stripe"], 32),
+    **dict.fromkeys(["stripe_groups", "anchor_window_down_factor"], 16),
     **dict.fromkeys(["stripe_size", "patch_size", "sparse_dilations"], 64),
     **dict.fromkeys(["recursive", "shuffle_factor", "start_unshuffle"], 8),
     **dict.fromkeys(["input_resolution", "img_size"], 256),
@@ -58,6 +59,8 @@ class Architecture(SpandrelModel):
         module = require(f"spandrel.architectures.{family}", "Architecture")
         build, loader = getattr(module, kind), getattr(module, f"{family}Arch")()
         _check_options(name, build, options)
+        for option, words in entry.get("words", {}).items():
+            one_of(name, option, options.get(option, words[0]), words)
         options = copy.deepcopy(
             _channel_options(name, entry, channels)
             | entry.get("options", {})
@@ -70,7 +73,14 @@ class Architecture(SpandrelModel):
             listed = isinstance(inspect.signature(build).parameters[option].default, list)
             options[option] = [inner] if listed else inner
         network = build(**options)
-        self._adopt(network, _described(network, loader, scale, channels, "wrapped" in entry))
+        # An empty layer cannot run, and levels of them pad an image hugely without any weights.
+        if empty := [key for key, weight in network.named_parameters() if not weight.numel()]:
+            raise BadValueError(
+                f"With these options {name} has no channels in {empty[0]}. Make it wider, or "
+                "lower the option that divides its width there."
+            ).at(None, "params")
+        widths = [options[each] for each in entry.get("channels", ())] or [channels]
+        self._adopt(network, _described(network, loader, scale, widths, "wrapped" in entry))
         if self.scale != scale:
             raise _bad("scale", f"With these options {name} enlarges by {self.scale}, not {scale}.")
 
@@ -143,7 +153,9 @@ def _is_within(value: object, limit: int) -> bool:
     return value is None or (isinstance(value, int | float) and 0 <= value <= limit)
 
 
-def _described(network: nn.Module, loader: Any, scale: int, channels: int, wrapped: bool) -> Any:
+def _described(
+    network: nn.Module, loader: Any, scale: int, channels: list[int], wrapped: bool
+) -> Any:
     """What spandrel says of these weights, or cautious traits if it cannot load their options."""
     from spandrel import ImageModelDescriptor, SizeRequirements
 
@@ -166,8 +178,8 @@ def _described(network: nn.Module, loader: Any, scale: int, channels: int, wrapp
         supports_half=False,
         supports_bfloat16=True,
         scale=scale,
-        input_channels=channels,
-        output_channels=channels,
+        input_channels=channels[0],
+        output_channels=channels[-1],
         size_requirements=SizeRequirements(multiple_of=16),
     )
 

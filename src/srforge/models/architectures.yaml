@@ -7,6 +7,7 @@
 # not_rgb   Options that it needs for any other number of channels than 3.
 # options   What the published network has, where the constructor's defaults differ.
 # presets   The published sizes, on top of `options`. The first is the default.
+# words     All that an option may be, where other words would add layers that enlarge.
 # unshuffle The option by which it reduces its input, and must then enlarge more.
 # noise_map It reads one more channel, which spandrel adds.
 # wrapped   It needs spandrel's steps around it, so spandrel must be able to load its weights.
@@ -41,7 +42,11 @@ dat:
       upsampler: pixelshuffledirect}
 dctlsa: {network: DCTLSA.DCTLSA, scale: upscale, channels: [in_nc, out_nc]}
 ditn: {network: DITN.DITN, scale: upscale}
-dncnn: {network: DnCNN.DnCNN, channels: [in_nc, out_nc], options: {nb: 20, act_mode: R}}
+dncnn:
+  network: DnCNN.DnCNN
+  channels: [in_nc, out_nc]
+  options: {nb: 20, act_mode: R}
+  words: &activations {act_mode: [R, L, BR, BL, IR, IL]}
 drct:
   network: DRCT.DRCT
   scale: upscale
@@ -50,7 +55,12 @@ drct:
   presets:
     base: {}
     large: {depths: &12x6 [6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6], num_heads: *12x6}
-drunet: {network: DRUNet.DRUNet, channels: [in_nc, out_nc], noise_map: true, wrapped: true}
+drunet:
+  network: DRUNet.DRUNet
+  channels: [in_nc, out_nc]
+  words: *activations
+  noise_map: true
+  wrapped: true
 esrgan:
   network: ESRGAN.ESRGAN
   scale: scale
@@ -61,7 +71,7 @@ esrgan:
     base: {}
     anime: {num_blocks: 6}
     x2plus: {shuffle_factor: 2, in_nc: 12}
-fbcnn: {network: FBCNN.FBCNN, channels: [in_nc, out_nc], wrapped: true}
+fbcnn: {network: FBCNN.FBCNN, channels: [in_nc, out_nc], words: *activations, wrapped: true}
 fdat:
   network: FDAT.FDAT
   scale: scale

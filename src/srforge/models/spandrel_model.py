@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from srforge.data.growth import Size
 from srforge.errors import BadFileError, BadValueError, UserError, is_out_of_memory, require
 from srforge.models.checks import check_images
 from srforge.models.model import Model
@@ -39,6 +40,7 @@ class SpandrelModel(Model):
         """Take a network, and what spandrel says of it: its scale, sizes and precisions."""
         self.network, self.title = network.train(), descriptor.architecture.name
         self.scale, self.channels = descriptor.scale, descriptor.input_channels
+        self._output_channels = descriptor.output_channels
         self.supports_half = descriptor.supports_half
         self.supports_bfloat16 = descriptor.supports_bfloat16
         # The descriptor's public call switches gradients off and clips, and the bare network lacks
@@ -79,6 +81,9 @@ class SpandrelModel(Model):
                 if hasattr(layer, "update_params") and "update_params" not in vars(layer):
                     stack.enter_context(_folded(layer))
             yield
+
+    def grown(self, size: Size) -> Size:
+        return super().grown(size._replace(channels=max(size.channels, self._output_channels)))
 
     def spandrel_weights(self) -> dict[str, Tensor]:
         return published_weights(self.network)
