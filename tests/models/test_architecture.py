@@ -78,6 +78,15 @@ def test_scale_and_channels_reach_the_networks_own_options(name):
     assert model(torch.rand(1, 5, 7, 9)).shape == (1, 5, 7 * scale, 9 * scale)
 
 
+def test_names_may_be_spelt_as_papers_and_spandrel_do():
+    for each in spandrel.MAIN_REGISTRY.architectures():
+        for name in {each.architecture.id, each.architecture.name} - {"LaMa"}:
+            with pytest.raises(UserError, match="does not support preset"):
+                Architecture(name, preset="none")
+    assert Architecture(**options("esrgan") | {"name": "Real-ESRGAN"}).title == "ESRGAN"
+    assert Architecture(**options("realplksr") | {"name": "Real_PLKSR", "preset": "Small"})
+
+
 def test_own_names_and_unshuffling_keep_the_scale():
     image = torch.rand(1, 3, 9, 10)
     assert Architecture("SPAN", upscale=3, feature_channels=4)(image).shape[-1] == 30

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import re
 from collections.abc import Mapping
 from importlib import resources
 from typing import Any
@@ -15,7 +16,11 @@ from srforge.errors import BadValueError, UserError, did_you_mean, is_out_of_mem
 from srforge.models.checks import check_sizes
 from srforge.models.spandrel_model import SpandrelModel, published_weights
 
-_ALIASES = {"compact": "srvgg", "srvggnetcompact": "srvgg", "kbnet": "kbnet_s"}
+_ALIASES = {
+    **dict.fromkeys(["compact", "srvggnet", "srvggnetcompact", "realesrgancompact"], "srvgg"),
+    **dict.fromkeys(["realesrgan", "rrdbnet"], "esrgan"),
+    "kbnet": "kbnet_s",
+}
 _LONGEST_LIST = 64
 # These cost memory or time out of all proportion to their weights. Other numbers are like widths.
 _LIMITS = {
@@ -52,7 +57,7 @@ class Architecture(SpandrelModel):
         super().__init__()
         name, entry = _look_up(name)
         presets = entry.get("presets", {"base": {}})
-        preset = next(iter(presets)) if preset is None else preset
+        preset = next(iter(presets)) if preset is None else str(preset).lower()
         one_of(name, "preset", preset, presets)
         scale = _settled_scale(name, entry, scale, options.pop(entry.get("scale", ""), None))
         family, _, kind = entry["network"].format(scale=scale).partition(".")
@@ -92,8 +97,8 @@ def architectures() -> dict[str, Any]:
 
 
 def _look_up(name: str) -> tuple[str, Mapping[str, Any]]:
-    name = str(name).lower().replace("-", "")
-    name = _ALIASES.get(name, name)
+    name = re.sub(r"[-_ ]", "", str(name).lower())
+    name = ({known.replace("_", ""): known for known in architectures()} | _ALIASES).get(name, name)
     if name == "lama":
         raise _bad("name", "lama needs a mask as well as an image. Choose another network.")
     one_of("Architecture", "name", name, architectures())
