@@ -91,6 +91,8 @@ def test_own_names_and_unshuffling_keep_the_scale():
     image = torch.rand(1, 3, 9, 10)
     assert Architecture("SPAN", upscale=3, feature_channels=4)(image).shape[-1] == 30
     assert tiny("esrgan", preset="x2plus")(image).shape[-1] == 20
+    assert tiny("esrgan", preset="x2plus", channels=1)(image[:, :1]).shape == (1, 1, 18, 20)
+    assert tiny("esrgan", 1, shuffle_factor=4)(image).shape == image.shape
     assert tiny("swinir", start_unshuffle=2)(image).shape[-1] == 20
 
 

@@ -66,14 +66,11 @@ class Architecture(SpandrelModel):
         _check_options(name, build, options)
         for option, words in entry.get("words", {}).items():
             one_of(name, option, options.get(option, words[0]), words)
-        options = copy.deepcopy(
-            _channel_options(name, entry, channels)
-            | entry.get("options", {})
-            | presets[preset]
-            | options
-        )
+        options = copy.deepcopy(entry.get("options", {}) | presets[preset] | options)
+        unshuffle = options.get(entry.get("unshuffle")) or 1
+        options = _channel_options(name, entry, channels, unshuffle) | options
         if option := entry.get("scale"):
-            inner = scale * (options.get(entry.get("unshuffle")) or 1)
+            inner = scale * unshuffle
             # IPT has a tail for each of a list of scales.
             listed = isinstance(inspect.signature(build).parameters[option].default, list)
             options[option] = [inner] if listed else inner
@@ -119,11 +116,15 @@ def _settled_scale(name: str, entry: Mapping[str, Any], scale: Any, own: Any) ->
     return scale
 
 
-def _channel_options(name: str, entry: Mapping[str, Any], channels: int) -> dict[str, Any]:
+def _channel_options(
+    name: str, entry: Mapping[str, Any], channels: int, unshuffle: int
+) -> dict[str, Any]:
     check_sizes(name, channels=channels)
     options = dict.fromkeys(entry.get("channels", ()), channels)
     if not options:
         one_of(name, "channels", channels, [3])
+    if option := entry.get("stacked"):
+        options[option] *= unshuffle**2
     if entry.get("noise_map"):
         options[entry["channels"][0]] += 1
     return options if channels == 3 else options | entry.get("not_rgb", {})

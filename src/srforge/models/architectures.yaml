@@ -9,6 +9,7 @@
 # presets   The published sizes, on top of `options`. The first is the default.
 # words     All that an option may be, where other words would add layers that enlarge.
 # unshuffle The option by which it reduces its input, and must then enlarge more.
+# stacked   The option that counts the channels of the input after that.
 # noise_map It reads one more channel, which spandrel adds.
 # wrapped   It needs spandrel's steps around it, so spandrel must be able to load its weights.
 
@@ -67,10 +68,11 @@ esrgan:
   scales: [1, 2, 4, 8, 16]
   channels: [in_nc, out_nc]
   unshuffle: shuffle_factor
+  stacked: in_nc
   presets:
     base: {}
     anime: {num_blocks: 6}
-    x2plus: {shuffle_factor: 2, in_nc: 12}
+    x2plus: {shuffle_factor: 2}
 fbcnn: {network: FBCNN.FBCNN, channels: [in_nc, out_nc], words: *activations, wrapped: true}
 fdat:
   network: FDAT.FDAT
