@@ -8,7 +8,7 @@ from srforge.experiment import load_model
 from srforge.files import write_image
 from srforge.files.weights import save_model
 from srforge.inference import Predictor, export_weights, predict
-from srforge.models import Architecture
+from srforge.models import Architecture, Pretrained
 from srforge.models.architecture import architectures
 from tests.models.architectures import TINY, options, tiny
 
@@ -94,6 +94,16 @@ def test_own_names_and_unshuffling_keep_the_scale():
     assert tiny("esrgan", preset="x2plus", channels=1)(image[:, :1]).shape == (1, 1, 18, 20)
     assert tiny("esrgan", 1, shuffle_factor=4)(image).shape == image.shape
     assert tiny("swinir", start_unshuffle=2)(image).shape[-1] == 20
+
+
+def test_a_swinir_that_unshuffles_takes_any_size_and_comes_back_once_fine_tuned(tmp_path):
+    model = tiny("swinir", start_unshuffle=2, upsampler="pixelshuffle").eval()
+    export_weights(model, tmp_path / "theirs.pth")
+    theirs, image = tmp_path / "theirs.pth", torch.rand(1, 3, 32, 16)
+    assert_close(spandrel.ModelLoader().load_from_file(theirs)(image), model(image).clamp(0, 1))
+    save_model(tmp_path / "m.safetensors", Pretrained(theirs).state_dict())
+    image = torch.rand(1, 3, 24, 37)
+    assert_close(Pretrained(tmp_path / "m.safetensors").eval()(image), model(image))
 
 
 def test_options_that_spandrel_cannot_load_still_train():

@@ -14,7 +14,7 @@ from torch import nn
 from srforge.data.growth import MAX_CHANNELS
 from srforge.errors import BadValueError, UserError, did_you_mean, is_out_of_memory, one_of, require
 from srforge.models.checks import check_sizes
-from srforge.models.spandrel_model import SpandrelModel, published_weights
+from srforge.models.spandrel_model import SpandrelModel, name_as_published
 
 _ALIASES = {
     **dict.fromkeys(["compact", "srvggnet", "srvggnetcompact", "realesrgancompact"], "srvgg"),
@@ -74,7 +74,7 @@ class Architecture(SpandrelModel):
             # IPT has a tail for each of a list of scales.
             listed = isinstance(inspect.signature(build).parameters[option].default, list)
             options[option] = [inner] if listed else inner
-        network = build(**options)
+        name_as_published(network := build(**options))
         # An empty layer cannot run, and levels of them pad an image hugely without any weights.
         if empty := [key for key, weight in network.named_parameters() if not weight.numel()]:
             raise BadValueError(
@@ -166,7 +166,7 @@ def _described(
     from spandrel import ImageModelDescriptor, SizeRequirements
 
     try:
-        return loader.load(published_weights(network))
+        return loader.load(network.state_dict())
     except Exception as error:  # Each architecture's loader fails in its own way.
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise

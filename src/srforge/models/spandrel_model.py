@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,6 +51,10 @@ class SpandrelModel(Model):
         # Attention windows must fall on the same pixels in every tile.
         window, needed = options_of(network).get("window_size"), self._needs.multiple_of
         self.size_multiple = math.lcm(needed, window) if isinstance(window, int) else needed
+        if (unshuffle := options_of(network).get("start_unshuffle", 1)) > 1:
+            # SwinIR pads to its windows before it reduces the image, which is too little.
+            self.size_multiple = math.lcm(needed, options_of(network)["window_size"] * unshuffle)
+            self._needs = replace(self._needs, multiple_of=self.size_multiple)
         self._window_padding = _WINDOW_PADDING.get(descriptor.architecture.id)
 
     def forward(self, image: Tensor) -> Tensor:
@@ -86,7 +91,7 @@ class SpandrelModel(Model):
         return super().grown(size._replace(channels=max(size.channels, self._output_channels)))
 
     def spandrel_weights(self) -> dict[str, Tensor]:
-        return published_weights(self.network)
+        return self.network.state_dict()
 
     def renamed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         try:  # spandrel knows the names that other code bases give to the same layers.
@@ -143,12 +148,10 @@ def options_of(network: nn.Module) -> dict[str, Any]:
     return getattr(network, "hyperparameters", {})
 
 
-def published_weights(network: nn.Module) -> dict[str, Tensor]:
-    """Its state dict, under the names by which spandrel knows its options."""
-    weights = network.state_dict()
-    if options_of(network).get("start_unshuffle", 1) == 1:
-        return weights
-    return {name.replace("conv_first.", "conv_first.1."): w for name, w in weights.items()}
+def name_as_published(network: Any) -> None:
+    """spandrel tells a SwinIR that unshuffles by a layer's name, which its own class lacks."""
+    if options_of(network).get("start_unshuffle", 1) > 1:
+        network.conv_first = nn.Sequential(nn.Identity(), network.conv_first)
 
 
 def recognised(weights: dict[str, Tensor]) -> Any:
@@ -167,4 +170,5 @@ def recognised(weights: dict[str, Tensor]) -> Any:
     if not isinstance(descriptor, spandrel.ImageModelDescriptor):
         name = descriptor.architecture.name
         raise BadFileError(f"holds {name}, which needs a mask as well as an image.")
+    name_as_published(descriptor.model)
     return descriptor
