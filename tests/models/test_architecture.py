@@ -125,6 +125,8 @@ def test_options_that_spandrel_cannot_load_still_train():
         ({"name": "nafnet", "scale": 2}, "Supported: 1"),
         ({"name": "safmn", "scale": 2, "channels": 1}, "Supported: 3"),
         (options("swinir", 3) | {"preset": "real"}, "enlarges by 2, not 3"),
+        (options("swinir") | {"depths": [1, 1]}, r"depths: \[1, 1\], num_heads: \[2\]"),
+        (options("hat") | {"squeeze_factor": 30}, "no channels in .*squeeze_factor: 30"),
         (options("drunet") | {"act_mode": "BR"}, "steps around it"),
     ],
 )

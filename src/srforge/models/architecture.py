@@ -74,13 +74,7 @@ class Architecture(SpandrelModel):
             # IPT has a tail for each of a list of scales.
             listed = isinstance(inspect.signature(build).parameters[option].default, list)
             options[option] = [inner] if listed else inner
-        name_as_published(network := build(**options))
-        # An empty layer cannot run, and levels of them pad an image hugely without any weights.
-        if empty := [key for key, weight in network.named_parameters() if not weight.numel()]:
-            raise BadValueError(
-                f"With these options {name} has no channels in {empty[0]}. Make it wider, or "
-                "lower the option that divides its width there."
-            ).at(None, "params")
+        network = _built(name, build, options)
         widths = [options[each] for each in entry.get("channels", ())] or [channels]
         self._adopt(network, _described(network, loader, scale, widths, "wrapped" in entry))
         if self.scale != scale:
@@ -157,6 +151,27 @@ def _is_within(value: object, limit: int) -> bool:
     if isinstance(value, str):
         return len(value) <= _LONGEST_LIST
     return value is None or (isinstance(value, int | float) and 0 <= value <= limit)
+
+
+def _built(name: str, build: type, options: Mapping[str, Any]) -> nn.Module:
+    shown = ", ".join(f"{option}: {value}" for option, value in options.items())
+    try:
+        network = build(**options)
+    except Exception as error:  # Each constructor fails in its own way.
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
+        raise BadValueError(
+            f"{name} cannot be built ({type(error).__name__}: {error}). Your options and the "
+            f"preset's must fit each other. Together they are {shown}."
+        ).at(None, "params") from error
+    # An empty layer cannot run, and levels of them pad an image hugely without any weights.
+    if empty := [key for key, weight in network.named_parameters() if not weight.numel()]:
+        raise BadValueError(
+            f"{name} has no channels in {empty[0]}. Make it wider, or lower the option that "
+            f"divides its width there. Its options are {shown}."
+        ).at(None, "params")
+    name_as_published(network)
+    return network
 
 
 def _described(
