@@ -110,6 +110,7 @@ def test_options_that_spandrel_cannot_load_still_train():
     model = tiny("swinir", qkv_bias=False)
     assert model(torch.rand(2, 3, 5, 9)).shape == (2, 3, 10, 18)
     assert tiny("swinir", qkv_bias=False, in_chans=1)(torch.rand(1, 1, 5, 9)).shape[1] == 1
+    assert tiny("esrgan", preset="x2plus", norm="batch")(torch.rand(2, 3, 5, 9)).shape[-1] == 18
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,8 @@ class Architecture(SpandrelModel):
             options[option] = [inner] if listed else inner
         network = _built(name, build, options)
         widths = [options[each] for each in entry.get("channels", ())] or [channels]
+        if "stacked" in entry:
+            widths[0] //= unshuffle**2
         self._adopt(network, _described(network, loader, scale, widths, "wrapped" in entry))
         if self.scale != scale:
             raise _bad("scale", f"With these options {name} enlarges by {self.scale}, not {scale}.")

@@ -3,7 +3,7 @@
 # network   The module in spandrel.architectures, and the class in it.
 # scale     The option that takes the scale. Without one, `scales` lists what it is: 1 by default.
 # scales    The only scales that it has.
-# channels  The options that take the number of channels. Without any, it takes RGB.
+# channels  The options that take the number of channels, the input's first. Without any, it takes RGB.
 # not_rgb   Options that it needs for any other number of channels than 3.
 # options   What the published network has, where the constructor's defaults differ.
 # presets   The published sizes, on top of `options`. The first is the default.
@@ -239,7 +239,7 @@ swinir:
     jpeg: {img_size: 126, window_size: 7, img_range: 255.0}
 uformer:
   network: Uformer.Uformer
-  channels: [in_chans, dd_in]
+  channels: [dd_in, in_chans]
   options: {modulator: true}
   presets:
     base: {depths: [1, 2, 8, 8, 2, 8, 8, 2, 1]}
