@@ -42,7 +42,7 @@ class Architecture(SpandrelModel):
         name: The network, such as `span`.
         scale: The factor of enlargement. A network that has only one needs none.
         channels: Channels of the input and of the output, if not 3.
-        preset: One of its published sizes, such as `light`. By default the paper's main one.
+        preset: One of its sizes, such as `light`. By default the paper's main one.
         **options: Options of the network's own class, which replace the preset's.
     """
 

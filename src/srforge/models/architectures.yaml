@@ -6,7 +6,7 @@
 # channels  The options that take the number of channels, the input's first. Without any, it takes RGB.
 # not_rgb   Options that it needs for any other number of channels than 3.
 # options   What the published network has, where the constructor's defaults differ.
-# presets   The published sizes, on top of `options`. The first is the default.
+# presets   Sizes named after published ones, on top of `options`. The first is the default.
 # words     All that an option may be, where other words would add layers that enlarge.
 # unshuffle The option by which it reduces its input, and must then enlarge more.
 # stacked   The option that counts the channels of the input after that.
