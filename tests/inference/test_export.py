@@ -84,10 +84,12 @@ def test_a_small_error_at_other_sizes_is_not_taken_for_rounding(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "size"), [("span", None), ("swinir", None), ("safmn", (5, 21))])
-def test_spandrels_networks_export(tmp_path, name, size):
+def test_spandrels_networks_export(tmp_path, name, size, caplog):
     pytest.importorskip("spandrel")
     model = stirred(tiny(name)).eval()
-    export_onnx(model, tmp_path / "m.onnx", size=size)
+    with caplog.at_level("INFO", "srforge"):
+        export_onnx(model, tmp_path / "m.onnx", size=size)
+    assert ("--size 256x256" in caplog.text) == (size is None)
     image = torch.rand(1, 3, *size) if size else torch.rand(4, 3, 19, 64)
     result = run(tmp_path / "m.onnx", {"image": image})["output"]
     assert_close(result, model(image), atol=1e-4, rtol=0)

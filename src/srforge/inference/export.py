@@ -127,7 +127,10 @@ def _traced(graph: _Graph) -> "torch.onnx.ONNXProgram":
     shapes = (tuple(dict.fromkeys(each, free) for each in axes),) if graph.is_free else None
     traced: Any = graph
     if shapes and any(getattr(part, "counts_in_python", False) for part in graph.modules()):
-        log.info("Tracing with free sizes. For a transformer this takes minutes; --size is faster.")
+        log.info(
+            "Tracing with free sizes. For a transformer this takes minutes, with no more output. "
+            "A fixed size, such as --size 256x256, is much faster."
+        )
         with suppress(Exception):  # Of many kinds. The other tracer then has its turn.
             traced = torch.export.export(graph, example, dynamic_shapes=shapes, strict=True)
     try:
