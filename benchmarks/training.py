@@ -31,6 +31,7 @@ BATCH = 16
 ENLARGED = {"inputs": {"image": "lr"}, "outputs": "sr"}
 SCORED = {"inputs": {"x": "sr", "y": "hr"}}
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16}
+RATE = 5e-4
 
 
 def write_photographs(folder, count, height, width):
@@ -58,6 +59,8 @@ def write_config(work, photographs, epochs, steps, patch=48, device="cpu", netwo
         "system": {"device": device},
     }
     config["training"]["patch_size"] = patch
+    # The loops are compared, so both have the optimizer that a plain loop would.
+    config["optimizer"] = {"_target": "torch.optim.AdamW", "params": {"lr": RATE}}
     path = Path(tempfile.mkdtemp(dir=work)) / "config.yaml"
     path.write_text(yaml.safe_dump(config))
     return path
@@ -79,7 +82,7 @@ def plain_run(config, precision="fp32", loader=None):
     model.to(device)
     # On a CPU the bare loop is the best that one can write; on a GPU it is the usual one.
     fused = True if device.type == "cpu" else None
-    optimizer = torch.optim.AdamW(model.parameters(), model.learning_rate, fused=fused)
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=fused)
     schedule = training.WarmupCosine(optimizer)
     schedule.plan(epochs * steps)
     curve = []

@@ -21,8 +21,10 @@ get_fp32_precision = torch._C._get_fp32_precision_getter
 set_fp32_precision = torch._C._set_fp32_precision_setter
 set_cudnn_allow_tf32 = torch._C._set_cudnn_allow_tf32
 
+foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
+foreach_mul_ = torch._foreach_mul_
 # The two kernels of `torch.amp.GradScaler`.
 check_finite_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 update_loss_scale_ = torch._amp_update_scale_
@@ -70,6 +72,11 @@ def step_unless(optimizer: Optimizer, flag: Tensor) -> None:
         optimizer.step()
     finally:
         del vars(optimizer)["found_inf"]
+
+
+def skip_flag(optimizer: Optimizer) -> Tensor | None:
+    """The flag of `step_unless`, during that step."""
+    return vars(optimizer).get("found_inf")
 
 
 def scheduler_members(scheduler: object) -> list[tuple[Any, int]]:

@@ -133,7 +133,7 @@ def test_dsen2_beats_bicubic_on_patches_that_it_did_not_see(sample_data):
     }
     lr = {band: resize(image, 0.5) for band, image in hr.items()}
     model = models.DSen2(*names, scale=2, features=16, blocks=1)
-    optimizer = torch.optim.AdamW(model.parameters(), model.learning_rate)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     for _ in range(60):
         sharp = model({band: image[:4] for band, image in lr.items()})
         optimizer.zero_grad()

@@ -15,6 +15,7 @@ from srforge.experiment.build.editions import (
     listed_defaults,
 )
 from srforge.experiment.build.settings import System, Training
+from srforge.tracking import read_history
 from tests.experiment.conftest import project  # noqa: F401
 from tests.promises.test_stored_runs import change_default
 
@@ -65,6 +66,13 @@ def test_a_run_keeps_a_default_that_had_changed_since_the_release(project, monke
     assert models.Compact.__init__.__defaults__ == today
     assert experiment.train(config, ["training.epochs=3"]).epochs_trained == 1
     assert experiment.load_model(run).model.reach == 3
+
+
+def test_a_warm_start_gets_a_tenth_of_the_rate(project):  # noqa: F811
+    first = experiment.train(project(), out="first").folder
+    tuned = experiment.train(project(), [f"training.init_from={first}"], out="tuned").folder
+    rates = [[epoch["lr"] for epoch in read_history(run)] for run in (first, tuned)]
+    assert rates[1] == pytest.approx([rate / 10 for rate in rates[0]])
 
 
 def test_a_run_keeps_the_rate_of_its_model_but_not_one_that_it_was_given(project, monkeypatch):  # noqa: F811

@@ -1,7 +1,8 @@
 """`Model`: a module that can be called on tensors or on an Entry."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class Model(Bindable, nn.Module):
     A subclass may also set `scale`, `channels` (of its input) and these:
 
     Attributes:
-        learning_rate: The peak rate of the default optimizer.
+        learning_rate: The peak rate of the default optimizer. Unset, `suitable_rate` gives it.
         reach: How many input pixels away a pixel can still affect the output, if that is known.
             Tiles that overlap by this much give the same result as the whole image.
         size_multiple: The stride of the coarsest feature map, to which tiles are aligned.
@@ -43,7 +44,6 @@ class Model(Bindable, nn.Module):
             slower tracer keeps free in an ONNX export.
     """
 
-    learning_rate: float = 2e-4
     reach: int | None = None
     size_multiple: int = 1
     any_layout: bool = False
@@ -55,6 +55,10 @@ class Model(Bindable, nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.binding = Binding(type(self).__name__, "model", Parameters.of(self.forward))
+
+    @cached_property
+    def learning_rate(self) -> float:
+        return suitable_rate(self.parameters())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and isinstance(args[0], Entry):
@@ -138,7 +142,7 @@ class PlainModel(Model, TransparentWrapper):
         super().__init__()
         self.binding = Binding(type(module).__name__, "model", Parameters.of(module.forward))
         self.wrap(module)
-        for trait in ("scale", "channels", *Model.__annotations__):
+        for trait in ("scale", "channels", "learning_rate", *Model.__annotations__):
             kind = tuple if trait == "output_kinds" else int | float
             if isinstance(value := getattr(module, trait, None), kind):
                 vars(self)[trait] = value
@@ -150,6 +154,13 @@ class PlainModel(Model, TransparentWrapper):
 
     def original_module(self) -> nn.Module:
         return self.wrapped
+
+
+def suitable_rate(weights: Iterable[Tensor], fine_tuning: bool = False) -> float:
+    """The default optimizer's peak rate. Large networks get less, and trained ones a tenth."""
+    count = sum(weight.numel() for weight in weights if not nn.parameter.is_lazy(weight))
+    rate = (4e-4 if fine_tuning else 4e-3) / max(count / 3e5, 1) ** 0.4
+    return float(f"{rate:.2g}")
 
 
 def as_model(module: nn.Module) -> Model:

@@ -5,6 +5,7 @@ from typing import Any
 
 from srforge.errors import BadFileError, require
 from srforge.files.weights import WeightLimit, read_any
+from srforge.models.model import suitable_rate
 from srforge.models.spandrel_model import SpandrelModel, recognised
 
 
@@ -20,13 +21,13 @@ class Pretrained(SpandrelModel):
         prefix: Use only the weights whose names start with this, for a file of several networks.
     """
 
-    learning_rate = 1e-4
     built_from_weights = True  # So a model file stands in for its `path`, with a `prefix`.
 
     def __init__(self, path: str | Path, prefix: str = "") -> None:
         super().__init__()
         descriptor = _recognise(Path(path), prefix)
         self._adopt(descriptor.model, descriptor)
+        self.learning_rate = suitable_rate(self.parameters(), fine_tuning=True)
 
 
 def _recognise(path: Path, prefix: str) -> Any:

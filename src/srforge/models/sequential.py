@@ -71,7 +71,7 @@ class SequentialModel(Model):
         self.binding = self._bound({})
         networks = [part for part in self.parts.values() if isinstance(part, Model)]
         trained = [part for part in networks if part.trainable_params()]
-        self.learning_rate = min((p.learning_rate for p in trained), default=self.learning_rate)
+        self.learning_rate = min(part.learning_rate for part in (self, *trained))
         self.size_multiple = math.lcm(*(part.size_multiple for part in networks))
         self.reach = _reach(self._steps, set(self._needs))
 

@@ -22,10 +22,12 @@ from srforge.training.schedule import WarmupCosine, default_optimizer
 from srforge.training.state.checkpoint import read_checkpoint
 from srforge.training.state.randomness import seed_everything
 from srforge.training.state.run_folder import RunFolder
+from srforge.training.step.soap import SOAP
 from srforge.training.stop import StopCondition, ValidationLossDidNotImprove
 from srforge.training.trainer import PyTorchTrainer
 
 __all__ = [
+    "SOAP",
     "BatchImageLogger",
     "BatchImageSaver",
     "EpochRunner",

@@ -5,23 +5,36 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
 from srforge.errors import BadTypeError, BadValueError, one_of
-from srforge.models import Model
+from srforge.models.model import suitable_rate
 from srforge.training.context import RunnerContext
 from srforge.training.hooks.hook import Hook
 from srforge.training.state.best import Verdict
+from srforge.training.step.soap import SOAP
 
 log = logging.getLogger(__name__)
 
 
-def default_optimizer(params: Iterable[Tensor], lr: float | None = None) -> AdamW:
-    """AdamW as it suits restoration networks. A model's `learning_rate` is a good `lr`."""
-    rate = Model.learning_rate if lr is None else lr
-    return AdamW(params, lr=rate, betas=(0.9, 0.999), weight_decay=0.01)
+def default_optimizer(
+    params: Iterable[Any], lr: float | None = None, kind: str = "soap"
+) -> Optimizer:
+    """`SOAP`, or with the kind `adamw` AdamW, as they suit restoration networks.
+
+    A model's `learning_rate` is a good `lr`. Without one, it follows from the number of weights.
+    """
+    one_of("default_optimizer", "kind", kind, ("soap", "adamw"))
+    if kind == "adamw":
+        return AdamW(params, lr=2e-4 if lr is None else lr, betas=(0.9, 0.999), weight_decay=0.01)
+    optimizer = SOAP(params, lr=lr or 0)
+    if lr is None:
+        groups = optimizer.param_groups
+        rate = suitable_rate(weight for group in groups for weight in group["params"])
+        for settings in (optimizer.defaults, *groups):
+            settings["lr"] = settings["lr"] or rate
+    return optimizer
 
 
 class WarmupCosine:

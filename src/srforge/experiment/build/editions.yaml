@@ -101,7 +101,7 @@ options:
   TrainingEpochRunner: {gradient_accumulation_steps: 1, compile: false, cuda_graph: null}
   ValidationLossDidNotImprove: {min_delta: 0}
   WarmupCosine: {warmup: 0.05, floor: 0.0}
-  default_optimizer: {lr: null}
+  default_optimizer: {lr: null, kind: adamw}
   LocalTracker: {directory: null}
   TensorBoardTracker: {directory: null}
   WandbTracker: {project: null, name: null, entity: null, group: null, tags: null, config: null, mode: null,

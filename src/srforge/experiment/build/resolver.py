@@ -24,6 +24,7 @@ from srforge.experiment.build.settings import System, Training, read_settings
 from srforge.files.weights import read_description
 from srforge.metrics import Criterion
 from srforge.models import Model, as_model
+from srforge.models.model import suitable_rate
 from srforge.tracking import LocalTracker
 from srforge.training.hooks.hook import checked_hooks
 
@@ -95,7 +96,11 @@ class ExperimentResolver(ConfigResolver):
 
     @property
     def learning_rate(self) -> float:
-        return self.training.lr or self.edition.lr or self.model.learning_rate
+        if rate := self.training.lr or self.edition.lr:
+            return rate
+        warm = self.training.init_from is not None
+        gentle = suitable_rate(self.model.predicting_part().parameters(), fine_tuning=True)
+        return min(self.model.learning_rate, gentle) if warm else self.model.learning_rate
 
     @cached_property
     def stored_description(self) -> dict[str, Any]:
@@ -147,6 +152,8 @@ class ExperimentResolver(ConfigResolver):
                 p[-1:] == ("optimizer_D",) and self.origin(*p) == path for p, _ in walk(self.tree)
             )
             params = self._discriminator_params if discriminates else self._network_params
+            if target is training.default_optimizer and self.model.adversarial_part() is not None:
+                return {"params": params, "lr": lambda: self.learning_rate, "kind": lambda: "adamw"}
             if self.training.lr or target is training.default_optimizer:
                 return {"params": params, "lr": lambda: self.learning_rate}
             return {"params": params}

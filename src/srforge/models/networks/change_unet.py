@@ -27,7 +27,6 @@ class ChangeUNet(Model):
 
     any_layout = True
     output_kinds = ("logits",)
-    learning_rate = 1e-3
     reach = 128
     size_multiple = 16
 

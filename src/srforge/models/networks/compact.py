@@ -27,7 +27,6 @@ class Compact(Model):
     """
 
     any_layout = True
-    learning_rate = 3e-3
     phases: Tensor
 
     def __init__(

@@ -53,7 +53,6 @@ class DSen2(Model):
         check_sizes("DSen2", bands=sum(map(len, groups.values())), minimum=2)
         self.groups = {ratio: list(bands) for ratio, bands in groups.items() if bands}
         self.scale, self.reach = scale, 2 * blocks + 2 + 2 * max(self.groups)
-        self.learning_rate = min(2e-3, 5e-4 * 128 / features)
         self.networks = nn.ModuleDict()
         for ratio in list(self.groups)[1:]:
             inputs = sum(len(bands) for finer, bands in groups.items() if finer <= ratio)

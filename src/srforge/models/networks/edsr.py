@@ -34,7 +34,6 @@ class EDSR(Model):
         super().__init__()
         check_sizes("EDSR", scale=scale, channels=channels, features=features, blocks=blocks)
         self.scale, self.channels, self.reach = scale, channels, 2 * blocks + 4
-        self.learning_rate = min(1e-3, 5e-4 * 64 / features)
         self.head = conv(channels, features)
         self.body = Residual(
             *(residual_block(features, residual_scale) for _ in range(blocks)),

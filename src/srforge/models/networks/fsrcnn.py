@@ -23,7 +23,6 @@ class FSRCNN(Model):
     """
 
     any_layout = True
-    learning_rate = 2e-3
 
     def __init__(
         self, scale: int, channels: int = 3, features: int = 56, shrunk: int = 12, depth: int = 4

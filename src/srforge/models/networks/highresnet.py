@@ -27,7 +27,6 @@ class HighResNet(Model):
     """
 
     any_layout = True
-    learning_rate = 7e-4
 
     def __init__(
         self,

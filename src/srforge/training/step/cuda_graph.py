@@ -110,6 +110,8 @@ class CudaGraphStep:
         for rate, group in zip(self._rates, self._groups, strict=True):
             rate.fill_(group["lr"])
         self._graph.replay()
+        for update in self._updates:
+            update.end_replayed_step()
         self.replays += 1
         entry, scores, skipped = self._outcome
         copies = [each.detached(cpu=False) for each in scores]

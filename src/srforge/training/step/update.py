@@ -14,6 +14,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from srforge.distributed import World
 from srforge.errors import BadTypeError
 from srforge.torch_internals import check_finite_and_unscale_, step_unless, update_loss_scale_
+from srforge.training.step.soap import SOAP
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,13 @@ class Update:
     def is_fused(self) -> bool:
         """Whether the optimizer's kernel can itself skip a step."""
         known = isinstance(self.optimizer, Adam | SGD)
-        return known and all(group.get("fused") for group in self.optimizer.param_groups)
+        fused = known and all(group.get("fused") for group in self.optimizer.param_groups)
+        return fused or isinstance(self.optimizer, SOAP)
+
+    def end_replayed_step(self) -> None:
+        """Do what a CUDA graph of the step has left out."""
+        if isinstance(self.optimizer, SOAP):
+            self.optimizer.end_step()
 
     def adopt(self, parameters: Mapping[str, Tensor]) -> None:
         """Train these too. They join the first group, since schedulers have counted the groups."""
@@ -119,6 +126,8 @@ class Update:
         if world.size > 1 and self._ddp is None:
             objective = _Objective(self.parameters)
             self._ddp = DistributedDataParallel(objective, find_unused_parameters=True)
+            if isinstance(self.optimizer, SOAP):
+                self.optimizer.share = world.broadcast
         with nullcontext() if self._ddp is None or last else self._ddp.no_sync():
             loss = compute() if self._ddp is None else self._ddp(compute)
             # A loss that is not finite makes this NaN, and so every process's gradients.
