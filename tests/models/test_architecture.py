@@ -101,6 +101,7 @@ def test_a_swinir_that_unshuffles_takes_any_size_and_comes_back_once_fine_tuned(
     export_weights(model, tmp_path / "theirs.pth")
     theirs, image = tmp_path / "theirs.pth", torch.rand(1, 3, 32, 16)
     assert_close(spandrel.ModelLoader().load_from_file(theirs)(image), model(image).clamp(0, 1))
+    assert "network.conv_first.weight" in Pretrained(theirs).state_dict()  # As checkpoints have it.
     save_model(tmp_path / "m.safetensors", Pretrained(theirs).state_dict())
     image = torch.rand(1, 3, 24, 37)
     assert_close(Pretrained(tmp_path / "m.safetensors").eval()(image), model(image))

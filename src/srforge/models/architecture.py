@@ -14,7 +14,7 @@ from torch import nn
 from srforge.data.growth import MAX_CHANNELS
 from srforge.errors import BadValueError, UserError, did_you_mean, is_out_of_memory, one_of, require
 from srforge.models.checks import check_sizes
-from srforge.models.spandrel_model import SpandrelModel, name_as_published
+from srforge.models.spandrel_model import SpandrelModel, published_weights
 
 _ALIASES = {
     **dict.fromkeys(["compact", "srvggnet", "srvggnetcompact", "realesrgancompact"], "srvgg"),
@@ -172,7 +172,6 @@ def _built(name: str, build: type, options: Mapping[str, Any]) -> nn.Module:
             f"{name} has no channels in {empty[0]}. Make it wider, or lower the option that "
             f"divides its width there. Its options are {shown}."
         ).at(None, "params")
-    name_as_published(network)
     return network
 
 
@@ -183,7 +182,7 @@ def _described(
     from spandrel import ImageModelDescriptor, SizeRequirements
 
     try:
-        return loader.load(network.state_dict())
+        return loader.load(published_weights(network))
     except Exception as error:  # Each architecture's loader fails in its own way.
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise

@@ -91,7 +91,7 @@ class SpandrelModel(Model):
         return super().grown(size._replace(channels=max(size.channels, self._output_channels)))
 
     def spandrel_weights(self) -> dict[str, Tensor]:
-        return self.network.state_dict()
+        return published_weights(self.network)
 
     def renamed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         try:  # spandrel knows the names that other code bases give to the same layers.
@@ -148,16 +148,31 @@ def options_of(network: nn.Module) -> dict[str, Any]:
     return getattr(network, "hyperparameters", {})
 
 
-def name_as_published(network: Any) -> None:
+def published_weights(network: nn.Module) -> dict[str, Tensor]:
+    """Its state dict, under the names by which spandrel knows its options."""
+    weights = network.state_dict()
+    return _unshuffling(weights) if options_of(network).get("start_unshuffle", 1) > 1 else weights
+
+
+def _unshuffling(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """spandrel tells a SwinIR that unshuffles by a layer's name, which its own class lacks."""
-    if options_of(network).get("start_unshuffle", 1) > 1:
-        network.conv_first = nn.Sequential(nn.Identity(), network.conv_first)
+    return {name.replace("conv_first.", "conv_first.1."): w for name, w in weights.items()}
+
+
+def _has_lost_that_name(weights: dict[str, Tensor]) -> bool:
+    """Whether it is a SwinIR that makes RGB from a square number of times as many channels."""
+    first, last = weights.get("conv_first.weight"), weights.get("conv_last.weight")
+    is_swin = "layers.0.residual_group.blocks.0.attn.relative_position_index" in weights
+    if not is_swin or first is None or last is None:
+        return False
+    return len(last) == 3 and first.shape[1] in (3 * factor**2 for factor in range(2, 9))
 
 
 def recognised(weights: dict[str, Tensor]) -> Any:
     """spandrel's descriptor for some weights. A refusal's text goes on from "The checkpoint"."""
     spandrel = require("spandrel", "Pretrained")
     try:
+        weights = _unshuffling(weights) if _has_lost_that_name(weights) else weights
         descriptor = spandrel.ModelLoader().load_from_state_dict(weights)
     except spandrel.UnsupportedModelError as error:
         message = "holds no network that spandrel recognises. A newer spandrel may know it."
@@ -170,5 +185,4 @@ def recognised(weights: dict[str, Tensor]) -> Any:
     if not isinstance(descriptor, spandrel.ImageModelDescriptor):
         name = descriptor.architecture.name
         raise BadFileError(f"holds {name}, which needs a mask as well as an image.")
-    name_as_published(descriptor.model)
     return descriptor
