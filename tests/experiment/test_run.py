@@ -40,7 +40,7 @@ def test_the_saved_config_has_the_defaults_and_reruns_the_experiment(project):
     run = train(project("_n: 1\nsize: 2\n"), ["training.batch_size=${size}", "size=3"])
     assert (run.folder, run.epochs_trained) == (RUN, 2)
     saved = load(RUN / "config.yaml")
-    assert (saved.training.batch_size, saved.training.lr, saved.system.seed) == (3, 3e-3, 0)
+    assert (saved.training.batch_size, saved.training.lr, saved.system.seed) == (3, 4e-3, 0)
 
     train(RUN / "config.yaml", out="again")
     torch.testing.assert_close(weights("again"), weights(RUN), rtol=0, atol=0)
@@ -81,7 +81,7 @@ def test_what_may_change_continues_the_run(project, caplog):
     train(config)
     changes = ["n=3", "system.device=cpu", "training.num_workers=1", "tracker._target=NullTracker"]
     with caplog.at_level("INFO"):
-        assert train(config, [*changes, "training.lr=0.003"]).epochs_trained == 1
+        assert train(config, [*changes, "training.lr=0.004"]).epochs_trained == 1
     assert "schedule" in caplog.text
     assert [record["epoch"] for record in read_history(RUN)] == [0, 1, 2]
     assert load(RUN / "config.yaml").training.epochs == 3
@@ -192,7 +192,7 @@ def test_a_given_optimizer_and_scheduler_are_completed(project):
     train(project("lr_scheduler: null\n"), out="constant")
     rates = [record["lr"] for record in read_history("steps")]
     assert rates == pytest.approx([0.5, 0.05, 0.005])
-    assert [record["lr"] for record in read_history("constant")] == [3e-3, 3e-3]
+    assert [record["lr"] for record in read_history("constant")] == [4e-3, 4e-3]
 
 
 def test_parts_may_name_what_they_would_be_given(project):

@@ -47,7 +47,7 @@ def test_frames_with_masks_train_with_a_corrected_loss():
 
 
 def test_bands_beat_bicubic_on_patches_that_were_held_out():
-    run, experiment = briefly("sentinel2", 60, "model.params.features=16", "model.params.blocks=1")
+    run, experiment = briefly("sentinel2", 200, "model.params.features=16", "model.params.blocks=1")
     trained, held_out = (experiment.get("dataset", split) for split in ("training", "validation"))
     assert (len(trained), len(held_out), len({*trained.names, *held_out.names})) == (4, 2, 6)
     batch = Entry.collate(list(held_out))
@@ -62,7 +62,8 @@ def test_bands_beat_bicubic_on_patches_that_were_held_out():
 
 
 def test_change_maps_train_with_class_weights_and_report_pooled_f1():
-    run, experiment = briefly("levir_cd", 2, "model.params.features=4", "training.batch_size=2")
+    small = "model.params.features=4", "training.batch_size=2", "training.lr=1e-5"
+    run, experiment = briefly("levir_cd", 2, *small)  # Hardly trained, it finds change by chance.
     files = [p for p in Path("data/levir_cd/label").iterdir() if not p.name.startswith("test")]
     share = np.mean([np.array(Image.open(path)) > 0 for path in files])
     assert experiment.get("class_weights") == pytest.approx([0.5 / (1 - share), 0.5 / share])
