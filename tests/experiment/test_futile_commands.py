@@ -56,9 +56,12 @@ def test_a_run_that_diverged_fails_each_time_with_everything_saved(project, caps
     assert {"report.html", "model_last.safetensors", "checkpoint_last.pth"} <= saved
 
 
+HUGE_RATE = ("optimizer={_target: torch.optim.AdamW, params: {lr: 10}}",)
+
+
 def test_a_network_that_collapses_fails(tmp_path, capsys):
     config = experiment.init("change", tmp_path)
-    assert main(["train", str(config), "training.lr=10", "--out", str(tmp_path / "run")]) == 2
+    assert main(["train", str(config), *HUGE_RATE, "--out", str(tmp_path / "run")]) == 2
     assert "The run diverged" in capsys.readouterr().err
 
 
