@@ -36,7 +36,7 @@ SMALL_SWINIR = {
     "upsampler": "pixelshuffledirect",
 }
 SMALL_SPAN = {"num_in_ch": 3, "num_out_ch": 3, "feature_channels": 16, "norm": False}
-SHARES = (3, 4, 6)  # The default trains for a third of the steps, and so on.
+SHARES = (2, 3, 4)  # The default trains for half of the steps, and so on.
 
 
 class Network(NamedTuple):
@@ -116,8 +116,10 @@ def judge(runs: list[Run]) -> None:
     tuned = max((run for run in runs if run.label.startswith("AdamW")), key=lambda run: run.psnr)
     for rival in tuned, *(run for run in runs if run.label == "peer"):
         times = [r.seconds for r in runs if r.label == "default" and r.psnr >= rival.psnr]
-        verdict = f"{rival.seconds / min(times):.1f} times sooner" if times else "not in these runs"
-        print(f"{rival.network}: the default reaches {rival.label} {verdict}")
+        verdict = (
+            f"reached {rival.seconds / min(times):.1f} times sooner" if times else "not reached"
+        )
+        print(f"{rival.network}, {rival.label}: {verdict}")
 
 
 def warm_up(data: list[str]) -> None:

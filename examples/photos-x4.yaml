@@ -1,11 +1,11 @@
-# ×4 enlargement of photographs by a network of 480,000 weights, which trains on a CPU.
+# ×4 enlargement of photographs by a network of 460,000 weights, which trains on a CPU.
 #   srforge train examples/photos-x4.yaml train_data=FOLDER validation_data=FOLDER
 train_data: ???
 validation_data: ???
 
 model:
   _target: Compact
-  params: {scale: 4, features: 56, depth: 16}
+  params: {scale: 4, features: 48, depth: 20, gated: true}
   io: {inputs: {image: lr}, outputs: sr}
 dataset:
   training: {_target: ImageFolders, params: {folders: {hr: "${train_data}"}, scale: 4, channels: 3}}
@@ -16,4 +16,4 @@ validation_metrics:
   params: {name: sr-y, scale: 4}
   io: {inputs: {x: sr, y: hr}}
 # With more photographs or a GPU, raise epochs first.
-training: {epochs: 10, steps_per_epoch: 482, batch_size: 20, patch_size: 72, lr: 0.002}
+training: {epochs: 10, steps_per_epoch: 535, batch_size: 18, patch_size: 72, lr: 0.0015}

@@ -33,6 +33,18 @@ def test_photographs_soon_beat_the_published_bicubic_score():
     assert run.summary["best_losses"]["raw"]["PSNR"] > 33.66
 
 
+def test_the_example_for_photographs_runs_within_its_budget():
+    example = Path(__file__).parents[2] / "examples" / "photos-x4.yaml"
+    data = ["train_data=data/t91", "validation_data=data/set5/hr"]
+    whole = Experiment(example, data)
+    settings = whole.training
+    assert sum(weight.numel() for weight in whole.model.parameters()) <= 500_000
+    patches = settings.epochs * settings.steps_per_epoch * settings.batch_size
+    assert patches * settings.patch_size**2 <= 500_000_000
+    run = train(example, [*data, "training={epochs: 1, steps_per_epoch: 12, batch_size: 8}"])
+    assert run.summary["best_losses"]["raw"]["PSNR"] > 28.42  # Bicubic, as published.
+
+
 def test_frames_with_masks_train_with_a_corrected_loss():
     run, experiment = briefly("probav", 2)
     assert set(run.summary["best_per_metric"]) == {"cPSNR", "cSSIM"}

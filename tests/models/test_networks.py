@@ -43,6 +43,16 @@ def test_rrdbnet_computes_what_spandrels_esrgan_does_with_the_same_weights():
     assert_close(ours(image), theirs(image))
 
 
+@pytest.mark.parametrize("depth", [4, 5])
+def test_a_gated_compact_starts_as_bicubic_and_sees_as_far_as_it_says(depth):
+    model = models.Compact(2, features=8, depth=depth, gated=True).double()
+    image = torch.rand(1, 3, 21, 21, dtype=torch.float64, requires_grad=True)
+    assert_close(model(image), resize(image, 2, edges="clamp"), atol=1e-6, rtol=0)
+    stirred(model)(image)[..., 20, 20].sum().backward()
+    seen = image.grad.abs().sum((0, 1, 2)).nonzero()
+    assert (10 - seen.min(), seen.max() - 10) == (model.reach, model.reach)
+
+
 def test_fsrcnn_has_the_weights_that_its_paper_counts():
     assert sum(p.numel() for p in models.FSRCNN(3, 1).parameters() if p.ndim == 4) == 12_464
 

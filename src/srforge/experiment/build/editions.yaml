@@ -47,7 +47,7 @@ options:
   FSRCNN: {channels: 3, features: 56, shrunk: 12, depth: 4}
   Bicubic: {levels: null}
   ChangeUNet: {channels: 3, classes: 2, features: 16, dropout: 0.2}
-  Compact: {channels: 3, features: 32, depth: 4, log_var: false}
+  Compact: {channels: 3, features: 32, depth: 4, log_var: false, gated: false}
   DSen2: {bands_60m: [], scale: null, features: 128, blocks: 6}
   HighResNet: {channels: 1, features: 64, blocks: 2, residual: true}
   Pretrained: {prefix: ''}

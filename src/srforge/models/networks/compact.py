@@ -11,6 +11,8 @@ from srforge.ops.resize import resize
 
 # The detail is small beside the features, so its layer should take smaller steps than they do.
 DETAIL_GAIN = 0.25
+# Edges are faint, and a gate acts only on features of some size.
+GATED_GAIN = 4
 
 
 class Compact(Model):
@@ -24,6 +26,7 @@ class Compact(Model):
         features: The width of the hidden layers.
         depth: The number of convolutions between the first and the last.
         log_var: Also return a log-variance for each output value, as a second result.
+        gated: Pair the convolutions into residual blocks with gates, which suits deep networks.
     """
 
     any_layout = True
@@ -36,13 +39,16 @@ class Compact(Model):
         features: int = 32,
         depth: int = 4,
         log_var: bool = False,
+        gated: bool = False,
     ) -> None:
         super().__init__()
         check_sizes("Compact", scale=scale, channels=channels, features=features)
         check_sizes("Compact", depth=depth, minimum=0)
         self.scale, self.channels, self.reach = scale, channels, depth + 2
         self.body = nn.Sequential(_edge_filters(channels, features), nn.ReLU(inplace=True))
-        for _ in range(depth):
+        if gated:
+            self.body[1] = _GatedBlocks(features, depth // 2)
+        for _ in range(depth % 2 if gated else depth):
             self.body.extend([_near_identity(features), nn.ReLU(inplace=True)])
         self.detail = zeroed(conv(features, channels * scale**2))
         self.log_var = zeroed(conv(features, channels * scale**2)) if log_var else None
@@ -68,6 +74,26 @@ class Compact(Model):
             base = functional.conv2d(planes, self.phases)
         base = base.reshape(batch, -1, height - 4, width - 4)
         return base.contiguous(memory_format=torch.channels_last)
+
+
+class _GatedBlocks(nn.Module):
+    """Residual blocks, each let through as far as a gate on its input says."""
+
+    def __init__(self, features: int, count: int) -> None:
+        super().__init__()
+        self.blocks, self.gates = nn.ModuleList(), nn.ModuleList()
+        for _ in range(count):
+            first, second = conv(features, features), conv(features, features)
+            for layer in first, second:
+                nn.init.zeros_(layer.get_parameter("bias"))
+            self.blocks.append(nn.Sequential(first, nn.ReLU(inplace=True), second))
+            self.gates.append(nn.Conv2d(features, features, 1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = GATED_GAIN * features
+        for block, gate in zip(self.blocks, self.gates, strict=True):
+            features = torch.addcmul(features, block(features), gate(features).sigmoid(), value=2)
+        return features / GATED_GAIN
 
 
 def _bicubic_phases(scale: int) -> Tensor:
