@@ -12,6 +12,7 @@ from srforge.errors import UserError
 from srforge.evaluation import score
 from srforge.experiment import check, evaluate_run, predict, train
 from srforge.files import list_images, read_image, to_grey, write_image
+from tests.metrics.conftest import backbones  # noqa: F401
 
 IO = "io: {inputs: {x: sr, y: hr}}"
 BOTH = "io: {inputs: [{image: lr}, {image: hr}]}"
@@ -305,3 +306,20 @@ def test_a_run_of_the_release_with_metrics_in_two_units_still_works(project, mon
     caplog.clear()
     assert train(project(), [*overrides, "training.epochs=3"]).epochs_trained == 1
     assert "cannot have both" in caplog.text
+
+
+def test_a_run_of_the_release_with_a_feature_loss_on_standardised_targets_resumes(
+    project,
+    monkeypatch,
+    backbones,  # noqa: F811
+):
+    params = f"{{weights: {backbones['vgg19']}, layers: [conv1_2]}}"
+    loss = f"loss={{_target: VGGFeatureLoss, params: {params}, {IO}}}"
+    overrides = [*transformed(STANDARDIZE), loss, validated("{_target: L1}")]
+    with pytest.raises(UserError, match=r"takes float images in \[0, 1\]"):
+        check(project(), overrides)
+    with monkeypatch.context() as then:
+        then.setattr(metrics.VGGFeatureLoss, "checks_range", False)
+        run = train(project(), overrides)
+    as_edition_1(run)
+    assert train(project(), [*overrides, "training.epochs=3"]).epochs_trained == 1
