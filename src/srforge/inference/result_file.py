@@ -48,10 +48,8 @@ class ResultFile:
         self._key, (self._like, *_) = next(iter(self._origins.items()))
         info, read_as = self._like.info, scene.specs[self._key]
         self._classes = target.kind != "image"
-        self._target, self._form = (
-            target.of_band(*band),
-            stored_like(info, read_as, target.of_band(*band)),
-        )
+        self._target = target.of_band(*band)
+        self._form = stored_like(info, read_as, self._target)
         if self._form.dtype == torch.uint16 and info.photograph and info.nodata is None:
             chosen = files.SUFFIXES.get(destination.suffix or "")
             if chosen and chosen.lossy and not self._form.units:  # A JPEG gives up the depth.

@@ -98,9 +98,10 @@ class ExperimentResolver(ConfigResolver):
     def learning_rate(self) -> float:
         if rate := self.training.lr or self.edition.lr:
             return rate
-        warm = self.training.init_from is not None
+        if self.training.init_from is None:
+            return self.model.learning_rate
         gentle = suitable_rate(self.model.predicting_part().parameters(), fine_tuning=True)
-        return min(self.model.learning_rate, gentle) if warm else self.model.learning_rate
+        return min(self.model.learning_rate, gentle)
 
     @cached_property
     def stored_description(self) -> dict[str, Any]:
@@ -151,12 +152,7 @@ class ExperimentResolver(ConfigResolver):
             discriminates = any(
                 p[-1:] == ("optimizer_D",) and self.origin(*p) == path for p, _ in walk(self.tree)
             )
-            params = self._discriminator_params if discriminates else self._network_params
-            if target is training.default_optimizer and self.model.adversarial_part() is not None:
-                return {"params": params, "lr": lambda: self.learning_rate, "kind": lambda: "adamw"}
-            if self.training.lr or target is training.default_optimizer:
-                return {"params": params, "lr": lambda: self.learning_rate}
-            return {"params": params}
+            return self._optimizer_supplies(target is training.default_optimizer, discriminates)
         if makes("lr_scheduler", LRScheduler, training.WarmupCosine):
             return {"optimizer": lambda: self._optimizers()[0]}
         if makes("training_runner", training.TrainingEpochRunner, training.GANTrainingRunner):
@@ -175,6 +171,16 @@ class ExperimentResolver(ConfigResolver):
         if makes("trainer", training.PyTorchTrainer):
             return self._trainer_supplies()
         return {"directory": lambda: self.folder} if makes(None, training.PyTorchModelSaver) else {}
+
+    def _optimizer_supplies(self, is_default: bool, discriminates: bool) -> Supplies:
+        supplies: dict[str, Callable[[], Any]] = {
+            "params": self._discriminator_params if discriminates else self._network_params
+        }
+        if self.training.lr or is_default:
+            supplies["lr"] = lambda: self.learning_rate
+        if is_default and self.model.adversarial_part() is not None:
+            supplies["kind"] = lambda: "adamw"
+        return supplies
 
     def _network_params(self) -> list[Any]:
         network = self.model.predicting_part()

@@ -216,10 +216,9 @@ def _eigenvectors(covariances: list[Tensor], share: Share | None) -> list[Tensor
         size = matrices.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
         # Where they cannot be found, the identity keeps the basis as it is.
         vectors = torch.eye(side).to(matrices).repeat(len(matrices), 1, 1)
+        damped = (matrices / size).nan_to_num(0, 0, 0) + _DAMPING * vectors
         with suppress(torch.linalg.LinAlgError):
-            vectors = torch.linalg.eigh((matrices / size).nan_to_num(0, 0, 0) + _DAMPING * vectors)[
-                1
-            ]
+            vectors = torch.linalg.eigh(damped).eigenvectors
         found[side] = list(vectors.split([len(each) for each in stacks]))
     turns = [found[each.shape[-1]].pop(0) for each in covariances]
     if share:
