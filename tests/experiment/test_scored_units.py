@@ -319,7 +319,7 @@ def test_a_run_of_the_release_with_a_feature_loss_on_standardised_targets_resume
     with pytest.raises(UserError, match=r"takes float images in \[0, 1\]"):
         check(project(), overrides)
     with monkeypatch.context() as then:
-        then.setattr(metrics.VGGFeatureLoss, "checks_range", False)
+        then.setattr(metrics.VGGFeatureLoss, "_checks_range", False)
         run = train(project(), overrides)
     as_edition_1(run)
     assert train(project(), [*overrides, "training.epochs=3"]).epochs_trained == 1

@@ -151,8 +151,8 @@ def take_white_as_one(criterion: Criterion) -> None:
     for part in criterion.modules():
         if isinstance(part, Metric) and traits_of(part).assumes_range:
             part.data_range = 1  # type: ignore[assignment]
-        if hasattr(part, "checks_range"):
-            vars(part)["checks_range"] = False
+        if hasattr(part, "_checks_range"):
+            vars(part)["_checks_range"] = False
 
 
 def scoring_steps(parts: Parts, split: Split, as_saved: bool = False) -> list[Step]:

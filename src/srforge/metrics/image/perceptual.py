@@ -35,7 +35,7 @@ class _FeatureDistance(Metric, kernel=True, white=1, network=True):
     best_min = True
     masked_value = 0.0
     downloads = ("weights",)  # An untrusted run may name only a file in these options.
-    checks_range = True  # Off for a stored run that began on a standardised target.
+    _checks_range = True  # Off for a stored run that began on a standardised target.
     _backbone: Backbone
     _smallest: int
     _in_one_unit = staticmethod(scale_integers)
@@ -60,7 +60,7 @@ class _FeatureDistance(Metric, kernel=True, white=1, network=True):
         return True
 
     def _check_values(self, inputs: dict[str, Any]) -> tuple[Check, ...]:
-        if not self.checks_range:
+        if not self._checks_range:
             return ()
         return check_unit_range(inputs["y"], inputs.get(MASK), self.name, "Scale both to [0, 1].")
 
