@@ -85,11 +85,16 @@ class TrainingBatches:
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[Entry]:
+        return self.starting_at(0)
+
+    def starting_at(self, batch: int) -> Iterator[Entry]:
+        """The epoch's batches from number `batch` on. The earlier ones are not read."""
         self.prepare()
         assert self._source is not None
         total = self._count * self.world_size
         draws = draw_epoch(len(self.dataset), total, self.seed, self.epoch, self.augment)
-        return self._source.batches(draws[self.rank :: self.world_size], self.batch_size)
+        own = draws[self.rank :: self.world_size]
+        return self._source.batches(own[batch * self.batch_size :], self.batch_size)
 
     def prepare(self) -> None:
         """Decode the dataset now, and refuse samples that cannot be cut or batched."""
