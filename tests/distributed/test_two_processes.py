@@ -42,8 +42,9 @@ class Median(Metric):
         return raw.median()
 
 
-def validate(samples, criterion, rank=0, size=1):
-    scores = ValidationEpochRunner("cpu").run_epoch(Scale(), samples[rank::size], 0, criterion)
+def validate(samples, criterion, rank=0, size=1, groups=None):
+    runner = ValidationEpochRunner("cpu", groups=groups)
+    scores = runner.run_epoch(Scale(), samples[rank::size], 0, criterion)
     return {name: value.item() for name, value in scores.as_raw_flat_dict().items()}
 
 
@@ -54,7 +55,8 @@ def every_kind_of_metric(count, rank=0, size=1):
     for side in range(3, 3 + count):
         a, b, c = torch.rand(3, 1, 1, side, side, generator=generator)
         bands = {"a": {"red": a, "nir": b}, "b": {"red": c, "nir": a}}
-        samples.append(Entry(input=a, y=b, y_mask=c > 0.3, **bands))
+        name = f"{'odd' if side % 2 else 'even'}_{side}"
+        samples.append(Entry([name], input=a, y=b, y_mask=c > 0.3, **bands))
     banded = {"inputs": {"x": "a", "y": "b"}}
     members = [
         L1(),
@@ -67,7 +69,8 @@ def every_kind_of_metric(count, rank=0, size=1):
         metrics.adapt(MeanSquaredError(), name="adapted"),
         metrics.adapt(MeanSquaredError(squared=False), name="pooled adapted", aggregate="micro"),
     ]
-    return validate(samples, LossCombiner(members), rank, size)
+    # Only one process has samples of the first group, and both have some of the second.
+    return validate(samples, LossCombiner(members), rank, size, {"odd": "odd", "small": "*[3-6]"})
 
 
 class WithSpareWeight(Scale):

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from srforge import metrics as m
 from srforge.data import Entry, map_tensors, named_tensors
 from srforge.files import to_float, to_stored
-from srforge.metrics.wrappers.prepared import ProtocolMetric
+from srforge.metrics.wrappers.normalised import NormalisedScore
 from tests.metrics.cases import ADAPTED, BATCH, BUILT_IN, CASES, USER_WRITTEN, images
 
 BASES = {m.Metric, m.ConfusionMetric, m.ConfusionCount, m.ConfusionRatio}
@@ -104,7 +104,7 @@ def test_every_built_in_metric_is_under_contract():
     }
     exported = {getattr(m, name) for name in m.__all__}
     exported = {kind for kind in exported if inspect.isclass(kind) and issubclass(kind, m.Metric)}
-    assert written - exported == {ProtocolMetric}  # The tests of the protocols cover it.
+    assert written - exported == {NormalisedScore}  # The tests of the protocols cover it.
     assert exported - BASES == {case.kind for case in BUILT_IN + ADAPTED}
 
 

@@ -19,3 +19,11 @@ Overrides = Annotated[str, Parameter(name="KEY=VALUE")]
 Whole = Annotated[int | None, Parameter(converter=_whole)]
 Count = Annotated[int, Parameter(converter=_whole)]
 Numbers = Annotated[list[float] | None, Parameter(consume_multiple=True, json_list=False)]
+Words = Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)]
+
+
+def named_groups(words: list[str] | None) -> dict[str, str] | None:
+    """The groups of `--groups RED NIR 'urban=city*'`, each with its word or pattern."""
+    if not words:
+        return None
+    return {w.partition("=")[0] or w: w.partition("=")[2] or w for w in words}

@@ -31,7 +31,7 @@ def predict(
     Args:
         model: A run folder, a model file, a checkpoint that spandrel knows, or the word bicubic.
         input: An image or a tree of folders. Pairs, frames or bands are laid out as in training.
-        output: A folder, or a file for a single result.
+        output: A folder, a .zip file, or a file for a single result.
         scale: The factor of enlargement, for bicubic.
         format: png, jpg, webp, tif, ... By default, one that holds each result exactly.
         quality: From 1 to 100, for jpg (95) and webp (without loss).

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
-from srforge.cli.arguments import Numbers, Overrides, Whole
+from srforge.cli.arguments import Numbers, Overrides, Whole, Words, named_groups
 from srforge.cli.output import show
 from srforge.cli.progress import progress_bar
 from srforge.errors import BadValueError
@@ -88,6 +88,8 @@ def score(
     protocol: str | None = None,
     scale: Whole = None,
     metrics: Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)] = None,
+    norm: Path | None = None,
+    groups: Words = None,
     mask: str | None = None,
     lr: str | None = None,
     max_value: Whole = None,
@@ -108,6 +110,9 @@ def score(
         scale: The factor of enlargement, which sr-y crops from each border.
         metrics: Names such as PSNR L1, nodes in YAML, or a YAML file. They follow the metrics of
             --protocol, or stand alone.
+        norm: A baseline's PSNR on each image, such as PROBA-V's norm.csv. Adds the metric score.
+        groups: Also give figures for the images with each of these words in their names or
+            folders, such as RED NIR, or for those that fit NAME=PATTERN.
         mask: Masks that are zero where nothing is to be scored.
         lr: The low-resolution inputs, to add a row for bicubic.
         max_value: The stored integer that stands for 1, such as 10000.
@@ -121,7 +126,8 @@ def score(
 
     # A node in YAML may be too long for a file's name, on which `Path.is_file` raises.
     listed = filter(os.path.isfile, map(os.path.expanduser, metrics or ()))
-    output.check(list(map(Path, listed)))
+    output.check([*map(Path, listed), *([norm.expanduser()] if norm else [])])
+    patterns = named_groups(groups)
     criterion = None
     if metrics is not None:
         from srforge.experiment import build_metrics
@@ -134,6 +140,7 @@ def score(
             protocol=protocol,
             scale=scale,
             metrics=criterion,
+            norm=norm,
             mask=mask,
             lr=lr,
             max_value=max_value,
@@ -144,7 +151,7 @@ def score(
             allow_missing=allow_missing,
             progress=progress,
         )
-    output.deliver([scored], f"Scores on {target}")
+    output.deliver(evaluation.by_group(scored, patterns), f"Scores on {target}")
 
 
 def test(

@@ -11,6 +11,7 @@ from srforge.dataset.sources.finding import Files
 from srforge.dataset.sources.options import Numbers, assuming
 from srforge.errors import BadFileError, UserError, is_out_of_memory
 from srforge.files.overwrite import OverwriteError, refuse_overwriting
+from srforge.inference.archive import by_own_folders, is_archive, write_archive
 from srforge.inference.destination import Destination
 from srforge.inference.finished import Finished
 from srforge.inference.predictor import Predictor
@@ -59,7 +60,7 @@ def predict(
             with a subfolder for each, or `{field: file or folder}`. For frames or bands, the
             folder of one sample or a folder above such folders.
         destination: A folder, or for one sample a file. Results are named after their inputs.
-            Bands become a folder with a file for each.
+            Bands become a folder with a file for each. A `.zip` file gets all results, or none.
         progress: Called with the number of samples done, in fractions, and their total.
         format: A suffix such as `jpg`. By default, a format that holds the result exactly.
         quality: From 1 to 100, for `jpg` (95) and `webp` (without loss).
@@ -76,9 +77,25 @@ def predict(
         for field, spec in predictor.file_fields().items()
     }
     samples, single = find_samples(source, fields, path)
-    job = _Job(
-        predictor, fields, Destination(path, samples, single, format, quality, cog), overwrite
-    )
+    samples = by_own_folders(samples) if is_archive(path) else samples
+
+    def save_in(place: Path) -> Results:
+        where = Destination(place, samples, single, format, quality, cog)
+        return _save(_Job(predictor, fields, where, overwrite), samples, single, progress)
+
+    if not is_archive(path):
+        return save_in(path)
+    write_archive(path, save_in, overwrite)
+    return Results([path])
+
+
+def _save(
+    job: "_Job",
+    samples: Mapping[str, Files],
+    single: bool,
+    progress: Callable[[float, int], object] | None,
+) -> Results:
+    overwrite = job.overwrite
     if not single:  # A single sample's files are all checked at its first tile.
         at_risk = (name for name in samples if job.destination.may_clash(name, overwrite))
         clashes = (path for name in at_risk for path in job.replaced_paths(name, samples[name]))

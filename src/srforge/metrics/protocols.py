@@ -1,6 +1,7 @@
 """Named, fixed sets of metrics, so that two people who quote one mean the same number."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -18,6 +19,7 @@ from srforge.metrics.image import ERGAS, SAM, SSIM
 from srforge.metrics.preparation import AsSaved, Binarized, UnitRange
 from srforge.metrics.regression import PSNR
 from srforge.metrics.wrappers.corrected import CorrectedLoss
+from srforge.metrics.wrappers.normalised import NormalisedScore, NormTable
 from srforge.metrics.wrappers.prepared import ProtocolMetric
 
 _LUMA = {"rgb": None, "sr-y": "matlab", "sr-y-float": "bt601"}
@@ -39,17 +41,21 @@ class ScoringProtocol(LossCombiner):
     """What `protocol` builds: a combiner that can say what it does."""
 
     def __init__(
-        self, name: str, scale: int | None, levels: int | None, is_luma: bool = False
+        self,
+        name: str,
+        scale: int | None,
+        levels: int | None,
+        is_luma: bool = False,
+        norms: NormTable | None = None,
     ) -> None:
         build = {"probav": _probav, "multispectral": _multispectral, "binary": _binary}.get(name)
         recipe = build(scale, levels) if build else _photographic(name, scale, levels, is_luma)
         metrics, preparation, method, _ = recipe
-        super().__init__(
-            [ProtocolMetric(m, preparation, method, float(m is metrics[0])) for m in metrics]
-        )
+        members = [ProtocolMetric(m, preparation, method, float(m is metrics[0])) for m in metrics]
+        super().__init__([*members, NormalisedScore(members[0], norms)] if norms else members)
         self.name, self._scale, self._given_levels = name, scale, levels
         self._preparation, self._method, self._facts = recipe[1:]
-        self._is_luma = is_luma
+        self._is_luma, self._norms = is_luma, norms
 
     def forward(self, *args: Any, **keywords: Any) -> MetricScores:
         fields = fields_of_call("A protocol", args, keywords)
@@ -85,7 +91,8 @@ class ScoringProtocol(LossCombiner):
             white = round(full_scale(dtype, None if dtype == torch.uint8 else levels))
             levels = white if white > 1 else 0
         levels = levels if self._given_levels is None else self._given_levels
-        fitted = ScoringProtocol(self.name, self._scale, levels, target.channel_names == LUMA)
+        is_luma = target.channel_names == LUMA
+        fitted = ScoringProtocol(self.name, self._scale, levels, is_luma, self._norms)
         fitted.weight, fitted._given_levels = self.weight, self._given_levels
         for new, own in zip(metrics_in(fitted), metrics_in(self), strict=True):
             new.name, new.weight, new.binding = own.name, own.weight, own.binding
@@ -110,18 +117,26 @@ class ScoringProtocol(LossCombiner):
             white = levels if levels > 255 else "the largest value of their type"
             method += f", with integers divided by {white}"
         names = [metric.name for metric in metrics_in(self)]
-        listed = f"{', '.join(names[:-1])} and {names[-1]}"
-        sentence = f"{listed} {method}."
+        *first, last = names[:-1] if self._norms else names
+        sentence = f"{', '.join(first)} and {last} {method}."
+        if self._norms:
+            sentence += (
+                f" {names[-1]} is the mean of each image's value in {self._norms.path.name} "
+                f"divided by its {names[0]}."
+            )
         return {"name": self.name, "metrics": names, **self._facts, "description": sentence}
 
 
-def protocol(name: str, scale: int | None = None, levels: int | None = None) -> ScoringProtocol:
+def protocol(
+    name: str, scale: int | None = None, levels: int | None = None, norm: str | Path | None = None
+) -> ScoringProtocol:
     """The metrics of a protocol. The first has weight 1, and the others are only watched.
 
     Images are floats in [0, 1], or integers as files store them. `levels` is the stored value of
     white. `rgb`, `sr-y` and `sr-y-float` clamp and round predictions to it (255 unless given, and
     0 for no rounding), so that a prediction scores as its saved file does. `scale` is the border
-    that the `sr-y` protocols crop, and the resolution ratio in ERGAS.
+    that the `sr-y` protocols crop, and the resolution ratio in ERGAS. `norm` is a file of a
+    baseline's PSNR on each sample, such as PROBA-V's `norm.csv`, and adds the metric `score`.
 
     >>> print(protocol("sr-y-float", scale=2).describe()["description"].replace("; ", "\\n"))
     PSNR and SSIM on unrounded BT.601 limited-range luma, also of grey files
@@ -133,7 +148,11 @@ def protocol(name: str, scale: int | None = None, levels: int | None = None) -> 
         check_whole(f"The protocol {name}", "scale", scale, minimum=1)
     if levels is not None:
         check_whole(f"The protocol {name}", "levels", levels, minimum=0)
-    return ScoringProtocol(name, scale, levels)
+    if norm is not None and name == "binary":
+        raise BadValueError(
+            "A norm is divided by each image's PSNR, which the protocol binary lacks. Leave it out."
+        ).at(None, "params.norm")
+    return ScoringProtocol(name, scale, levels, norms=None if norm is None else NormTable(norm))
 
 
 def _photographic(name: str, scale: int | None, given_levels: int | None, is_luma: bool) -> Recipe:

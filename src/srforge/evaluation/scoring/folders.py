@@ -1,6 +1,7 @@
 """Score image files against their targets."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from srforge.dataset.sources.options import Numbers, assuming
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError, BadValueError
 from srforge.evaluation.results import BASELINE, Evaluation, Result
-from srforge.evaluation.scoring.listing import LR, MASK, TARGET, Sample, find_samples
+from srforge.evaluation.scoring.listing import LR, MASK, TARGET, Sample, find_samples, path_of
 from srforge.evaluation.scoring.problems import check_headers, problems_of, together
 from srforge.evaluation.scoring.scorer import Scorer
 from srforge.files import full_scale
@@ -29,6 +30,7 @@ def score(
     protocol: str | None = None,
     scale: int | None = None,
     metrics: Criterion | Sequence[Any] | None = None,
+    norm: Place | None = None,
     mask: Place | None = None,
     lr: Place | None = None,
     max_value: int | None = None,
@@ -49,6 +51,7 @@ def score(
         scale: The factor of enlargement, for the protocols that need it.
         metrics: Metrics to use instead, or after those of `protocol`. They read `x`, `y` and
             `y_mask`, with white as 1. Those that declare `labels` get the stored class numbers.
+        norm: A file of a baseline's PSNR on each image, which adds the protocol's `score`.
         mask: Masks that are zero where nothing is to be scored, as the targets' no-data is not.
         lr: The low-resolution inputs, which add a result for bicubic enlargement.
         max_value: The stored integer that stands for 1, if not the largest of its type.
@@ -65,7 +68,8 @@ def score(
         raise BadValueError(f"The inputs add a result called {BASELINE}. Write ./{BASELINE}.")
     full_scale(torch.uint8, max_value)
     spec = FieldSpec(max_value=max_value, clouds=mask_clouds)
-    scorer = Scorer(protocol, scale, metrics, assuming(spec, value_scale, value_offset, nodata))
+    spec = assuming(spec, value_scale, value_offset, nodata)
+    scorer = Scorer(protocol, scale, metrics, spec, norm)
     if lr is not None and "classes" in scorer.readings:
         raise BadValueError("Class numbers cannot be enlarged by bicubic. Leave --lr out.")
     extra = {key: place for key, place in ((MASK, mask), (LR, lr)) if place is not None}
@@ -75,7 +79,7 @@ def score(
     check_headers(scorer.samples, scorer.slack, scorer.reader, scorer.read)
 
     results = {name: Result() for name in [*methods, *[BASELINE] * (lr is not None)]}
-    with closing(_stream(scorer, scorer.samples)) as stream:
+    with closing(_stream(scorer, samples)) as stream:
         for done, (name, scored) in enumerate(zip(samples, stream, strict=True), 1):
             for method, scores in scored.items():
                 results[method].add(name, scores)
@@ -84,7 +88,20 @@ def score(
     baseline = None if lr is None else BASELINE
     about = scorer.describe()
     about["description"] = " ".join([about["description"], *omissions])
-    return Evaluation(about, results, str(target), baseline, lambda n: scorer.view(samples[n]))
+    return Evaluation(
+        about,
+        results,
+        str(target),
+        baseline,
+        lambda name: scorer.view(samples[name]),
+        folders=_folders(samples),
+    )
+
+
+def _folders(samples: Mapping[str, Sample]) -> dict[str, str]:
+    places = {name: path_of(sample, TARGET).absolute().parent for name, sample in samples.items()}
+    shared = os.path.commonpath(list(places.values()))
+    return {name: place.relative_to(shared).as_posix() for name, place in places.items()}
 
 
 def _can_share(part: nn.Module) -> bool:
@@ -94,17 +111,21 @@ def _can_share(part: nn.Module) -> bool:
 
 
 def _stream(
-    scorer: Scorer, samples: Sequence[Sample]
+    scorer: Scorer, named: Mapping[str, Sample]
 ) -> Generator[dict[str, MetricScores], None, None]:
     """The scores of each sample, in order. After one bad file, the others are only read."""
-    threads = torch.get_num_threads()
+    threads, samples = torch.get_num_threads(), list(named.values())
+
+    def score_one(name: str) -> dict[str, MetricScores]:
+        return scorer.score(name, named[name], scorer.read(named[name]))
+
     try:
         # A few files gain more from torch's own threads.
         if len(samples) <= threads or not all(map(_can_share, scorer.criterion.modules())):
-            yield from map(scorer.score, samples, read_ahead(scorer.read, samples))
+            yield from map(scorer.score, named, samples, read_ahead(scorer.read, samples))
             return
         with _one_thread_each():
-            yield from read_ahead(lambda s: scorer.score(s, scorer.read(s)), samples, threads)
+            yield from read_ahead(score_one, list(named), threads)
     except BadFileError as error:
         raise together([str(error), *problems_of(samples, scorer.read)]) from None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,7 +37,12 @@ class Scorer:
     """A protocol, a list of metrics, or both. Each part scores as it would alone."""
 
     def __init__(
-        self, protocol: str | None, scale: int | None, metrics: Any, spec: FieldSpec
+        self,
+        protocol: str | None,
+        scale: int | None,
+        metrics: Any,
+        spec: FieldSpec,
+        norm: str | Path | None = None,
     ) -> None:
         if scale is not None and metrics is not None and protocol is None:
             raise BadValueError(
@@ -45,7 +51,7 @@ class Scorer:
                 "'{_target: ERGAS, params: {scale: 4}}'."
             )
         max_value: Any = spec.max_value
-        self.criterion = _combined(protocol, scale, metrics)
+        self.criterion = combined(protocol, scale, metrics, norm)
         self.parts = [_Part(*each, spec) for each in parts_of(self.criterion)]
         self.readings = list(dict.fromkeys(part.reading for part in self.parts))
         stated = (p.protocol.get("levels") for p in self.parts if p.reading == "binary")
@@ -64,7 +70,7 @@ class Scorer:
         return {reading: self.reader.read(sample, reading) for reading in self.readings}
 
     @torch.no_grad()
-    def score(self, sample: Sample, read: Read) -> dict[str, MetricScores]:
+    def score(self, name: str, sample: Sample, read: Read) -> dict[str, MetricScores]:
         scored: dict[str, MetricScores] = {}
         numbers: dict[Any, Stored] = {}
         for part in self.parts:
@@ -84,19 +90,19 @@ class Scorer:
                     )
             in_colour = stored.in_colour if part.is_photographic() else {}
             for method, prediction in (stored.predictions | in_colour).items():
-                # 8-bit files share units, however dark one is. Metrics trust a named batch.
+                # 8-bit files share units, however dark one is. Metrics trust a list of names.
                 files_of = read[part.reading].target, read[part.reading].predictions[method]
-                named = {"name": [""]} if _are_bytes(files_of) else {}
+                names = [name] if _are_bytes(files_of) else (name,)
                 try:
-                    scores = criterion({"x": prediction, **fields, **named})
+                    scores = criterion({"x": prediction, **fields, "name": names})
                 except UserError as error:
                     given = method in next(iter(sample.values()))
                     path = path_of(sample, method if given else LR)
                     message = f"Cannot score {path} against {path_of(sample, TARGET)}:\n{error}"
                     raise BadValueError(message) from error
-                for name, entry in scores:
+                for metric, entry in scores:
                     entry.weight *= part.weight
-                    scored.setdefault(method, MetricScores())[name] = entry
+                    scored.setdefault(method, MetricScores())[metric] = entry
         return scored
 
     def describe(self) -> dict[str, Any]:
@@ -198,13 +204,18 @@ class _Part:
         return target
 
 
-def _combined(protocol: str | None, scale: int | None, metrics: Any) -> Criterion:
+def combined(
+    protocol: str | None, scale: int | None, metrics: Any, norm: str | Path | None = None
+) -> Criterion:
+    """What the options of `score` stand for."""
+    if norm is not None and protocol is None:
+        raise BadValueError("A norm belongs to a protocol. Add one, such as --protocol probav.")
     if metrics is None:
-        return named_protocol(protocol or "rgb", scale)
+        return named_protocol(protocol or "rgb", scale, norm=norm)
     own = metrics if isinstance(metrics, Criterion) else LossCombiner(list(metrics))
     if protocol is None:
         return own
-    first = named_protocol(protocol, scale)
+    first = named_protocol(protocol, scale, norm=norm)
     for name in sorted({m.name for m in metrics_in(first)} & {m.name for m in metrics_in(own)}):
         raise BadValueError(
             f"The protocol {protocol} already has a metric named {name}. Leave yours out, or give "

@@ -42,7 +42,7 @@ options:
   TverskyIndex: {alpha: 0.5, beta: 0.5}
   UncertaintyLoss: {family: laplace, logvar_clamp: [-14.0, 14.0]}
   VGGFeatureLoss: {net: vgg19, layers: null, criterion: l1, weights: null}
-  protocol: {scale: null, levels: null}
+  protocol: {scale: null, levels: null, norm: null}
   EDSR: {channels: 3, features: 64, blocks: 16, residual_scale: 1.0}
   FSRCNN: {channels: 3, features: 56, shrunk: 12, depth: 4}
   Bicubic: {levels: null}
@@ -99,6 +99,7 @@ options:
     check_schedules: true}
   R1GradientPenalty: {gamma: 10.0}
   TrainingEpochRunner: {gradient_accumulation_steps: 1, compile: false, cuda_graph: null}
+  ValidationEpochRunner: {groups: null}
   ValidationLossDidNotImprove: {min_delta: 0}
   WarmupCosine: {warmup: 0.05, floor: 0.0}
   default_optimizer: {lr: null, kind: adamw}

@@ -22,7 +22,7 @@ from srforge.transform.lineage import Lineage
 
 log = logging.getLogger(__name__)
 
-SPLITS = ("training", "validation", "test")
+DATASET_KEYS = ("training", "validation", "test", "groups")
 
 
 class Experiment:
@@ -91,9 +91,9 @@ class Experiment:
         if not isinstance(block, dict):
             return paths
         for key in block:
-            if key == "_target" or not (key in SPLITS or str(key).startswith("_")):
-                message = f"dataset takes {', '.join(SPLITS)}, not {key!r}."
-                hint = did_you_mean(key, SPLITS)
+            if key == "_target" or not (key in DATASET_KEYS or str(key).startswith("_")):
+                message = f"dataset takes {', '.join(DATASET_KEYS)}, not {key!r}."
+                hint = did_you_mean(key, DATASET_KEYS)
                 self.problems.add(self.resolver.source.error(("dataset", key), message + hint))
         tests = block.get("test")
         if isinstance(tests, dict) and not is_object(tests):

@@ -23,6 +23,7 @@ from srforge.experiment.build.run_files import FINGERPRINT, model_files, plain, 
 from srforge.experiment.build.settings import System, Training, read_settings
 from srforge.files.weights import read_description
 from srforge.metrics import Criterion
+from srforge.metrics.groups import Groups, SampleGroups
 from srforge.models import Model, as_model
 from srforge.models.model import suitable_rate
 from srforge.tracking import LocalTracker
@@ -110,6 +111,19 @@ class ExperimentResolver(ConfigResolver):
         return read_description(paths[0]) if self.resumes and paths else {}
 
     @cached_property
+    def groups(self) -> Groups | None:
+        """`dataset.groups`: the parts of the validation and test sets with their own figures."""
+        block = self.node("dataset") if "dataset" in self.tree else None
+        if not isinstance(block, dict) or block.get("groups") is None:
+            return None
+        groups = self.get(*(path := (*self.origin("dataset"), "groups")))
+        try:
+            SampleGroups(groups)
+        except UserError as error:
+            raise self.source.error(path, str(error)) from None
+        return groups
+
+    @cached_property
     def folder(self) -> training.RunFolder:
         return training.RunFolder(self.out)
 
@@ -167,7 +181,7 @@ class ExperimentResolver(ConfigResolver):
                 ),
             }
         if makes("validation_runner", training.ValidationEpochRunner):
-            return self._runner_supplies()
+            return self._runner_supplies() | {"groups": lambda: self.groups}
         if makes("trainer", training.PyTorchTrainer):
             return self._trainer_supplies()
         return {"directory": lambda: self.folder} if makes(None, training.PyTorchModelSaver) else {}

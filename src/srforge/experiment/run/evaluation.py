@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from srforge.errors import BadFileError, BadValueError, UserError
-from srforge.evaluation import Evaluation, score_model, write_report
+from srforge.evaluation import Evaluation, by_group, score_model, write_report
 from srforge.experiment.build.experiment import Experiment
 from srforge.experiment.build.parts import VALIDATION, Parts, Split
 from srforge.experiment.build.run_files import CONFIG
@@ -68,7 +68,9 @@ def evaluate_run(
                 refuse_unmasked(metric, split)
             steps[path] = _test_steps(parts, split, experiment.resolver.edition.number)
         device = experiment.system.device
-        return [_scored(parts, s, steps[s.path], device, progress) for s in parts.splits.values()]
+        groups = experiment.resolver.groups
+        sets = [_scored(parts, s, steps[s.path], device, progress) for s in parts.splits.values()]
+        return [part for each in sets for part in by_group(each, groups, f"{each.title} ")]
 
 
 def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | None:

@@ -78,7 +78,7 @@ class EpochRunner:
         with self._context(model, epoch, batches) as ctx:
             self._hooks("on_epoch_start", ctx)
             self._run(ctx, data_loader, criterion)
-            scores = ctx.accumulated.close(ctx.world, finalizers(self.criteria(criterion)))
+            scores = self._close(ctx, finalizers(self.criteria(criterion)))
             self._hooks("on_epoch_end", ctx)
         return scores
 
@@ -122,6 +122,9 @@ class EpochRunner:
 
     def _run(self, ctx: RunnerContext, loader: Loader, criterion: Criterion) -> None:
         raise NotImplementedError
+
+    def _close(self, ctx: RunnerContext, finalizers: dict[str, Any]) -> MetricScores:
+        return ctx.accumulated.close(ctx.world, finalizers)
 
     def _try(self, ctx: RunnerContext, criterion: Criterion) -> None:
         raise NotImplementedError
