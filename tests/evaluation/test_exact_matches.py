@@ -92,7 +92,7 @@ def test_an_exact_band_is_left_out_and_the_image_s_other_bands_are_not(frames):
     by_band = decibels(4) - decibels(3), np.mean([decibels(8) - decibels(2)] + [-2.49877] * 2)
     assert scored.ranking() == ["better", "lucky"]
     assert differences(scored)[0].value == pytest.approx(np.mean(by_band), abs=1e-4)
-    assert re.search(rf"B1 .* {decibels(4):.3f} +64.0\d\d +1\n", as_table(scored))
+    assert re.search(rf"B1 .* {decibels(4):.3f} +64.0\d\d +1 +\+2.499\n", as_table(scored))
 
 
 def test_an_infinite_score_and_a_wrapped_cap_count_too(frames):

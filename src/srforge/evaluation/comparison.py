@@ -1,13 +1,13 @@
 """Paired differences between methods, with bootstrap confidence intervals."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from srforge.evaluation.results import Evaluation
+from srforge.evaluation.results import Evaluation, Result
 from srforge.metrics.core.metric_entry import MetricEntry
 from srforge.metrics.core.tally import rule_of
 
@@ -24,6 +24,10 @@ class Difference:
 
     Images at the metric's cap count among the wins and losses, but not in `value` and `interval`.
     If no others are left, `value` is NaN.
+
+    Where either method has several seeds, `seed_interval` is Welch's 95% interval over the scores
+    of their runs, and `interval` covers both: each end lies at the root of the sum of their
+    squared distances (Zou and Donner's MOVER).
     """
 
     method: str
@@ -33,6 +37,7 @@ class Difference:
     interval: tuple[float, float] | None
     wins: int
     losses: int
+    seed_interval: tuple[float, float] | None = None
 
 
 def differences(evaluation: Evaluation) -> list[Difference]:
@@ -46,14 +51,15 @@ def differences(evaluation: Evaluation) -> list[Difference]:
         pairs = [(method, evaluation.baseline) for method in methods] + pairs
     results = evaluation.results
     return [
-        _difference(evaluation, method, reference, metric)
+        difference(evaluation, method, reference, metric)
         for method, reference in pairs
         for metric in evaluation.metrics
-        if metric in results[reference].scores
+        if metric in results[reference].scores and metric in results[method].scores
     ]
 
 
-def _difference(evaluation: Evaluation, method: str, reference: str, metric: str) -> Difference:
+def difference(evaluation: Evaluation, method: str, reference: str, metric: str) -> Difference:
+    """Any two methods on one metric."""
     ours, theirs = evaluation.results[method], evaluation.results[reference]
     entry = ours.scores[metric]
     pairs = [(values[metric], theirs.images[name][metric]) for name, values in ours.images.items()]
@@ -73,11 +79,30 @@ def _difference(evaluation: Evaluation, method: str, reference: str, metric: str
         if entry.aggregate == "macro":
             drawn = np.concatenate([_means(c @ gaps, c @ kept) for c in _resamples(len(gaps))])
         else:
-            drawn = _pooled(entry) - _pooled(theirs.scores[metric])
+            drawn = _pooled_mean(ours, metric) - _pooled_mean(theirs, metric)
         if np.isfinite(drawn).all():
             low, high = np.quantile(drawn, [0.025, 0.975]).tolist()
             interval = low, high
-    return Difference(method, reference, metric, value, interval, wins, losses)
+    over_seeds = None
+    if (ours.runs or theirs.runs) and math.isfinite(value):
+        both = (method, reference), (reference, method)
+        margin = _welch_margin([evaluation.by_seed(metric, *pair) for pair in both])
+        over_seeds = value - margin, value + margin
+        if interval:
+            below, above = (math.hypot(end - value, margin) for end in interval)
+            interval = value - below, value + above
+    return Difference(method, reference, metric, value, interval, wins, losses, over_seeds)
+
+
+def _welch_margin(sides: Sequence[Sequence[float]]) -> float:
+    """Half the 95% interval of a difference of two means. A single value counts as fixed."""
+    from scipy.special import stdtrit
+
+    parts = [(np.var(s, ddof=1) / len(s), len(s) - 1) for s in sides if len(s) > 1]
+    if not (variance := sum(part for part, _ in parts)):
+        return 0
+    freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
+    return float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
 
 
 def _means(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -91,6 +116,10 @@ def _resamples(images: int) -> Iterator[np.ndarray]:
     for start in range(0, RESAMPLES, step):
         draws = generator.integers(images, size=(min(step, RESAMPLES - start), images))
         yield np.array([np.bincount(row, minlength=images) for row in draws], dtype=np.float64)
+
+
+def _pooled_mean(result: Result, metric: str) -> np.ndarray:
+    return np.mean([_pooled(run.scores[metric]) for run in result.seeds], 0)
 
 
 def _pooled(entry: MetricEntry) -> np.ndarray:

@@ -1,11 +1,11 @@
 """What scoring gives: a result for each method, on the same images."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -26,15 +26,63 @@ class Result:
     def __init__(self) -> None:
         self.images: dict[str, Values] = {}
         self.scores = MetricScores()
+        self._added: dict[str, MetricScores] = {}
+        self.runs: dict[str, Result] = {}
+
+    @property
+    def seeds(self) -> list["Result"]:
+        """The results of which it is the mean: only itself, unless it is a `Seeds`."""
+        return list(self.runs.values()) or [self]
 
     def add(self, name: str, scores: MetricScores) -> None:
         """Append the scores of one image."""
         self.images[name] = _values(scores)
         self.scores.add_scores(scores)
+        self._added[name] = scores
+
+    def only(self, names: list[str]) -> "Result":
+        """The result of these images alone."""
+        part = Result()
+        for name in names:
+            part.add(name, self._added[name])
+        return part
 
     @property
     def summary(self) -> Values:
         return _values(self.scores)
+
+
+class Seeds(Result):
+    """The mean of `runs` that differ only in their seed. `scores` are those of the first."""
+
+    def __init__(self, runs: Mapping[str, Result]) -> None:
+        self.runs = dict(runs)
+        first = self.seeds[0]
+        self.scores = first.scores
+        self.images = {n: _means([run.images[n] for run in self.seeds]) for n in first.images}
+
+    def only(self, names: list[str]) -> Result:
+        return Seeds({name: run.only(names) for name, run in self.runs.items()})
+
+    @property
+    def summary(self) -> Values:
+        return _means([run.summary for run in self.seeds])
+
+
+class History(NamedTuple):
+    """A run's epochs, as `read_history` gives them, and the one whose weights were scored."""
+
+    records: Sequence[Mapping[str, Any]]
+    kept_epoch: int | None
+
+
+class Cost(NamedTuple):
+    """A network's size, and what one call takes on the input and device of `conditions`."""
+
+    parameters: int
+    flops: int
+    seconds: float
+    conditions: str
 
 
 @dataclass(frozen=True)
@@ -58,6 +106,8 @@ class Evaluation:
 
     `baseline` names the result that the others ought to beat. `view` makes the pictures of an
     image again, so that none need be kept; it gives None if the fields are not pictures.
+    `histories` has one for each seed of each method that is a run. With `titled`, the keys of JSON
+    and CSV start with the title even if there is no other set.
     """
 
     protocol: dict[str, Any]
@@ -65,6 +115,17 @@ class Evaluation:
     title: str
     baseline: str | None = None
     view: Callable[[str], View | None] = lambda _: None
+    folders: dict[str, str] = field(default_factory=dict)
+    """Where each image's target lies, below the folder that all share, if its name may not tell."""
+    histories: Mapping[str, Sequence[History]] = field(default_factory=dict)
+    costs: Mapping[str, Cost] = field(default_factory=dict)
+    titled: bool = False
+
+    @property
+    def statement(self) -> str:
+        """How the methods were scored, for a caption."""
+        label = f"Protocol {name}" if (name := self.protocol["name"]) else "Metrics"
+        return f"{label}: {self.protocol['description']}"
 
     @property
     def metrics(self) -> dict[str, MetricEntry]:
@@ -80,7 +141,7 @@ class Evaluation:
 
     @cached_property
     def summaries(self) -> dict[str, Values]:
-        return {method: result.summary for method, result in self.results.items()}
+        return {method: _means(each) for method, each in self._seed_summaries.items()}
 
     @cached_property
     def capped(self) -> dict[str, Capped]:
@@ -93,7 +154,7 @@ class Evaluation:
             bands = [f"{metric}.{band}" for band in entry.raw] if entry.bands else []
             for key, columns in ({band: [band] for band in bands} | {metric: bands}).items():
                 scores = {
-                    method: _by_image(result, columns or [key])
+                    method: [_by_image(run, columns or [key]) for run in result.seeds]
                     for method, result in self.results.items()
                     if metric in result.scores
                 }
@@ -108,15 +169,38 @@ class Evaluation:
             return "n/a" if value is None else "nan"
         decimals = self.protocol.get("decimals", {}).get(metric, 4)
         small = decimals > 3 and 0 < abs(value) < 10.0 ** (1 - decimals)
-        return f"{value:{sign}.3e}" if small else f"{value:{sign}.{decimals}f}"
+        return f"{value:{sign}.3e}" if small else f"{value:{sign}z.{decimals}f}"
 
     def compared(self, metric: str, method: str, rival: str) -> tuple[float | None, float | None]:
         """The figures that decide between two methods: without exact matches, if any are left."""
+        return _mean(self.by_seed(metric, method, rival)), _mean(
+            self.by_seed(metric, rival, method)
+        )
+
+    def by_seed(self, metric: str, method: str, rival: str | None = None) -> Sequence[Any]:
+        """The score of each run of a method; with a `rival`, as the two are `compared`."""
         capped = self.capped.get(metric)
         both = capped and {method, rival} <= capped.scores.keys()
-        if capped and both and (kept := capped.kept(method, rival)).any():
-            return capped.mean(method, kept), capped.mean(rival, kept)
-        return self.summaries[method].get(metric), self.summaries[rival].get(metric)
+        if capped and rival and both and (kept := capped.kept(method, rival)).any():
+            return capped.means(method, kept)
+        return [summary.get(metric) for summary in self._seed_summaries.get(method, [{}])]
+
+    def spread(
+        self, metric: str, method: str, rest: bool = False
+    ) -> tuple[float | None, float | None]:
+        """A method's score and, of several seeds, their sample standard deviation.
+
+        With `rest`, exact matches are left out if the same images are then left for all methods.
+        """
+        capped = self.capped.get(metric) if rest else None
+        values = (capped and capped.rests(method)) or self.by_seed(metric, method)
+        mean = _mean(values)
+        known = len(values) > 1 and mean is not None and math.isfinite(mean)
+        return mean, float(np.std(values, ddof=1)) if known else None
+
+    @cached_property
+    def _seed_summaries(self) -> dict[str, list[Values]]:
+        return {method: [run.summary for run in r.seeds] for method, r in self.results.items()}
 
     def defeats(self, metric: str) -> dict[str, int]:
         """For each method, how many others are better."""
@@ -159,6 +243,14 @@ class Evaluation:
 
 def _loss(value: float | None, sign: int) -> float:
     return math.inf if value is None or math.isnan(value) else sign * value
+
+
+def _mean(values: Sequence[Any]) -> float | None:
+    return None if None in values else sum(values) / len(values)
+
+
+def _means(each: Sequence[Values]) -> Values:
+    return {key: _mean([values.get(key) for values in each]) for key in each[0]}
 
 
 def _by_image(result: Result, keys: list[str]) -> np.ma.MaskedArray:

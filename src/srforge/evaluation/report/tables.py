@@ -1,77 +1,73 @@
-"""Evaluations as tables, CSV and JSON."""
+"""Evaluations as tables."""
 
-import csv
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
 
-from srforge.errors import BadFileError, one_of
-from srforge.evaluation.comparison import RESAMPLES, differences
+from srforge.errors import one_of
+from srforge.evaluation.comparison import RESAMPLES, difference, differences
+from srforge.evaluation.names import distinct_ends
+from srforge.evaluation.report.numbers import column, notation, score_column, written
+from srforge.evaluation.report.paper import on_seeds, paper_table, placed
+from srforge.evaluation.report.records import Evaluations, several
+from srforge.evaluation.report.records import checked_destination as checked_destination
 from srforge.evaluation.report.styles import STYLES, Table, printable
-from srforge.evaluation.results import MODEL, Evaluation, Result
-from srforge.files import is_image, probe
-from srforge.files.overwrite import refuse_overwriting, writing_result
-from srforge.tracking import strict_json
-
-Evaluations = Evaluation | Sequence[Evaluation]
+from srforge.evaluation.results import MODEL, Evaluation
 
 
 def summary_table(evaluation: Evaluation) -> Table:
     """A row for each method, best first."""
-    methods, metrics = evaluation.ranking(), evaluation.metrics
-    count, about = len(evaluation.names), evaluation.protocol
-    header, rows, best = ["Method"], [[method] for method in methods], set()
+    methods, metrics, count = evaluation.ranking(), evaluation.metrics, len(evaluation.names)
+    header, columns, best = ["Method"], [methods], set()
     for metric, entry in metrics.items():
-        values = {method: evaluation.summaries[method].get(metric) for method in methods}
-        rivals = [method for method, v in values.items() if v is not None and not math.isnan(v)]
-        defeats = evaluation.defeats(metric)
-        if len(rivals) > 1:
-            best |= {(methods.index(m), len(header)) for m in rivals if not defeats[m]}
-        first, *more = _headings(evaluation, metric, [metric])
+        best |= {(methods.index(method), len(header)) for method in placed(evaluation, metric, 0)}
+        found = _score_columns(evaluation, metric, [(metric, method) for method in methods])
+        first, *more = (metric + ending for ending in found)
         header += [f"{first} {'↓' if entry.best_min else '↑'}", *more]
-        for row, method in zip(rows, methods, strict=True):
-            row += _figures(evaluation, metric, metric, method, 1 + len(more))
-    label = f"Protocol {about['name']}" if about["name"] else "Metrics"
-    caption = f"{count} image{'s' * (count != 1)} of {evaluation.title}. {label}: "
-    caption += about["description"]
+        columns += found.values()
+    caption = f"{count} image{'s' * (count != 1)} of {evaluation.title}. {evaluation.statement}"
     if empty := next(iter(metrics.values())).left_out:
         caption += f" {empty} had nothing valid to score."
-    return Table(caption + _on_caps(evaluation), header, rows, best=best)
+    caption += on_seeds(evaluation) + _on_caps(evaluation)
+    return Table(caption, header, _rows(columns), best=best)
 
 
 def band_table(evaluation: Evaluation) -> Table | None:
-    """A row for each band, if any metric scores bands apart."""
+    """A row for each band, if any metric scores bands apart, with the best method's gain."""
     banded = {name: entry for name, entry in evaluation.metrics.items() if entry.bands}
     if not banded:
         return None
-    bands = list(dict.fromkeys(band for entry in banded.values() for band in entry.raw))
-    header, rows = ["Band"], [[str(band)] for band in bands]
+    bands = list(dict.fromkeys(str(band) for entry in banded.values() for band in entry.raw))
+    columns = {"Band": bands}
     for heading, (metric, method) in _columns(evaluation, banded).items():
-        keys = [f"{metric}.{band}" for band in bands]
-        header += (headings := _headings(evaluation, heading, keys))
-        for row, key in zip(rows, keys, strict=True):
-            row += _figures(evaluation, metric, key, method, len(headings))
-    return Table(f"Each band of {evaluation.title}.", header, rows)
+        found = _score_columns(evaluation, metric, [(f"{metric}.{b}", method) for b in bands])
+        columns |= {heading + ending: cells for ending, cells in found.items()}
+    (method, rival), lead = evaluation.contenders(), next(iter(banded))
+    if rival is not None:
+        gaps = [_gap(*evaluation.compared(f"{lead}.{band}", method, rival)) for band in bands]
+        columns[_gain(evaluation, lead)] = column(evaluation, lead, gaps, "+")
+    return Table(f"Each band of {evaluation.title}.", list(columns), _rows(columns.values()))
 
 
 def difference_table(evaluation: Evaluation) -> Table | None:
     """The paired differences, if there is more than one method."""
-    rows = []
-    for each in differences(evaluation):
-        ends = [evaluation.figure(each.metric, end, "+") for end in each.interval or ()]
-        value, interval = (
-            evaluation.figure(each.metric, each.value, "+"),
-            " to ".join(ends) or "n/a",
-        )
+    found, short, rows = differences(evaluation), short_names(evaluation), []
+    values = {m: [d.value for d in found if d.metric == m] for m in evaluation.metrics}
+    fixed = any(notation(evaluation, m, values[m], "+").endswith("f") for m in values)
+    for each in found:
+        form = notation(evaluation, each.metric, values[each.metric], "+", fixed)
         capped = evaluation.capped.get(each.metric)
-        if capped and not capped.kept(each.method, each.reference).any():
-            value = "n/a"
-        counts = str(each.wins), str(each.losses)
-        rows.append([each.method, each.reference, each.metric, value, interval, *counts])
+        nothing_left = capped and not capped.kept(each.method, each.reference).any()
+        rows.append(
+            [
+                *(short[each.method], short[each.reference], each.metric),
+                written(None if nothing_left else each.value, form),
+                " to ".join(written(end, form) for end in each.interval or ()) or "n/a",
+                *(str(each.wins), str(each.losses)),
+            ]
+        )
     header = ["Method", "Against", "Metric", "Difference", "95% interval", "Better on", "Worse on"]
-    caption = f"Paired differences, with intervals from {RESAMPLES} resamples of the images."
+    caption = f"Paired differences, with intervals from {RESAMPLES} resamples of the images"
+    caption += " and from the spread of the seeds" * any(d.seed_interval for d in found) + "."
     if evaluation.capped:
         caption += " Images at the cap count only under Better on and Worse on."
     return Table(caption, header, rows, labels=3) if rows else None
@@ -79,26 +75,37 @@ def difference_table(evaluation: Evaluation) -> Table | None:
 
 def image_table(evaluation: Evaluation) -> Table:
     """Every metric of every method, and what the best method gains on the first metric."""
-    results, lead = evaluation.results, next(iter(evaluation.metrics))
-    (method, rival), columns = evaluation.contenders(), _columns(evaluation, evaluation.metrics)
-    rows = []
-    capped = evaluation.capped.get(lead)
-    for index, image in enumerate(evaluation.names):
-        row = [
-            image,
-            *(evaluation.figure(m, results[n].images[image].get(m)) for m, n in columns.values()),
+    lead, names = next(iter(evaluation.metrics)), evaluation.names
+
+    def scores(metric: str, method: str) -> list[float | None]:
+        return [evaluation.results[method].images[name].get(metric) for name in names]
+
+    columns = {
+        heading: column(evaluation, metric, scores(metric, method))
+        for heading, (metric, method) in _columns(evaluation, evaluation.metrics).items()
+    }
+    method, rival = evaluation.contenders()
+    if rival is not None:
+        hits = capped.hits if (capped := evaluation.capped.get(lead)) else {}
+        pair = [hits[each] for each in (method, rival) if each in hits]
+        exact = [any(each[index].any() for each in pair) for index in range(len(names))]
+        gaps = column(evaluation, lead, map(_gap, scores(lead, method), scores(lead, rival)), "+")
+        columns[_gain(evaluation, lead)] = [
+            "at cap" if hit else gap for hit, gap in zip(exact, gaps, strict=True)
         ]
-        if rival is not None:
-            ours, theirs = (results[name].images[image].get(lead) for name in (method, rival))
-            gap = evaluation.figure(
-                lead, None if ours is None or theirs is None else ours - theirs, "+"
-            )
-            hits = capped.hits if capped else {}
-            exact = any(hits[name][index].any() for name in (method, rival) if name in hits)
-            row.append("at cap" if exact else gap)
-        rows.append(row)
-    gain = [] if rival is None else [f"{lead} {method} - {rival}"]
-    return Table(f"Each image of {evaluation.title}.", ["Image", *columns, *gain], rows)
+    rows = _rows([names, *columns.values()])
+    return Table(f"Each image of {evaluation.title}.", ["Image", *columns], rows)
+
+
+def is_comparison(evaluations: Evaluations) -> bool:
+    """Whether `paper_table` says more than the summary of a single set."""
+    listed = several(evaluations)
+    return len(listed) > 1 or any(each.titled for each in listed)
+
+
+def short_names(evaluation: Evaluation) -> dict[str, str]:
+    """Each method by as much of the end of its path as tells it from the others."""
+    return dict(zip(evaluation.results, distinct_ends(list(evaluation.results)), strict=True))
 
 
 def verdicts(evaluation: Evaluation) -> list[tuple[bool, str]]:
@@ -140,81 +147,58 @@ def as_table(evaluations: Evaluations, style: str = "text", per_image: bool = Fa
     return "\n\n".join(parts)
 
 
-def as_json(evaluations: Evaluations) -> str:
-    """The protocol, every score and the differences. Values that are not finite are null."""
-    listed = several(evaluations)
-    results = _results(listed)
-    document: dict[str, Any] = {
-        "protocol": listed[0].protocol,
-        "results": {
-            name: {"summary": r.summary, "images": r.images} for name, r in results.items()
-        },
-    }
-    compared: dict[str, Any] = {}
-    for each in listed:
-        prefix = f"{each.title}/" * (len(listed) > 1)
-        for key, capped in each.capped.items():
-            for method in capped.scores:
-                counted = {"images": capped.count(method), "rest": capped.rest(method)}
-                document["results"][prefix + method].setdefault("capped", {})[key] = counted
-        for facts in map(asdict, differences(each)):
-            against = compared.setdefault(prefix + facts.pop("method"), {})
-            against.setdefault(prefix + facts.pop("reference"), {})[facts.pop("metric")] = facts
-    return strict_json(document | ({"differences": compared} if compared else {}), indent=2)
+def as_paper_table(evaluations: Evaluations, style: str = "text") -> str:
+    """All sets in one table. As text, a sentence for each set says how sure its first place is."""
+    one_of("A table", "style", style, STYLES)
+    listed, notes = several(evaluations), []
+    for each in listed if style == "text" else ():
+        losers = [sentence for wins, sentence in verdicts(each) if not wins]
+        notes += [printable(f"{each.title}: {note}") for note in [*_lead(each), *losers]]
+    return "\n\n".join(filter(None, [STYLES[style](paper_table(listed)), "\n".join(notes)]))
 
 
-def write_csv(evaluations: Evaluations, path: str | Path, *, overwrite: bool = False) -> None:
-    """A row for each method and image, at full precision.
+def _lead(evaluation: Evaluation) -> list[str]:
+    """What the best method has over the second, on the first metric."""
+    metric, ranking = next(iter(evaluation.metrics)), evaluation.ranking()
+    if len(ranking) < 2:
+        return []
+    gap = difference(evaluation, *ranking[:2], metric)
+    if not gap.value or not math.isfinite(gap.value):
+        return []
+    value, *ends = column(evaluation, metric, [gap.value, *(gap.interval or ())], "+")
+    over = "images and seeds" if gap.seed_interval else "images"
+    interval = f" (95% interval over {over}: {' to '.join(ends)})" * bool(ends)
+    return [f"{gap.method} leads {gap.reference} by {value} {metric}{interval}."]
 
-    Without `overwrite`, only an unchanged file that SR-Forge wrote is replaced.
+
+def _score_columns(
+    evaluation: Evaluation, metric: str, cells: list[tuple[str, str]]
+) -> dict[str, list[str]]:
+    """The columns for a key and a method in each row, by the ends of their headings.
+
+    The one that ranks comes first.
     """
-    results = _results(several(evaluations))
-    columns = list({key: None for r in results.values() for key in r.summary})
-    with (
-        writing_result(checked_destination(path, overwrite), overwrite) as temporary,
-        temporary.open("w", newline="", encoding="utf-8") as file,
-    ):
-        rows = csv.writer(file)
-        rows.writerow(["method", "image", *map(_cell, columns)])
-        for method, result in results.items():
-            for name, values in result.images.items():
-                rows.writerow([_cell(method), _cell(name), *map(values.get, columns)])
+    plain = score_column(evaluation, metric, cells)
+    capped = [(evaluation.capped.get(key), method) for key, method in cells]
+    counts = {" at cap": [str(each.count(method) if each else 0) for each, method in capped]}
+    if not any(each and each.rests(next(iter(each.scores))) for each, _ in capped):
+        return {"": plain} | (counts if any(each for each, _ in capped) else {})
+    rest = score_column(evaluation, metric, cells, rest=True)
+    rest = ["n/a" if c and not c.rests(m) else r for r, (c, m) in zip(rest, capped, strict=True)]
+    return {" of the rest": rest, " of all": plain} | counts
 
 
-def several(evaluations: Evaluations) -> list[Evaluation]:
-    return [evaluations] if isinstance(evaluations, Evaluation) else list(evaluations)
+def _rows(columns: Iterable[list[str]]) -> list[list[str]]:
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
-def checked_destination(path: str | Path, overwrite: bool) -> Path:
-    """Scores never take the place of an image, which may be one that was scored."""
-    path = Path(path).expanduser()
-    if path.is_file() and (is_image(path) or _reads_as_image(path)):
-        raise BadFileError(f"{path} is an image, which scores never replace. Name another file.")
-    refuse_overwriting([path], overwrite)
-    return path
+def _gap(ours: float | None, theirs: float | None) -> float | None:
+    return None if ours is None or theirs is None else ours - theirs
 
 
-def _reads_as_image(path: Path) -> bool:
-    try:
-        return bool(probe(path))
-    except BadFileError:
-        return False
-
-
-def _headings(evaluation: Evaluation, name: str, keys: list[str]) -> list[str]:
-    """The columns for a score. The one that ranks comes first."""
-    capped = [evaluation.capped[key] for key in keys if key in evaluation.capped]
-    if any(each.rest(method) is not None for each in capped for method in each.scores):
-        return [f"{name} of the rest", f"{name} of all", f"{name} at cap"]
-    return [name, f"{name} at cap"] if capped else [name]
-
-
-def _figures(evaluation: Evaluation, metric: str, key: str, method: str, columns: int) -> list[str]:
-    """The cells under `_headings`."""
-    plain, capped = evaluation.summaries[method].get(key), evaluation.capped.get(key)
-    rest, count = (capped.rest(method), capped.count(method)) if capped else (plain, 0)
-    cells = [evaluation.figure(metric, rest), evaluation.figure(metric, plain), str(count)]
-    return cells[1:2] if columns == 1 else cells[-columns:]
+def _gain(evaluation: Evaluation, metric: str) -> str:
+    short = short_names(evaluation)
+    return f"{metric} " + " - ".join(short[name] for name in evaluation.contenders() if name)
 
 
 def _on_caps(evaluation: Evaluation) -> str:
@@ -241,17 +225,7 @@ def _on_caps(evaluation: Evaluation) -> str:
 
 def _columns(evaluation: Evaluation, metrics: Iterable[str]) -> dict[str, tuple[str, str]]:
     """The metric and the method under each heading."""
-    methods = evaluation.ranking()
-    return {f"{m} {name}" if methods[1:] else m: (m, name) for m in metrics for name in methods}
-
-
-def _results(listed: list[Evaluation]) -> Mapping[str, Result]:
-    if len(listed) == 1:
-        return listed[0].results
-    return {f"{e.title}/{name}": result for e in listed for name, result in e.results.items()}
-
-
-def _cell(text: str) -> str:
-    """Spreadsheets take a cell that starts like a formula for one, unless an apostrophe leads."""
-    text = printable(text)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    methods, short = evaluation.ranking(), short_names(evaluation)
+    return {
+        f"{m} {short[name]}" if methods[1:] else m: (m, name) for m in metrics for name in methods
+    }
