@@ -71,7 +71,13 @@ class MissingFieldError(UserError, KeyError):
 
 
 class BadFileError(UserError, ValueError):
-    """A file or a folder is missing, damaged or not of the kind asked for."""
+    """A file or a folder is missing, damaged or not of the kind asked for.
+
+    Attributes:
+        damaged: Whether a file's contents are at fault, so that another try would fail alike.
+    """
+
+    damaged: bool = False
 
 
 class MissingLibraryError(UserError, ImportError):

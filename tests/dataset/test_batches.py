@@ -1,4 +1,3 @@
-import os
 import random
 from collections import Counter
 
@@ -172,29 +171,6 @@ def test_workers_give_the_same_batches_and_plain_errors():
         assert_same(epoch(alone, number), epoch(helped, number))
     with pytest.raises(UserError, match=r"^scene0 is 6×6, too small"):
         list(TrainingBatches(Opaque([scene(0, 1, 1)]), 1, patch_size=12, num_workers=1))
-
-
-def test_past_the_budget_images_lie_in_a_file_without_a_name(tmp_path, device):
-    scenes = [scene(n, 6, 6) for n in range(4)]
-    options = {"steps_per_epoch": 4, "patch_size": 12}
-    mapped = TrainingBatches(
-        scenes, 4, memory_budget=40_000, spill_dir=tmp_path, device=device, **options
-    )
-    assert_same(mapped, TrainingBatches(scenes, 4, **options))
-    assert not list(tmp_path.iterdir())
-    with pytest.raises(UserError, match="TMPDIR"):
-        TrainingBatches(scenes, 4, memory_budget=0, spill_dir=tmp_path / "absent").prepare()
-
-
-@pytest.mark.skipif(not os.access("/proc/self/smaps", os.R_OK), reason="needs Linux")
-def test_a_mapped_store_does_not_stay_resident(tmp_path):
-    data = [{"x": torch.ones(1, 512, 512)}] * 8
-    batches = TrainingBatches(data, 8, patch_size=256, memory_budget=0, spill_dir=tmp_path)
-    assert all(batch.x.eq(1).all() for batch in batches)
-    with open("/proc/self/smaps") as maps:  # noqa: PTH123
-        mapping = maps.read().split(str(tmp_path))[1].split()
-    assert int(mapping[mapping.index("Size:") + 1]) == 8192
-    assert int(mapping[mapping.index("Rss:") + 1]) == 0
 
 
 def test_files_are_kept_in_their_stored_types_even_when_these_differ(png, tmp_path, device):

@@ -43,9 +43,9 @@ def test_images_move_after_a_whole_epoch_and_back_with_the_same_batches(gpu):
     expected = list(loader)
     assert not gpu.copy.called
     assert_close(list(loader), expected, atol=0, rtol=0)
-    assert gpu.copy.call_count == 2 and loader.keep_on_host()
+    assert gpu.copy.call_count == 1 and loader.keep_on_host()
     assert_close(list(loader), expected, atol=0, rtol=0)
-    assert gpu.copy.call_count == 2 and not loader.keep_on_host()
+    assert gpu.copy.call_count == 1 and not loader.keep_on_host()
 
 
 def test_images_stay_on_the_host_if_the_network_needed_nearly_all_at_its_peak(gpu):
@@ -55,10 +55,10 @@ def test_images_stay_on_the_host_if_the_network_needed_nearly_all_at_its_peak(gp
 
 
 def test_a_copy_that_runs_out_of_memory_is_dropped(gpu):
-    gpu.copy.side_effect = [torch.zeros(1), torch.OutOfMemoryError]
+    gpu.copy.side_effect = torch.OutOfMemoryError
     loader = batches()
     assert_close(list(loader), list(loader), atol=0, rtol=0)
-    assert gpu.copy.call_count == 2 and not loader.keep_on_host()
+    assert gpu.copy.call_count == 1 and not loader.keep_on_host()
 
 
 class OutOfMemory(Hook):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from srforge.cli.arguments import Numbers, Whole
 from srforge.cli.output import show
-from srforge.cli.progress import progress_bar
+from srforge.progress import progress_bar
 
 
 def predict(

@@ -163,6 +163,10 @@ class Dataset:
     def _problems_at(self, index: int) -> Sequence[UserError]:
         return ()
 
+    def _shorter_side(self, index: int) -> int:
+        """That of a sample's finest file, if headers have told it; otherwise 0."""
+        return 0
+
     def take(self, count: int) -> "SubsetDataset":
         """A view of the first `count` samples, or of all if there are fewer."""
         if count < 0:
@@ -285,6 +289,15 @@ class View(Dataset):
     def _problems_at(self, index: int) -> Sequence[UserError]:
         dataset, index = self._locate(index)
         return dataset._problems_at(index) if isinstance(dataset, Dataset) else ()
+
+    def _shorter_side(self, index: int) -> int:
+        dataset, index = self._locate(index)
+        return dataset._shorter_side(index) if isinstance(dataset, Dataset) else 0
+
+    def _identity(self, index: int) -> object:
+        dataset, index = self._locate(index)
+        assert isinstance(dataset, Dataset)
+        return [each is dataset for each in self.datasets], dataset._identity(index)
 
     def clear_cache(self) -> None:
         self._asked("clear_cache")

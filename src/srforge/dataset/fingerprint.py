@@ -9,6 +9,7 @@ import os
 import re
 import tokenize
 import types
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.metadata import version
@@ -22,6 +23,7 @@ from srforge.dataset.cache import is_cache_file
 
 # Classes from these are known by name, and the digest holds this package's version.
 _LIBRARIES = ("abc", "builtins", "srforge", "torch", "typing")
+_CODE = (type, types.FunctionType)
 _DATA = (int, float, str, bytes, Path, tuple, list, dict, set, frozenset, torch.Tensor, np.ndarray)
 
 
@@ -33,6 +35,14 @@ def fingerprint(*values: Any, watch_paths: bool) -> str:
         digest.update(b"%d:" % len(data))
         digest.update(data)
     return digest.hexdigest()
+
+
+def holds_own_code(value: Any) -> bool:
+    """Whether a function or a class of the user's is in it, whose imports no digest follows."""
+    describer = _Describer(watch_paths=False)
+    deque(describer.parts(value), 0)
+    code = (each for _, each in describer.seen.values() if isinstance(each, _CODE))
+    return any(each.__module__.partition(".")[0] not in _LIBRARIES for each in code)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from srforge.dataset.batching.draws import seeded
 from srforge.dataset.staged import Staged, dotted, leaves
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean
+from srforge.progress import with_progress
 from srforge.transform.geometry import Grid, grid_of, patch_sides
 
 Size = int | Sequence[int]
@@ -54,7 +55,8 @@ class PatchedDataset(View):
 
         indices = range(len(self.datasets[0]))
         with seeded(0, 0):
-            counts = list((map if self.random else read_ahead)(count, indices))
+            counted = (map if self.random else read_ahead)(count, indices)
+            counts = list(with_progress(counted, "Counting tiles", len(indices)))
         return [0, *itertools.accumulate(counts)]
 
     def __len__(self) -> int:
@@ -62,6 +64,9 @@ class PatchedDataset(View):
 
     def _locate(self, index: int) -> tuple[Samples, int]:
         return self.datasets[0], bisect.bisect_right(self._starts, index) - 1
+
+    def _identity(self, index: int) -> object:
+        return index - self._starts[self._locate(index)[1]], super()._identity(index)
 
     def read_as_rgb(self, fields: Collection[str]) -> None:
         super().read_as_rgb(fields)

@@ -11,11 +11,17 @@ _MOST_THREADS = 16  # Each holds two decoded samples.
 
 
 def read_ahead[Item, Result](
-    read: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
+    read: Callable[[Item], Result],
+    items: Iterable[Item],
+    threads: int | None = None,
+    ahead: int = 0,
 ) -> Iterator[Result]:
-    """`map(read, items)` on threads, by default as many as torch uses. Decoders release the GIL."""
+    """`map(read, items)` on threads, by default as many as torch uses. Decoders release the GIL.
+
+    At least `ahead` items are read while the caller is busy, even by one thread.
+    """
     threads = min(threads or torch.get_num_threads(), _MOST_THREADS)
-    if threads == 1:
+    if threads == 1 and not ahead:
         yield from map(read, items)
         return
     # The first goes alone, so that what a dataset sets up lazily is set up once.
@@ -26,7 +32,7 @@ def read_ahead[Item, Result](
     try:
         for item in items:
             pending.append(pool.submit(read, item))
-            if len(pending) >= 2 * threads:
+            if len(pending) >= max(2 * threads, ahead + 1):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -1,30 +1,35 @@
 """The batches that the trainer reads."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from srforge.data import Entry, FieldSpec, map_tensors, named_tensors
 from srforge.dataset.base import Dataset, Samples, check_samples, is_repeatable, stage
 from srforge.dataset.batching.cutting import Cutter, OneByOne, upload
+from srforge.dataset.batching.decoded import Budgets, Decoded
 from srforge.dataset.batching.draws import draw_epoch, first_draws, seeded
 from srforge.dataset.batching.gather import Gatherer, Layout, common_layout
-from srforge.dataset.batching.store import Store, machine_memory
+from srforge.dataset.batching.machine import cores, local_ranks, machine_memory
+from srforge.dataset.batching.store import Store, viewed
+from srforge.dataset.batching.stream import Stream
 from srforge.dataset.staged import Staged, leaves
 from srforge.dataset.threads import read_ahead
-from srforge.errors import BadValueError, check_whole
+from srforge.errors import BadValueError, check_not_negative, check_whole
 
 
 class TrainingBatches:
     """Shuffled batches of aligned random patches, on `device`.
 
     What an epoch yields depends only on the seed, the epoch, the rank and the world size. Samples
-    that are the same every time are decoded once, at the first iteration; the rest are loaded
-    for each use, with the global generators seeded.
+    that are the same every time are decoded once: a small set at the first iteration, a large one
+    as it is used. The rest are loaded for each use, with the global generators seeded.
 
     Args:
         batch_size: Samples per batch, on each rank.
@@ -34,7 +39,9 @@ class TrainingBatches:
         augment: Flips and quarter turns; by default, on for patches. Oblong samples only flip.
         num_workers: Processes for random datasets and transforms. Other batches need none.
         memory_budget: Bytes of decoded images to hold in memory; by default half of the machine's,
-            shared by the ranks. A larger set goes to a temporary file in `spill_dir`.
+            shared by the ranks.
+        scratch_budget: Bytes for all of this user's files of decoded images, which lie under
+            `spill_dir`; by default half of the free space. What fits in neither is decoded anew.
         image_fields: Fields to be cut as images, though they could be taken for blur kernels.
     """
 
@@ -54,6 +61,7 @@ class TrainingBatches:
         channels_last: bool = True,
         memory_budget: float | None = None,
         spill_dir: str | Path | None = None,
+        scratch_budget: float | None = None,
         image_fields: Collection[str] = (),
     ) -> None:
         check_samples("TrainingBatches", dataset)
@@ -71,11 +79,13 @@ class TrainingBatches:
         # Every rank takes as many steps, so one pass may repeat a few samples.
         one_pass = math.ceil(len(dataset) / world_size)
         self._count = one_pass if steps_per_epoch is None else steps_per_epoch * batch_size
-        budget = machine_memory() / 2 / world_size if memory_budget is None else memory_budget
+        shares = 2 * local_ranks(world_size)
+        self._budgets = _budgets(memory_budget, scratch_budget, spill_dir, shares)
         self._read = partial(stage, dataset, images=image_fields)
-        indices = range(len(dataset))
-        self._make_store = partial(_store, dataset, self._read, indices, budget, spill_dir)
-        self._source: Gatherer | OneByOne | None = None
+        self._decoded: Decoded | None = None
+        self._source: Gatherer | OneByOne | Stream | None = None
+        self._windows: dict[tuple, Any] = {}
+        self._may_move = True
 
     def __len__(self) -> int:
         return math.ceil(self._count / self.batch_size)
@@ -97,32 +107,73 @@ class TrainingBatches:
         return self._source.batches(own[batch * self.batch_size :], self.batch_size)
 
     def prepare(self) -> None:
-        """Decode the dataset now, and refuse samples that cannot be cut or batched."""
-        if self._source is not None:
-            return
-        store = self._make_store()
-        read = self._read if store is None else store.staged
-        cutter = Cutter(read, store, self.patch_size, self.augment, self.channels_last)
-        if store is not None:
-            if (self.patch_size or self.augment) and not (first := store.staged(0)).pending:
-                first.sizes_to_cut()
-            layout = common_layout(store, self.patch_size)
-            if isinstance(layout, Layout):
-                self._source = Gatherer(store, layout, self.device, self.channels_last)
-                return
-            # Meet now the errors that some later batch would raise.
-            if self.batch_size > 1:
-                cutter.batch(first_draws([0, layout]))
-            if self.patch_size is not None:
-                cutter.batch(first_draws([min(range(len(store.samples)), key=store.shortest_side)]))
-        self._source = OneByOne(cutter, self.device, self.num_workers)
+        """Decode a small dataset now, and refuse samples that cannot be cut or batched."""
+        if self._source is None:
+            self._source = self._first_source()
+        elif isinstance(self._source, Stream) and (store := self._source.decoded.whole()):
+            self._source = self._source_of(store, self.num_workers)
+
+    def list_skipped(self, path: Path) -> None:
+        """From now on, name in this text file the damaged files that batches do without."""
+        self.prepare()
+        if self._decoded is not None:
+            self._decoded.on_damage = partial(_add_line, path)
 
     def keep_on_host(self) -> bool:
         """Cut the same patches on the host from now on. True if that frees memory on a GPU."""
+        self._may_move = False
         if not isinstance(self._source, Gatherer):
             return False
         self._source.may_move = False
         return self._source.store.move_to_host()
+
+    def _first_source(self) -> Gatherer | OneByOne | Stream:
+        if not _may_keep(self.dataset):
+            return self._one_by_one(self._read, None, self.num_workers)
+        indices, ranks = range(len(self.dataset)), local_ranks(self.world_size)
+        self._decoded = decoded = Decoded(
+            self.dataset, self._read, indices, self._budgets, ranks, True, self.num_workers > 0
+        )
+        if not decoded.is_lazy:
+            decoded.fill(self.rank % ranks * len(indices) // ranks)
+        if (store := decoded.whole()) is not None:
+            return self._tried_source(store, self.num_workers)
+        # If any sample is too small, or of another size than the rest, one of these will be.
+        side = self.dataset._shorter_side if isinstance(self.dataset, Dataset) else int
+        tried = dict.fromkeys([*decoded.probes, min(indices, key=side), max(indices, key=side)])
+        source = self._tried_source(Store(map(decoded.get, tried)), 0)
+        if isinstance(source, OneByOne) and self.num_workers:
+            return self._one_by_one(decoded.staged, None, self.num_workers)
+        return Stream(decoded, self._source_of, self.patch_size, max(1, cores() // ranks))
+
+    def _tried_source(self, store: Store, workers: int) -> Gatherer | OneByOne:
+        if (self.patch_size or self.augment) and not (first := store.staged(0)).pending:
+            first.sizes_to_cut()
+        if isinstance(source := self._source_of(store, workers), OneByOne):
+            # Meet now the errors that some later batch would raise.
+            odd = common_layout(store, self.patch_size)
+            if self.batch_size > 1 and isinstance(odd, int):
+                source.cutter.batch(first_draws([0, odd]))
+            if self.patch_size is not None:
+                smallest = min(range(len(store.samples)), key=store.shortest_side)
+                source.cutter.batch(first_draws([smallest]))
+        return source
+
+    def _source_of(self, store: Store, workers: int = 0) -> Gatherer | OneByOne:
+        """What cuts batches from a store, of the whole set or of the samples of one batch."""
+        if not isinstance(layout := common_layout(store, self.patch_size), Layout):
+            return self._one_by_one(store.staged, store, workers)
+        source = Gatherer(store, layout, self.device, self.channels_last)
+        source.may_move = self._may_move
+        return source
+
+    def _one_by_one(
+        self, read: Callable[[int], Staged], store: Store | None, workers: int
+    ) -> OneByOne:
+        cutter = Cutter(
+            read, store, self.patch_size, self.augment, self.channels_last, self._windows
+        )
+        return OneByOne(cutter, self.device, workers)
 
 
 class EvaluationBatches:
@@ -148,6 +199,7 @@ class EvaluationBatches:
         keep: bool = True,
         memory_budget: float | None = None,
         spill_dir: str | Path | None = None,
+        scratch_budget: float | None = None,
     ) -> None:
         check_samples("EvaluationBatches", dataset)
         _check_counts(1, batch_size=batch_size, world_size=world_size)
@@ -155,11 +207,9 @@ class EvaluationBatches:
         self.dataset, self.batch_size, self.seed = dataset, batch_size, seed
         self.device, self.keep = torch.device(device), keep
         self.indices = range(rank, len(dataset), world_size)
-        budget = machine_memory() / 8 / world_size if memory_budget is None else memory_budget
-        self._make_store = partial(
-            _store, dataset, partial(stage, dataset), self.indices, budget, spill_dir
-        )
-        self._store: Store | None = None
+        shares = 8 * local_ranks(world_size)
+        self._budgets = _budgets(memory_budget, scratch_budget, spill_dir, shares)
+        self._decoded: Decoded | None = None
         self._length = len(self.indices) if batch_size == 1 else None
 
     def __len__(self) -> int:
@@ -178,19 +228,22 @@ class EvaluationBatches:
                 yield group
 
     def _entries(self) -> Iterator[Entry]:
-        if self.keep and self._store is None:
-            self._store = self._make_store()
         read = partial(stage, self.dataset)
+        if self.keep and self._decoded is None and _may_keep(self.dataset) and self.indices:
+            decoded = Decoded(self.dataset, read, self.indices, self._budgets)
+            decoded.fill()
+            self._decoded = decoded
         staged: Iterator[Staged]
-        if self._store is not None:
-            staged = map(self._store.staged, range(len(self.indices)))
+        if self._decoded is not None:
+            fetching = map if self._decoded.is_whole else read_ahead
+            staged = map(viewed, fetching(self._decoded.get, self.indices))
         else:
             staged = (read_ahead if is_repeatable(self.dataset) else map)(read, self.indices)
         for index in self.indices:
             with seeded(self.seed, index):
                 entry = next(staged).finished()
-            if self._store is not None:
-                self._store.release()
+            if self._decoded is not None:
+                self._decoded.release()
             if isinstance(self.dataset, Dataset):
                 entry.update(self.dataset.file_notes(index))
             yield entry
@@ -201,19 +254,28 @@ def _shapes(entry: Entry) -> object:
     return tensors, {key: v if isinstance(v, FieldSpec) else None for key, v in leaves(entry)}
 
 
-def _store(
-    dataset: Samples,
-    read: Callable[[int], Staged],
-    indices: Sequence[int],
-    budget: float,
-    spill_dir: str | Path | None,
-) -> Store | None:
-    """The decoded samples, or None if they may differ from one reading to the next."""
+def _may_keep(dataset: Samples) -> bool:
+    """Whether samples are the same at each reading. What their headers reveal is raised."""
     for problem in dataset.problems() if isinstance(dataset, Dataset) else ():
         raise problem
-    if not is_repeatable(dataset):
-        return None
-    return Store(read_ahead(read, indices), budget, spill_dir)
+    return is_repeatable(dataset)
+
+
+def _budgets(
+    memory: float | None, scratch: float | None, folder: str | Path | None, shares: int
+) -> Budgets:
+    for option, value in ("memory_budget", memory), ("scratch_budget", scratch):
+        if value not in (None, math.inf):
+            check_not_negative("Batching", option, value)
+    return Budgets(machine_memory() / shares if memory is None else memory, scratch, folder)
+
+
+def _add_line(path: Path, error: Exception) -> None:
+    line = f"{error}\n".encode(errors="backslashreplace")
+    with suppress(OSError), path.open("ab+") as file:  # The log has it too.
+        file.seek(0)
+        if line not in file.read():
+            file.write(line)
 
 
 def _check_counts(least: int, **options: int | None) -> None:

@@ -88,6 +88,10 @@ class FileDataset(Dataset):
         # Copies, since callers add their own context to an error.
         return [copy(problem).at(self) for problem in self._header_scan.problems.get(index, ())]
 
+    def _shorter_side(self, index: int) -> int:
+        headers = self._header_scan.headers.get(index, {}).values()
+        return max((min(first.height, first.width) for first, *_ in headers), default=0)
+
     def sources(self, index: int) -> list[Path]:
         return [path for paths in self.files[index].values() for path in paths]
 

@@ -1,5 +1,6 @@
 """What a format tells the reader and the writer, and the steps that several formats share."""
 
+import errno
 import logging
 import struct
 from collections.abc import Callable, Hashable, Iterator
@@ -10,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from srforge.errors import BadFileError
+from srforge.errors import BadFileError, is_out_of_memory
 from srforge.files.metadata import ORIENTATION, Metadata
 from srforge.files.raster import ImageInfo
 
@@ -122,12 +123,18 @@ def unreadable(path: Path, error: Exception) -> BadFileError:
     if isinstance(error, BadFileError):
         if error.__cause__ and str(error).startswith(f"Cannot read {path}"):
             return error
-        return type(error)(f"Cannot read {path}: {error}")
-    if isinstance(error, MemoryError):
+        named = type(error)(f"Cannot read {path}: {error}")
+    elif isinstance(error, MemoryError):
         return BadFileError(f"Cannot read {path}: it does not fit in memory.")
-    return BadFileError(
-        f"Cannot read {path}: it is cut off or damaged ({error}). Replace or remove it."
-    )
+    # A damaged offset makes a seek invalid. Other numbers come from the disk or the network.
+    elif isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+        return BadFileError(f"Cannot read {path}: {error.strerror}. Check its disk.")
+    else:
+        named = BadFileError(
+            f"Cannot read {path}: it is cut off or damaged ({error}). Replace or remove it."
+        )
+    named.damaged = not (isinstance(error, ImportError) or is_out_of_memory(error))
+    return named
 
 
 def refuse_animation(frames: int) -> None:

@@ -1,0 +1,65 @@
+"""The names under which decoded samples are found again, and never after anything has changed."""
+
+import os
+import socket
+import uuid
+from collections.abc import Iterator
+from itertools import count, takewhile
+
+import torch
+from torch import Tensor
+
+from srforge.data import is_built_in
+from srforge.dataset.base import Dataset, Samples, View, pipelines
+from srforge.dataset.fingerprint import fingerprint, holds_own_code
+from srforge.dataset.patched import PatchedDataset
+from srforge.dataset.staged import Staged
+from srforge.transform.lineage import links_of
+
+_FORMAT = 1
+_sets_shared = count()
+
+
+def nodes(dataset: Samples) -> Iterator[Samples]:
+    """A dataset, and all that it draws from."""
+    yield dataset
+    for inner in dataset.datasets if isinstance(dataset, View) else ():
+        yield from nodes(inner)
+
+
+def recipe_of(dataset: Samples) -> list[object] | None:
+    """What makes samples of the files. None with code of the user's, which may read anything."""
+    recipe: list[object] = []
+    for node in nodes(dataset):
+        if not isinstance(node, Dataset) or not is_built_in(node):
+            return None
+        own = () if isinstance(node, View) else (node._recipe, set(node._file_images()))
+        tiles = node.field_sizes if isinstance(node, PatchedDataset) else None
+        recipe.append((type(node), own, tiles, node.image_fields, len(node.transforms)))
+    for _, steps in pipelines(dataset):
+        fixed = list(takewhile(lambda step: not getattr(step, "random", True), steps))
+        recipe.append((fixed, len(steps), links_of(steps)))
+    return None if holds_own_code(recipe) else recipe
+
+
+def stamp_of(dataset: Samples, index: int) -> bytes:
+    """Changes with the size or the times of a sample's files."""
+    assert isinstance(dataset, Dataset)
+    return bytes.fromhex(fingerprint(dataset._identity(index), watch_paths=True))[:16]
+
+
+def lasting_name(dataset: Samples, recipe: list[object], first: Staged, pixels: Tensor) -> str:
+    """For any run on this machine. The first sample, freshly decoded, shows a changed decoder."""
+    return _name(recipe, stamp_of(dataset, 0), len(dataset), first.images, pixels)
+
+
+def passing_name(pixels: Tensor, shared: bool) -> str:
+    """For this process or, if `shared`, for the ranks that were launched with it."""
+    if not shared:
+        return uuid.uuid4().hex
+    return _name(os.getppid(), os.environ.get("MASTER_PORT"), next(_sets_shared), pixels)
+
+
+def _name(*parts: object) -> str:
+    here = _FORMAT, socket.gethostname(), str(torch.__version__)
+    return fingerprint(here, parts, watch_paths=False)[:32]
