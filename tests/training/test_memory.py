@@ -113,17 +113,16 @@ def test_an_epoch_whose_validation_fails_is_not_trained_again(tmp_path, epoch):
     train_everything(tmp_path / "run", 4, [watch := Exhaust()], adversarial=True)
     assert watch.trained == list(range(epoch + 1, 4))
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
-    assert not (tmp_path / "run" / "checkpoint_unvalidated.pth").exists()
 
 
 class Meddle(Hook):
     """Changes the weights during validation, and notes whether the epoch is on disk by then."""
 
     def __init__(self, folder, fails=False):
-        self.path, self.fails = folder / "checkpoint_unvalidated.pth", fails
+        self.path, self.fails = folder / "checkpoint_last.pth", fails
 
     def on_epoch_end(self, ctx):
-        self.saved = self.path.exists()
+        self.saved = self.path.exists() and "record" in torch.load(self.path)
         if self.fails and not ctx.training:
             ctx.model.w.zero_()
             raise KeyboardInterrupt
@@ -142,7 +141,7 @@ def test_only_a_long_epoch_is_saved_ahead_of_its_validation(tmp_path, monkeypatc
     assert watch.saved == ahead
     with pytest.raises(KeyboardInterrupt):
         train(2, Meddle(tmp_path, fails=True))
-    assert watch.path.exists() and train(2, watch) == pytest.approx(0.8)
+    assert "record" in torch.load(watch.path) and train(2, watch) == pytest.approx(0.8)
 
 
 def test_a_graph_gives_up_its_memory_before_a_short_batch_runs(monkeypatch):

@@ -172,7 +172,7 @@ def test_a_finished_run_is_left_alone(tmp_path):
 def test_files_that_a_crash_kept_from_following_the_last_checkpoint_are_made(tmp_path):
     halving_trainer(tmp_path / "whole").train(2, STEP, STEP)
     halving_trainer(tmp_path / "cut").train(1, STEP, STEP)
-    for name in ("metrics.jsonl", "checkpoint_last.pth"):
+    for name in ("metrics.jsonl", "checkpoint_history.jsonl", "checkpoint_last.pth"):
         shutil.copy(tmp_path / "whole" / name, tmp_path / "cut")
     assert halving_trainer(tmp_path / "cut").train(2, STEP, STEP) == 0
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
@@ -230,7 +230,7 @@ def test_a_full_disk_is_reported_and_loses_nothing(tmp_path):
     before = files_of(tmp_path)
     size = len(before["checkpoint_last.pth"][0])
     assert exit_code(start(_train_on_a_full_disk, tmp_path, size)) == 0
-    unlogged = {"metrics.jsonl": None}
+    unlogged = {"metrics.jsonl": None, "checkpoint_history.jsonl": None}
     assert files_of(tmp_path) | unlogged == before | unlogged
     trainer = halving_trainer(tmp_path)
     trainer.train(4, STEP, STEP)

@@ -192,10 +192,11 @@ def assert_same_run(folder, expected):
 
     def contents(run):
         found = {"history": read_history(run), "summary": (run / "summary.json").read_text()}
+        lines = (run / "checkpoint_history.jsonl").read_text().splitlines()
+        found["own history"] = list(map(json.loads, lines))
         for kind in ("last", "best"):
             found[f"{kind} model"] = read_weights(run / f"model_{kind}.safetensors")
             found[kind] = state = read_checkpoint(run / f"checkpoint_{kind}.pth")
-            state["history"] = list(map(json.loads, state["history"].splitlines()))
             state["hooks"] = {name: own for name, own in state["hooks"].items() if own}
         return comparable(found)
 

@@ -73,6 +73,19 @@ class World:
         dist.all_reduce(total)
         return total / self.size
 
+    def start_max(self, values: list[int]) -> Callable[[], list[int]]:
+        """Start finding each value's maximum over the ranks, on the host. The result waits for it."""
+        if self.size == 1:
+            return lambda: values
+        shared = torch.tensor(values, dtype=torch.int64, device="cpu")
+        work = dist.all_reduce(shared, dist.ReduceOp.MAX, _host_group, async_op=True)
+
+        def result() -> list[int]:
+            work.wait()
+            return shared.tolist()
+
+        return result
+
     def on_main[T](self, function: Callable[[], T]) -> T:
         """Call `function` on the main rank. Every rank gets its result, or raises its error."""
         if self.size == 1:

@@ -24,6 +24,18 @@ def replacing(path: str | Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def extend(path: Path, text: bytes | bytearray, written: int) -> None:
+    """Make the file hold `text`: by appending, if it still holds just the bytes `written` before."""
+    if not written or not path.exists() or path.stat().st_size != written:
+        with replacing(path) as temporary:
+            temporary.write_bytes(text)
+    elif len(text) > written:
+        with path.open("ab") as file:
+            file.write(text[written:])
+            file.flush()
+            os.fsync(file.fileno())
+
+
 @contextmanager
 def creating(path: Path) -> Iterator[Path]:
     """`replacing` for a path that a user named: its folders are made, and a failure names it."""

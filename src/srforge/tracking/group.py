@@ -55,7 +55,7 @@ class TrackerGroup(Tracker):
             if id(tracker) not in self._warned:
                 self._warned.add(id(tracker))
                 log.warning(
-                    "%s failed in %s (%s: %s). Training goes on; the checkpoint keeps every value.",
+                    "%s failed in %s (%s: %s). Training goes on; the run folder keeps every value.",
                     *(type(tracker).__name__, method, type(error).__name__, error),
                 )
             return False

@@ -1,7 +1,6 @@
 """The tracker that writes into the run folder."""
 
 import json
-import os
 from collections.abc import Sequence
 from itertools import count, filterfalse
 from pathlib import Path
@@ -9,7 +8,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from srforge.files.atomic import replacing
+from srforge.files.atomic import extend
 from srforge.files.overwrite import is_foreign, writing_result
 from srforge.tracking.tracker import Record, Tracker, folder_of, in_the_way, strict_json
 
@@ -41,18 +40,12 @@ class LocalTracker(Tracker):
         if found != self._text:  # A crash can leave a line for an epoch that no checkpoint holds.
             if not resumes_here and not _is_history(found):
                 raise in_the_way(self, path)
-            self._write()
+            extend(path, self._text, 0)
 
     def log_epoch(self, record: Record) -> None:
-        path, line, before = self._folder / HISTORY, _line(record), len(self._text)
-        self._text += line
-        if not path.exists() or path.stat().st_size != before:  # New, or a write has failed.
-            self._write()
-            return
-        with path.open("ab") as file:
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
+        before = len(self._text)
+        self._text += _line(record)
+        extend(self._folder / HISTORY, self._text, before)
 
     def log_image(self, name: str, image: np.ndarray, epoch: int) -> None:
         from PIL import Image
@@ -62,10 +55,6 @@ class LocalTracker(Tracker):
         paths = (folder / f"{quote(name, safe=' ')}{f' ({n})' if n else ''}.png" for n in count())
         with writing_result(next(filterfalse(is_foreign, paths)), overwrite=False) as temporary:
             Image.fromarray(image).save(temporary)
-
-    def _write(self) -> None:
-        with replacing(self._folder / HISTORY) as temporary:
-            temporary.write_bytes(self._text)
 
 
 def _line(record: Record) -> bytes:

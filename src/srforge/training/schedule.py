@@ -88,6 +88,7 @@ class Schedules(Hook):
 
     Attributes:
         lr: The rate of the latest step.
+        steps: The steps of the run so far.
     """
 
     def __init__(self, schedulers: Any, interval: str | None) -> None:
@@ -113,12 +114,14 @@ class Schedules(Hook):
                     "better (PSNR enters it negated). Use mode: min."
                 ).at(scheduler, "params.mode")
         self.lr: Any = math.nan
+        self.steps = 0
 
-    def plan(self, epochs: int, epochs_done: int, steps_per_epoch: int | None) -> None:
+    def plan(self, epochs: int, steps_done: int, steps_per_epoch: int | None) -> None:
         """Fit the schedules that span the whole run to its length."""
+        self.steps = self.steps or steps_done  # Checkpoints before format 3 hold no count.
         for scheduler in self.per_step:
             if isinstance(scheduler, OneCycleLR):
-                needed = scheduler.last_epoch + (epochs - epochs_done) * (steps_per_epoch or 0)
+                needed = scheduler.last_epoch + epochs * (steps_per_epoch or 0) - steps_done
                 if needed > scheduler.total_steps:
                     raise BadValueError(
                         f"OneCycleLR was laid out for {scheduler.total_steps} steps, but {epochs} "
@@ -131,8 +134,8 @@ class Schedules(Hook):
             raise BadValueError("WarmupCosine needs a training loader that has a len().")
         before, total = spanning[0].total_steps, epochs * steps_per_epoch
         for scheduler in spanning:
-            scheduler.plan(total, epochs_done * steps_per_epoch)
-        if epochs_done and before != total:
+            scheduler.plan(total, steps_done)
+        if steps_done and before != total:
             log.info(
                 "The learning-rate schedule is recomputed for %d steps instead of %d; the rate "
                 "is now %.3g.",
@@ -141,7 +144,7 @@ class Schedules(Hook):
 
     def on_post_step(self, ctx: RunnerContext) -> None:
         assert ctx.optimizer is not None
-        self.lr = ctx.optimizer.param_groups[0]["lr"]
+        self.lr, self.steps = ctx.optimizer.param_groups[0]["lr"], self.steps + 1
         for scheduler in self.per_step:
             scheduler.step()
 
@@ -162,8 +165,10 @@ class Schedules(Hook):
             plateau.threshold = threshold
 
     def state_dict(self) -> dict[str, Any]:
-        return {"schedulers": [scheduler.state_dict() for scheduler in self.all]}
+        schedulers = [scheduler.state_dict() for scheduler in self.all]
+        return {"schedulers": schedulers, "steps": self.steps, "lr": float(self.lr)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.lr = state.get("steps", 0), state.get("lr", math.nan)
         for scheduler, saved in zip(self.all, state["schedulers"], strict=True):
             scheduler.load_state_dict(saved)

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence, Sized
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from srforge.training.context import TrainerContext
 from srforge.training.divergence import DivergenceCheck
 from srforge.training.hooks.hook import Hook, Hooks, checked_hooks
 from srforge.training.hooks.saver import PyTorchModelSaver
+from srforge.training.preemption import Supervisor
 from srforge.training.runners.runner import EpochRunner, Loader
 from srforge.training.runners.training import TrainingEpochRunner
 from srforge.training.schedule import Schedules
@@ -27,8 +28,10 @@ from srforge.training.schedule_checks import refuse_idle_schedules
 from srforge.training.signals import sigterm_as_exit
 from srforge.training.state.best import Bests, Verdict, on_host
 from srforge.training.state.ema import MovingAverage, with_weights
+from srforge.training.state.progress import EpochProgress, resumed_batch
 from srforge.training.state.randomness import RandomStreams, separate_ranks
 from srforge.training.state.run_state import RunState
+from srforge.training.step.epoch_scores import EpochScores
 from srforge.training.stop import StopCondition
 from srforge.training.trial import try_loader
 
@@ -124,6 +127,10 @@ class PyTorchTrainer(RunState):
         every = [*self._trained, self.validation_criterion]
         refuse_idle_schedules(self._schedules, every, epochs, self._steps(batches), slack)
 
+    @property
+    def steps(self) -> int:
+        return self._schedules.steps
+
     def kept_weights(self) -> dict[str, Tensor]:
         """What a model file holds: the generator's weights, averaged if there is an `ema`."""
         return self._network.state_dict() | self._averages()
@@ -132,59 +139,70 @@ class PyTorchTrainer(RunState):
         world, runner, saver = World.current(), self.training_epoch_runner, self._saver
         with sigterm_as_exit(), saver.folder if saver else nullcontext(), ExitStack() as cleanup:
             runner.prepare(self.model, self.training_criterion)
-            stored_format = saver.restore(self) if saver else None
-            if not self.epoch:
+            stored = saver.restore(self) if saver else {}
+            if not (self.epoch or stored):
                 separate_ranks(world.rank, 0)
             if self.epoch < epochs and not self.stopped:
                 self.check(training, validation)
-                unvalidated = saver.unvalidated(self.epoch) if saver else None
-                if unvalidated:
-                    self.load_state_dict(unvalidated)
-                elif saver and stored_format == 1:
+                if saver and stored.get("format_version") == 1:
                     self._rescore_best(saver.best_weights(), validation)
-                self._plan(epochs, self.epoch + bool(unvalidated), training)
+                self._plan(epochs, stored, training)
                 world.broadcast([*self.model.parameters(), *self.model.buffers()])
                 folder = saver.folder.path if saver else None
                 given = (runner.optimizer, self.epoch, epochs, self.history, world, cleanup, folder)
                 ctx = TrainerContext(self, self.model, *given, self._bests.summary)
-                self._run_epochs(ctx, training, validation, unvalidated)
+                self._run_epochs(ctx, training, validation, stored)
         self._divergence.raise_if_diverged(self._bests.summary["best_epoch"])
         return self._epochs_trained
 
-    def _plan(self, epochs: int, epochs_trained: int, training: Loader) -> None:
+    def _plan(self, epochs: int, stored: dict[str, Any], training: Loader) -> None:
         batches = len(training) if isinstance(training, Sized) else None
-        if not epochs_trained:
+        if not (self.epoch or stored):
             self.check_new_run()
             if self.check_schedules and epochs > 1:
                 # A script may well call this again, with more epochs.
                 self.refuse_idle_schedules(epochs, batches, slack=2)
-        self._schedules.plan(epochs, epochs_trained, self._steps(batches))
+        done = (self.epoch + ("record" in stored)) * (self._steps(batches) or 0)
+        if batches and "progress" in stored:
+            per_step = self.training_epoch_runner.gradient_accumulation_steps
+            done += math.ceil(resumed_batch(stored["progress"], batches, per_step) / per_step)
+        self._schedules.plan(epochs, done, self._steps(batches))
 
     def _run_epochs(
-        self, ctx: TrainerContext, training: Loader, validation: Loader, unvalidated: Any
+        self, ctx: TrainerContext, training: Loader, validation: Loader, stored: dict[str, Any]
     ) -> None:
         self._divergence.begin()
         # An unbroken run would not make these hooks' random draws a second time.
-        with self._streams.rewound() if self.epoch or unvalidated else nullcontext():
+        with self._streams.rewound() if self.epoch or stored else nullcontext():
             self._hooks("on_training_began", ctx)
-        while self.epoch < ctx.epochs and not self.stopped:
-            ctx.epoch = self.epoch
-            with ExitStack() as guard:
-                if unvalidated:
-                    record, unvalidated = self._recall_training(ctx, unvalidated), None
-                else:
-                    record = self._train_epoch(ctx, training, guard)
-                with with_weights(self._network, self._averages()):
-                    ctx.validation_scores = self.validation_epoch_runner.run_epoch(
-                        self.model, validation, self.epoch, self.validation_criterion
-                    )
-            self._finish_epoch(ctx, record)
-            self._epochs_trained += 1
-        self._hooks("on_training_ended", ctx)
+        with self._supervised(stored.get("progress")):
+            while self.epoch < ctx.epochs and not self.stopped:
+                ctx.epoch = self.epoch
+                with ExitStack() as guard:
+                    if "record" in stored:
+                        record = self._recall_training(ctx, stored)
+                    else:
+                        record = self._train_epoch(ctx, training, stored.get("progress"), guard)
+                    with with_weights(self._network, self._averages()):
+                        ctx.validation_scores = self.validation_epoch_runner.run_epoch(
+                            self.model, validation, self.epoch, self.validation_criterion
+                        )
+                self._finish_epoch(ctx, record)
+                self._epochs_trained, stored = self._epochs_trained + 1, {}
+            self._hooks("on_training_ended", ctx)
 
-    def _train_epoch(self, ctx: TrainerContext, training: Loader, guard: ExitStack) -> Record:
+    def _supervised(self, stored: dict[str, Any] | None) -> AbstractContextManager[None]:
+        if self._saver is None:
+            return nullcontext()
+        progress = EpochProgress(self._parts(), self._streams, stored)
+        runners = self.training_epoch_runner, self.validation_epoch_runner
+        return Supervisor(self, self._saver, progress).watching(*runners)
+
+    def _train_epoch(
+        self, ctx: TrainerContext, training: Loader, progress: Any, guard: ExitStack
+    ) -> Record:
         """Train, and have the result saved if `guard` is left by an error."""
-        started = time.perf_counter()
+        started = time.perf_counter() - (progress["seconds"] if progress else 0)
         ctx.training_scores = self.training_epoch_runner.run_epoch(
             self.model, training, self.epoch, self.training_criterion
         )
@@ -204,10 +222,7 @@ class PyTorchTrainer(RunState):
             log.info("Epoch %d was trained before, and is now validated.", self.epoch)
         criteria.follow_schedules(self._trained, self.epoch)
         finalizers = criteria.finalizers(self._trained)
-        # The code that finishes a hook's own pooled score is not stored.
-        scores = state["scores"].items()
-        known = {n: s for n, s in scores if n in finalizers or s["aggregate"] == "macro"}
-        ctx.training_scores = MetricScores.from_states([known], finalizers)
+        ctx.training_scores = EpochScores(self.epoch).recall([state["scores"]], finalizers, "cpu")
         return json.loads(state["record"])
 
     def _finish_epoch(self, ctx: TrainerContext, record: Record) -> None:

@@ -94,7 +94,7 @@ options:
   GradientClip: {norm_type: 2.0}
   LossLogger: {tracker: null}
   ProgressBar: {interval: 30.0}
-  PyTorchModelSaver: {description: null}
+  PyTorchModelSaver: {description: null, checkpoint_minutes: 10.0, snapshot_every: null, snapshots_kept: null}
   PyTorchTrainer: {lr_scheduler: null, stop_condition: null, hooks: null, ema: null, lr_scheduler_interval: null,
     check_schedules: true}
   R1GradientPenalty: {gamma: 10.0}

@@ -38,6 +38,8 @@ class ProgressBar(Hook):
 
     def on_epoch_start(self, ctx: RunnerContext) -> None:
         self._began, self._live = time.monotonic(), None
+        # A resumed epoch has these behind it.
+        self._earlier_batches, self._earlier_samples = ctx.batch_index, ctx.samples
         self._pause = self.interval if ctx.world.is_main else math.inf
         if ctx.world.is_main and self._console.is_interactive:
             self._pause = REFRESH_SECONDS
@@ -54,7 +56,7 @@ class ProgressBar(Hook):
         head = f"{self._name(ctx.epoch)} {'training' if ctx.training else 'validation'}"
         facts = [f"{done}/{ctx.batches or '?'}", self._rate(ctx)]
         if ctx.training and ctx.batches:
-            spent = time.monotonic() - self._began
+            spent = self._pace(ctx) * done
             whole = spent * ctx.batches / done
             later = (self._epochs or ctx.epoch + 1) - ctx.epoch - 1
             facts.append(_left(whole - spent + later * (self._epoch_seconds or whole)))
@@ -69,6 +71,8 @@ class ProgressBar(Hook):
     def on_epoch_end(self, ctx: RunnerContext) -> None:
         if ctx.training:
             self._training_rate = self._rate(ctx)
+            if self._earlier_batches:  # Later epochs will take as long as all of this one.
+                self._epoch_began -= self._pace(ctx) * self._earlier_batches
         if self._epochs is None and ctx.world.is_main:  # A runner without a trainer.
             self._print(f"{self._name(ctx.epoch)}  {_show(ctx.epoch_scores)}")
 
@@ -89,8 +93,13 @@ class ProgressBar(Hook):
     def _name(self, epoch: int) -> str:
         return f"epoch {epoch}" + ("" if self._epochs is None else f" [{epoch + 1}/{self._epochs}]")
 
+    def _pace(self, ctx: RunnerContext) -> float:
+        """Seconds for a batch."""
+        return (time.monotonic() - self._began) / (ctx.batch_index + 1 - self._earlier_batches)
+
     def _rate(self, ctx: RunnerContext) -> str:
-        rate = ctx.samples * ctx.world.size / max(time.monotonic() - self._began, 1e-9)
+        samples = (ctx.samples - self._earlier_samples) * ctx.world.size
+        rate = samples / max(time.monotonic() - self._began, 1e-9)
         return f"{rate:.{0 if rate >= 10 else 2}f} samples/s"
 
     def _print(self, line: str) -> None:

@@ -1,7 +1,7 @@
 """What training and validation have in common."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,13 @@ PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 def map_fields(function: Callable[[Tensor], Tensor], batch: Mapping[str, Any]) -> Entry:
     """`map_tensors` without a visit to each sample's name, which would be most of its work."""
     return Entry({k: v if k == "name" else map_tensors(function, v) for k, v in batch.items()})
+
+
+@contextmanager
+def unsupervised(_: RunnerContext, loader: Loader, start: Callable[[], None]) -> Iterator[Loader]:
+    """Start an epoch and give its batches. A trainer that saves has its own way to do that."""
+    start()
+    yield loader
 
 
 class EpochRunner:
@@ -56,6 +63,7 @@ class EpochRunner:
         self.postprocessor = [step for step in steps if step is not None]
         self.hooks = checked_hooks(hooks)
         self.trainer_hooks: list[Hook] = []
+        self.supervise: Callable[..., AbstractContextManager[Loader]] = unsupervised
         self._hooks = Hooks()
 
     def run_epoch(
@@ -76,8 +84,9 @@ class EpochRunner:
         self._hooks = Hooks([*self.hooks, *self.trainer_hooks] if hooks else ())
         batches = len(data_loader) if isinstance(data_loader, Sized) else None
         with self._context(model, epoch, batches) as ctx:
-            self._hooks("on_epoch_start", ctx)
-            self._run(ctx, data_loader, criterion)
+            start = partial(self._hooks, "on_epoch_start", ctx)
+            with self.supervise(ctx, data_loader, start) as loader:
+                self._run(ctx, loader, criterion)
             scores = self._close(ctx, finalizers(self.criteria(criterion)))
             self._hooks("on_epoch_end", ctx)
         return scores

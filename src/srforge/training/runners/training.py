@@ -131,7 +131,7 @@ class TrainingEpochRunner(EpochRunner):
         for update in self.updates:
             ctx.cleanup.callback(update.release_ddp)
         step = self._fastest_step(ctx, criterion)
-        numbered = enumerate(loader)
+        numbered = enumerate(loader, ctx.batch_index)
         while group := list(islice(numbered, self.gradient_accumulation_steps)):
             batches, self._first_batch, ctx.optimizer = [], group[0][0], self.optimizer
             for ctx.batch_index, batch in group:

@@ -14,9 +14,10 @@ from srforge.files.atomic import replacing
 from srforge.files.weights import read_pickled
 from srforge.torch_internals import copy_layer_versions
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LAST_CHECKPOINT = "checkpoint_last.pth"
 BEST_CHECKPOINT = "checkpoint_best.pth"
+# Format 2 kept here what the last checkpoint now holds: an epoch that awaits its validation.
 UNVALIDATED_CHECKPOINT = "checkpoint_unvalidated.pth"
 
 _PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
@@ -43,8 +44,13 @@ def storable(value: Any, place: str = "state", copy: bool = False) -> Any:
     )
 
 
+def is_unfinished(state: Mapping[str, Any]) -> bool:
+    """Whether it is from within an epoch: between two steps, or before the validation."""
+    return "progress" in state or "record" in state
+
+
 def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
-    contents = storable({"format_version": FORMAT_VERSION, **state})
+    contents = storable({**state, "format_version": FORMAT_VERSION})
     with replacing(path) as temporary, temporary.open("wb") as file:
         try:
             torch.save(contents, file)

@@ -1,6 +1,11 @@
 """The folder of a run, which only one process may write at a time."""
 
+import json
+import logging
+import math
 import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,10 +13,23 @@ from filelock import FileLock, Timeout
 
 from srforge.distributed import World
 from srforge.errors import BadFileError
+from srforge.files.atomic import extend
 from srforge.files.weights import BEST_MODEL, LAST_MODEL
-from srforge.training.state.checkpoint import BEST_CHECKPOINT, LAST_CHECKPOINT, read_checkpoint
+from srforge.tracking.local import HISTORY
+from srforge.training.state.checkpoint import (
+    BEST_CHECKPOINT,
+    LAST_CHECKPOINT,
+    UNVALIDATED_CHECKPOINT,
+    read_checkpoint,
+    write_checkpoint,
+)
+
+log = logging.getLogger(__name__)
 
 SUMMARY = "summary.json"
+# Unlike a tracker's file, this one is always written, and keeps values that are not finite.
+CHECKPOINT_HISTORY = "checkpoint_history.jsonl"
+_LOST = {"lr": math.nan, "seconds": math.nan, "training": {}, "validation": {}}
 
 
 class RunFolder:
@@ -22,7 +40,7 @@ class RunFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self._depth = 0
+        self._depth = self._history_written = 0
         self._lock: Any = None
 
     def __enter__(self) -> Self:
@@ -37,10 +55,11 @@ class RunFolder:
             self._lock.release()
 
     def checkpoint(self) -> dict[str, Any] | None:
-        """The state after the last finished epoch, if there is one."""
-        path = self.path / LAST_CHECKPOINT
-        if path.exists():
-            return read_checkpoint(path)
+        """The latest state, if there is one. Since format 3, its `history` lies apart."""
+        paths = (self.path / name for name in (UNVALIDATED_CHECKPOINT, LAST_CHECKPOINT))
+        states = [read_checkpoint(path) for path in paths if path.exists()]
+        if states and (states[0]["epochs_done"] == 0 or (self.path / LAST_CHECKPOINT).exists()):
+            return states[0 if states[0]["epochs_done"] == states[-1]["epochs_done"] else -1]
         # These are written after the last checkpoint, so someone has removed it.
         for kept in (BEST_CHECKPOINT, BEST_MODEL, LAST_MODEL, SUMMARY):
             if (self.path / kept).exists():
@@ -51,7 +70,31 @@ class RunFolder:
                 )
         return None
 
+    def history(self, epochs: int) -> str:
+        """The records of the first `epochs`, a line of JSON for each. Any later ones will go."""
+        lines, self._history_written = {}, 0
+        for path in filter(Path.is_file, (self.path / HISTORY, self.path / CHECKPOINT_HISTORY)):
+            for line in path.read_text("utf-8", "replace").splitlines():
+                with suppress(ValueError, LookupError, TypeError):  # A crash may cut one short.
+                    lines[json.loads(line)["epoch"]] = line
+        if lost := set(range(epochs)) - lines.keys():
+            log.warning(
+                "The scores of %d earlier epochs are missing from %s. The run goes on without them.",
+                *(len(lost), self.path / CHECKPOINT_HISTORY),
+            )
+        return "\n".join(lines.get(n) or json.dumps({"epoch": n} | _LOST) for n in range(epochs))
+
+    def save(self, state: Mapping[str, Any]) -> None:
+        """Make this the latest state. Its history goes first, and only what is new of it."""
+        history = state["history"].encode() + b"\n" * bool(state["history"])
+        extend(self.path / CHECKPOINT_HISTORY, history, self._history_written)
+        self._history_written = len(history)
+        rest = {key: value for key, value in state.items() if key != "history"}
+        write_checkpoint(self.path / LAST_CHECKPOINT, rest)
+        (self.path / UNVALIDATED_CHECKPOINT).unlink(missing_ok=True)
+
     def _claim(self) -> None:
+        self._history_written = 0
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=self.path, buffering=0) as probe:

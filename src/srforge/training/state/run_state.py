@@ -1,4 +1,4 @@
-"""`RunState`: how far a run has come, and all that its next epoch depends on."""
+"""`RunState`: how far a run has come, and all that its next step depends on."""
 
 import json
 from typing import Any
@@ -26,6 +26,11 @@ class RunState:
         self.history: list[Record] = []
         self._history_lines: list[str] = []
         self._streams = RandomStreams(device)
+
+    @property
+    def steps(self) -> int:
+        """The steps of the run so far, skipped ones included."""
+        raise NotImplementedError
 
     def kept_weights(self) -> dict[str, Tensor]:
         """What a model file holds."""
@@ -59,7 +64,7 @@ class RunState:
                     "settings that made it, or train in another folder."
                 ) from error
         self.epoch, self.stopped = state["epochs_done"], state["stopped"]
-        self._history_lines = state["history"].splitlines()
+        self._history_lines = state.get("history", "").splitlines()
         self.history = list(map(json.loads, self._history_lines))
         rank, streams = World.current().rank, state["random"]
         if rank < len(streams):

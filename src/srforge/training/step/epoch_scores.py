@@ -1,12 +1,13 @@
 """The scores of an epoch, with the steps that were not taken kept out of them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from srforge.data import map_tensors
 from srforge.distributed import World
 from srforge.errors import BadValueError
 from srforge.metrics import MetricScores
@@ -38,6 +39,7 @@ class EpochScores:
         self._pending: list[tuple[Sequence[Scored], Tensor]] = []
         self._steps = 0
         self._faults: list[str] = []
+        self._recalled: dict[str, dict[str, Any]] = {}
 
     def add_step(self, batches: Sequence[Scored], skipped: Tensor) -> None:
         """Record a step. `skipped` is the verdict of `Update.step`, maybe still on its device."""
@@ -57,6 +59,8 @@ class EpochScores:
                     log.warning("%s. The step was skipped.", fault)
             else:
                 for batch in batches:
+                    if self._recalled:
+                        self._revive({name: entry.finalize for name, entry in batch.scores})
                     self.scores.add_scores(batch.scores)
         for _, entry in self.scores:
             entry.enforce_checks()
@@ -69,7 +73,9 @@ class EpochScores:
         if failed > MOST_WARNINGS:
             log.warning("Epoch %d skipped %d of %d steps.", self.epoch, failed, self._steps)
         hopeless = self._faults[0] if failed and failed >= HOPELESS * self._steps else None
-        outcomes = world.gather((scores.state() if world.size > 1 else {}, hopeless))
+        # Built anew from its samples, a sum is rounded alike whether or not the epoch was broken.
+        anew = world.size > 1 or self._steps
+        outcomes = world.gather((scores.state() if anew else {}, hopeless))
         if faults := [fault for _, fault in outcomes if fault]:
             others = "no other step" if failed == self._steps else "hardly any step"
             raise BadValueError(
@@ -77,11 +83,36 @@ class EpochScores:
                 "diverged, and needs a lower learning rate, or the data holds NaN, which y_mask "
                 "can mask."
             )
-        if world.size > 1:
+        if anew:
             # A hook may have added scores that no criterion knows.
             own = {name: entry.finalize for name, entry in scores if entry.finalize}
             self.scores = MetricScores.from_states([s for s, _ in outcomes], finalizers | own)
         return self.scores
+
+    def state_dict(self) -> dict[str, Any]:
+        scores = self.flush().state() | self._recalled
+        return {"scores": scores, "steps": self._steps, "faults": self._faults}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back the counts. The scores need `recall`."""
+        self._steps, self._faults = state["steps"], state["faults"]
+
+    def recall(
+        self, states: Sequence[Mapping[str, Any]], finalizers: dict[str, Any], device: Any
+    ) -> MetricScores:
+        """Begin with stored scores, of any number of processes."""
+        joined = MetricScores.from_states(states, {}).state()
+        self._recalled = map_tensors(lambda tensor: tensor.to(device), joined)
+        self._revive(finalizers)
+        return self.scores
+
+    def _revive(self, finalizers: dict[str, Any]) -> None:
+        # The code that finishes a hook's own pooled score is not stored. Its next batch brings it.
+        ready = [
+            n for n, s in self._recalled.items() if n in finalizers or s["aggregate"] == "macro"
+        ]
+        states = {name: self._recalled.pop(name) for name in ready}
+        self.scores.add_scores(MetricScores.from_states([states], finalizers))
 
     def _fault(self, batches: Sequence[Scored], skipped: float) -> str | None:
         for batch in batches:
