@@ -47,7 +47,7 @@ def test_a_model_file_alone_predicts_what_validation_scored(
     brief = "training.epochs=2", "training.steps_per_epoch=1", "training.batch_size=2"
     assert srforge("train", f"{template}.yaml", *brief, "--out", "run")[0] == 0
     page = Path("run/report.html").read_text()
-    assert 'class="slider"' in page
+    assert '"role": "input"' in page
     assert "integers divided" not in page
     assert ("bicubic" in page) == (template != "change")
     assert ("<h3>Bands</h3>" in page) == (template == "multispectral")

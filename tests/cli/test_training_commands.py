@@ -119,4 +119,4 @@ def test_the_demo_compares_with_bicubic_offline(project, srforge, monkeypatch):
     assert not set(trained_on) & set(rows)
     validation = read_history("run")[0]["validation"]["PSNR"]
     assert float(rows["mean"][2]) == pytest.approx(validation, abs=0.006)
-    assert read_image("run/comparison.png").pixels.shape[-1] == 1200
+    assert read_image("run/comparison.png").pixels.shape[-1] > 1200

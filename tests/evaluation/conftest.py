@@ -1,3 +1,7 @@
+import json
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -7,6 +11,12 @@ from srforge.ops.resize import resize
 
 def photograph(channels=3, side=24):
     return resize(torch.randint(30, 220, (channels, side // 4, side // 4), dtype=torch.uint8), 4)
+
+
+def held(report):
+    """For each set, the images that a report's viewer holds, by name."""
+    data = re.search('application/json">(.*?)</script>', Path(report).read_text("utf-8"))[1]
+    return [{image["name"]: image for image in each["images"]} for each in json.loads(data)]
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 import json
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from torchmetrics.image import PeakSignalNoiseRatio
 from srforge.evaluation import as_json, as_table, differences, score, score_model, write_report
 from srforge.files import write_image
 from srforge.metrics import PSNR, CorrectedLoss
+from tests.evaluation.conftest import held
 
 
 @pytest.fixture
@@ -58,11 +58,8 @@ def test_the_verdict_and_the_report_leave_exact_matches_out(frames):
     scored = score("lucky", "hr", lr="lr")
     assert f"lucky loses to bicubic: PSNR {decibels(4):.3f} against" in as_table(scored)
     write_report(scored, "report.html")
-    assert sorted(re.findall("<h4>(.*?)</h4>", Path("report.html").read_text())) == [
-        "f1",
-        "f2",
-        "f3",
-    ]
+    (images,) = held("report.html")
+    assert sorted(name for name, image in images.items() if image["featured"]) == ["f1", "f2", "f3"]
 
 
 @pytest.mark.parametrize("last", [0, 1])

@@ -88,4 +88,4 @@ def test_the_picture_is_that_of_a_metric_with_a_target(beside_l1):
     sample = {"name": "a", "lr": torch.rand(3, 8, 8), "hr": torch.rand(3, 16, 16)}
     criterion = LossCombiner(metrics[: 1 + beside_l1])
     view = score_model(compact(), [sample], criterion, device="cpu").view("a")
-    assert torch.equal(view.target, sample["hr"]) if beside_l1 else view is None
+    assert torch.equal(view.target[""], sample["hr"]) if beside_l1 else view is None

@@ -2,6 +2,7 @@
 
 from srforge.evaluation.comparison import Difference, difference, differences
 from srforge.evaluation.groups import by_group
+from srforge.evaluation.report.figure import write_figure
 from srforge.evaluation.report.html import write_report
 from srforge.evaluation.report.records import as_json, write_csv
 from srforge.evaluation.report.tables import as_paper_table, as_table
@@ -22,5 +23,6 @@ __all__ = [
     "score",
     "score_model",
     "write_csv",
+    "write_figure",
     "write_report",
 ]

@@ -1,8 +1,14 @@
 """Short names for methods that are given by their paths."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from srforge.evaluation.results import Evaluation, View
+
+_LONG = 24
 
 
 def distinct_ends(paths: Sequence[str]) -> list[str]:
@@ -16,6 +22,35 @@ def distinct_ends(paths: Sequence[str]) -> list[str]:
         if len(set(ends := [Path(*each[-depth:]).as_posix() for each in parts])) == len(ends):
             return ends
     return list(paths)
+
+
+def short_path(path: str) -> str:
+    """A long path by its last two parts, for a heading."""
+    return Path(*Path(path).parts[-2:]).as_posix() if len(path) > _LONG else path
+
+
+def shortened(evaluation: Evaluation) -> Evaluation:
+    """Without long paths as the names of the set and the methods, to fit under a picture."""
+    ends = zip(evaluation.results, distinct_ends(list(evaluation.results)), strict=True)
+    short = {name: end if len(name) > _LONG else name for name, end in ends}
+    if len(set(short.values())) < len(short):
+        short = {}
+
+    def renamed(by_method: Mapping[str, Any]) -> dict[str, Any]:
+        return {short.get(name, name): value for name, value in by_method.items()}
+
+    def view(image: str) -> View | None:
+        seen = evaluation.view(image)
+        return seen and replace(seen, predictions=renamed(seen.predictions))
+
+    return replace(
+        evaluation,
+        title=short_path(evaluation.title),
+        results=renamed(evaluation.results),
+        histories=renamed(evaluation.histories),
+        costs=renamed(evaluation.costs),
+        view=view,
+    )
 
 
 def shared_name(paths: Sequence[str]) -> str:

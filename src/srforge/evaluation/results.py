@@ -13,9 +13,13 @@ from torch import Tensor
 from srforge.evaluation.capped import Capped
 from srforge.metrics import MetricScores
 from srforge.metrics.core.metric_entry import MetricEntry
+from srforge.metrics.core.traits import Traits
 
 Values = dict[str, float | None]
 """Scores under `metric` and `metric.band`. None stands where nothing was valid to score."""
+
+Bands = dict[str, Tensor]
+"""`[C, H, W]` floats under the name of each band, or under "" if the field is a single image."""
 
 MODEL, BASELINE, MEAN_FRAME = "model", "bicubic", "bicubic of mean frame"
 
@@ -87,17 +91,18 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    """One sample as pictures, `[C, H, W]` floats: the target, and what each method made of it.
+    """One sample as pictures: the target, if there is one, and what each method made of it.
 
-    With `classes` they are label maps or probabilities. `inputs` is what a model was given.
+    With `classes` they are label maps or probabilities. `valid` has `[H, W]` masks. `inputs` is
+    what a model was given, frame by frame, and `lead` what the metric that ranks declares.
     """
 
-    target: Tensor
-    predictions: dict[str, Tensor]
-    valid: Tensor | None = None
+    target: Bands
+    predictions: dict[str, Bands]
+    valid: Bands = field(default_factory=dict)
     classes: bool = False
-    inputs: dict[str, Tensor] = field(default_factory=dict)
-    band: str | None = None
+    inputs: dict[str, Bands] = field(default_factory=dict)
+    lead: Traits = field(default_factory=Traits)
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,8 @@ class FidelityMetric(KernelScore, kernel=True):
         self.data_range, self.luma, self.crop_border = data_range, luma, crop_border
 
     def _instance_traits(self) -> dict[str, Any]:
-        return {"white": self.data_range or 1, "assumes_range": self.data_range is None}
+        white = {"white": self.data_range or 1, "assumes_range": self.data_range is None}
+        return white | {"border": self.crop_border}
 
     def needs_batch_axis(self, inputs: dict[str, Any]) -> bool:
         return bool(self.luma) or inputs.get(MASK) is not None

@@ -1,39 +1,59 @@
-"""The geometry of a run's curves, which the report draws as SVG."""
+"""The geometry of runs' curves, which the report draws as SVG."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-LEFT, RIGHT, TOP, BOTTOM = 52, 328, 12, 156
+from srforge.evaluation.results import History
+
+LEFT, RIGHT, TOP, BOTTOM = 58, 328, 12, 156
+
+Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Curve:
-    """Points and ticks in the coordinates of a picture 340 wide and 190 high."""
+class Line:
+    """One run. The seeds of a method share its number."""
+
+    method: int
+    points: list[Point]
+    kept: Point | None
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Lines and ticks in the coordinates of a picture 340 wide and 190 high."""
 
     title: str
-    points: list[tuple[float, float]]
+    lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    kept: float | None
     baseline: float | None
 
 
-def curves(
-    history: Sequence[Mapping[str, Any]], kept: int | None, baseline: Mapping[str, float | None]
-) -> list[Curve]:
-    """A curve for each validation and training metric, without their bands and parts."""
+def charts(
+    histories: Mapping[str, Sequence[History]], baseline: Mapping[str, float | None]
+) -> list[Chart]:
+    """A chart of all runs for each validation and training metric, without bands and parts."""
+    runs = [(method, run) for method, seeds in enumerate(histories.values()) for run in seeds]
+    last = max((record["epoch"] for _, run in runs for record in run.records), default=0)
     drawn = []
     for split in ("validation", "training"):
-        names = dict.fromkeys(name for record in history for name in record[split])
+        names = dict.fromkeys(n for _, run in runs for record in run.records for n in record[split])
         for name in [name for name in names if name.rpartition(".")[0] not in names]:
-            values = {r["epoch"]: v for r in history if _finite(v := r[split].get(name))}
+            series = [
+                (method, values, run.kept_epoch)
+                for method, run in runs
+                if (
+                    values := {
+                        r["epoch"]: v for r in run.records if _finite(v := r[split].get(name))
+                    }
+                )
+            ]
             level = baseline.get(name) if split == "validation" else None
-            level = level if _finite(level) else None
-            if values:
+            if series:
                 title = f"{split.capitalize()} {name}"
-                drawn.append(_curve(title, values, history[-1]["epoch"], kept, level))
+                drawn.append(_chart(title, series, last, level if _finite(level) else None))
     return drawn
 
 
@@ -41,10 +61,14 @@ def _finite(value: float | None) -> bool:
     return value is not None and math.isfinite(value)
 
 
-def _curve(
-    title: str, values: dict[int, float], last: int, kept: int | None, level: float | None
-) -> Curve:
-    spanned = [*values.values(), *([] if level is None else [level])]
+def _chart(
+    title: str,
+    series: Sequence[tuple[int, dict[int, float], int | None]],
+    last: int,
+    level: float | None,
+) -> Chart:
+    spanned = [value for _, values, _ in series for value in values.values()]
+    spanned += [] if level is None else [level]
     low, high = min(spanned), max(spanned)
     margin = 0.08 * (high - low) or 0.05 * abs(high) or 1
     low, high = low - margin, high + margin
@@ -55,12 +79,15 @@ def _curve(
     def y(value: float) -> float:
         return round(BOTTOM + (TOP - BOTTOM) * (value - low) / (high - low), 1)
 
-    return Curve(
+    lines = []
+    for method, values, kept in series:
+        points: dict[int | None, Point] = {e: (x(e), y(value)) for e, value in values.items()}
+        lines.append(Line(method, list(points.values()), points.get(kept)))
+    return Chart(
         title,
-        [(x(epoch), y(value)) for epoch, value in values.items()],
+        lines,
         [(x(tick), f"{tick:g}") for tick in _ticks(0, last, smallest=1)],
         [(y(tick), f"{tick:.6g}") for tick in _ticks(low, high)],
-        None if kept is None else x(kept),
         None if level is None else y(level),
     )
 

@@ -1,20 +1,22 @@
 """One self-contained HTML file for a run or a comparison."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from os.path import commonprefix
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from srforge.errors import check_positive
+from srforge.evaluation.names import shortened
 from srforge.evaluation.report import tables
-from srforge.evaluation.report.curves import curves
-from srforge.evaluation.report.pictures import draw
+from srforge.evaluation.report.curves import charts
+from srforge.evaluation.report.paper import paper_table
+from srforge.evaluation.report.pictures import MOST_IMAGES, pictures
+from srforge.evaluation.report.records import Evaluations, checked_destination, several
 from srforge.evaluation.report.styles import printable
-from srforge.evaluation.report.tables import Evaluations
-from srforge.evaluation.results import Evaluation, View
+from srforge.evaluation.results import MODEL, Evaluation, History
 from srforge.files.overwrite import writing_result
 
-_SHOWN = 3  # Of the worst images, and of the best.
+_WORDS_ON_PICTURES = 700  # Bytes of a section's page that are there only if it has pictures.
 
 
 def write_report(
@@ -25,21 +27,27 @@ def write_report(
     history: Sequence[Mapping[str, Any]] = (),
     kept_epoch: int | None = None,
     facts: Sequence[str] = (),
+    megabytes: float = 20,
     overwrite: bool = False,
 ) -> None:
-    """Write the tables and the worst and best images, with the curves of `history` if given.
+    """Write the tables, the curves and a viewer of the images.
 
-    `facts` are short statements to stand under the title. The baseline of the first evaluation is
-    drawn on the validation curves, so with a history that must be of the validation set.
+    `facts` are short statements to stand under the title. The curves are those of the evaluations'
+    runs, or of `history`. The baseline of the first evaluation is drawn on the latter, so that must
+    then be of the validation set. Pictures fill the file up to `megabytes`.
 
     Without `overwrite`, only an unchanged file that SR-Forge wrote is replaced.
     """
     import jinja2
 
-    path = tables.checked_destination(path, overwrite)
-    listed = tables.several(evaluations)
+    check_positive("The report", "megabytes", megabytes)
+    path = checked_destination(path, overwrite)
+    listed = list(map(shortened, several(evaluations)))
     first = listed[0] if listed else None
-    baseline = first.results[first.baseline].summary if first and first.baseline else {}
+    histories = first.histories if first else {}
+    baseline = None
+    if history:
+        histories, baseline = {MODEL: [History(history, kept_epoch)]}, first and first.baseline
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("srforge.evaluation.report", "page"),
         autoescape=True,
@@ -48,45 +56,27 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = pages.get_template("report.html").render(
+    render = partial(
+        pages.get_template("report.html").render,
         title=title,
         facts=facts,
-        curves=curves(history, kept_epoch, baseline),
-        baseline=first and first.baseline,
-        sections=[_section(_shortened(evaluation)) for evaluation in listed],
+        paper=paper_table(listed) if listed and tables.is_comparison(listed) else None,
+        charts=charts(histories, first.summaries[baseline] if first and baseline else {}),
+        trained=list(histories),
+        baseline=baseline,
+        sections=list(map(_section, listed)),
+        megabytes=megabytes,
+        most_images=MOST_IMAGES,
     )
+    viewers = [_viewer(evaluation, len(listed) > 1) for evaluation in listed]
+    taken = len(render(viewers=viewers).encode()) + _WORDS_ON_PICTURES * len(listed)
+    for viewer, images in zip(viewers, pictures(listed, 1e6 * megabytes - taken), strict=True):
+        viewer["images"] = images
     with writing_result(path, overwrite) as temporary:
-        temporary.write_text(page, encoding="utf-8")
-
-
-def _shortened(evaluation: Evaluation) -> Evaluation:
-    """Methods without the folders that their paths share, so that they fit under a picture."""
-    paths = {name: Path(name).parts for name in evaluation.results if name != evaluation.baseline}
-    shared = len(commonprefix([parts[:-1] for parts in paths.values()]))  # noqa: RUF071
-    short = {name: name for name in evaluation.results}
-    short |= {name: str(Path(*parts[shared:])) for name, parts in paths.items()}
-    if not shared or len(set(short.values())) < len(short):
-        return evaluation
-
-    def view(image: str) -> View | None:
-        seen = evaluation.view(image)
-        return seen and replace(
-            seen, predictions={short[n]: p for n, p in seen.predictions.items()}
-        )
-
-    results = {short[name]: result for name, result in evaluation.results.items()}
-    return replace(evaluation, results=results, view=view)
+        temporary.write_bytes(render(viewers=viewers).encode())
 
 
 def _section(evaluation: Evaluation) -> dict[str, Any]:
-    method, rival = evaluation.contenders()
-    ranked = evaluation.ranked_images(method)
-    worst = ranked[::-1][: min(_SHOWN, (len(ranked) + 1) // 2)]
-    best = [name for name in ranked[:_SHOWN] if name not in worst]
-    galleries = {
-        heading: [card for name in names if (card := _card(evaluation, name, method, rival))]
-        for heading, names in (("Worst", worst), ("Best", best))
-    }
     return {
         "title": evaluation.title,
         "verdicts": tables.verdicts(evaluation),
@@ -94,18 +84,17 @@ def _section(evaluation: Evaluation) -> dict[str, Any]:
         "differences": tables.difference_table(evaluation),
         "bands": tables.band_table(evaluation),
         "images": tables.image_table(evaluation),
-        "galleries": {heading: cards for heading, cards in galleries.items() if cards},
-        "ranked_by": f"{next(iter(evaluation.metrics))} of {method}",
+        "ranked_by": f"{next(iter(evaluation.metrics))} of {evaluation.contenders()[0]}",
+        "seeded": any(result.runs for result in evaluation.results.values()),
     }
 
 
-def _card(evaluation: Evaluation, name: str, method: str, rival: str | None) -> dict | None:
-    if (view := evaluation.view(name)) is None:
-        return None
-    metric = next(iter(evaluation.metrics))
-    scores = {
-        each: evaluation.figure(metric, evaluation.results[each].images[name].get(metric))
-        for each in (method, rival)
-        if each is not None
+def _viewer(evaluation: Evaluation, one_of_several: bool) -> dict[str, Any]:
+    """What the page's script knows of a set."""
+    return {
+        "prefix": printable(f"{evaluation.title}/") * one_of_several,
+        "metrics": printable(" / ".join(list(evaluation.metrics)[:2])),
+        "ranking": list(map(printable, evaluation.ranking())),
+        "contenders": [printable(method) for method in evaluation.contenders() if method],
+        "images": [],
     }
-    return {"name": name, "metric": metric, "scores": scores, "pictures": draw(view, method, rival)}

@@ -1,163 +1,142 @@
-"""The pictures that the report shows of one sample, as data URLs of a bounded size."""
+"""The pictures that the page's viewer holds, within a budget of bytes."""
 
 import base64
 import io
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+from jinja2.utils import htmlsafe_json_dumps
+from PIL import Image
 
-from srforge.evaluation.results import View
-from srforge.files import to_stored
+from srforge.evaluation.report.scenes import Box, Scene, scenes_of
+from srforge.evaluation.report.styles import printable
+from srforge.evaluation.results import Evaluation
 
-_CROP, _CLASS_CROP, _OVERVIEW = 80, 256, 320
-_HEAT = ["#000004", "#51127c", "#b73779", "#fc8961", "#fcfdbf"]
-_CLASSES = ["#14181f", "#ffffff", "#e69f00", "#56b4e9", "#009e73", "#f0e442", "#0072b2", "#cc79a7"]
-_OUTCOMES = ["#14181f", "#3d9bff", "#ff6a3d", "#ffffff"]  # Neither, missed, false alarm, found.
-_MASKED = 0.45
+MOST_IMAGES = 200  # Each is predicted again.
+_MOST_PIXELS = 2048**2  # A browser holds every layer unpacked.
+_FEATURED, _FEATURED_WEIGHT = 3, 8  # Of the worst images, and of the best.
+_OVERVIEW = 200
 
-Panel = tuple[str, str]
-"""A label and a data URL."""
+Data = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Pictures:
-    """Two panels for the slider, an overview of the whole sample, and further panels.
+class _Wanted(NamedTuple):
+    turn: int
+    section: int
+    image: str
+    featured: str
 
-    `width` is the overview's in a square, and `box` the zoom's place in it, both in percent.
+    @property
+    def weight(self) -> int:
+        return _FEATURED_WEIGHT if self.featured else 1
+
+
+def pictures(evaluations: Sequence[Evaluation], budget: float) -> list[list[Data]]:
+    """For each set, its images from worst to best, as JSON of at most `budget` bytes in all.
+
+    Images share the budget, and pass on what they leave. One that its share does not hold whole
+    is cut to a window around its first crop, and never reduced. When the budget is spent, the
+    images in the middle of the ranking are left out.
     """
-
-    left: Panel
-    right: Panel
-    overview: Panel
-    width: float
-    box: tuple[float, ...]
-    panels: list[Panel]
-    legend: str
-    heat: bool
-
-
-def draw(view: View, method: str, rival: str | None) -> Pictures:
-    """`method` beside `rival`, or else the target, zoomed in where their errors are largest."""
-    shown = {name: view.predictions[name] for name in (rival, method) if name in view.predictions}
-    if view.classes:
-        shown = {name: _decided(image) for name, image in shown.items()}
-    target = _decided(view.target) if view.classes else view.target
-    errors = {name: _error(image, target, view) for name, image in shown.items()}
-    squared = torch.stack(list(errors.values())).square_().sum(0)
-    rows, columns = _hardest(squared, _CLASS_CROP if view.classes else _CROP)
-    valid = None if view.valid is None else view.valid[rows, columns]
-
-    def crop(label: str, image: Tensor, paint: Callable[[Tensor], Tensor]) -> Panel:
-        return label, _url(_greyed(paint(image[..., rows, columns]), valid), "PNG")
-
-    paint = _labels if view.classes else _tones(target, view.valid)
-    made = [crop(name, image, paint) for name, image in shown.items()]
-    truth = crop("target", target, paint)
-    left, right = made if len(made) == 2 else (truth, made[0])
-    panels, whole = [truth], paint(_thinned(target))
-    if view.classes:
-        binary = max(float(each.max()) for each in [target, *shown.values()]) <= 1
-        for name, image in shown.items():
-            outcome = target + 2 * image if binary else 2 * errors[name][None]
-            panels.append(crop(f"errors of {name}", outcome, lambda o: _palette(o, _OUTCOMES)))
-        legend = "Orange: false alarm. Blue: missed." if binary else "Orange: the wrong class."
-        inputs = {name: _tones(image, None)(image) for name, image in view.inputs.items()}
-        if len(inputs) == 2:
-            left, right = ((n, _url(i[:, rows, columns], "JPEG")) for n, i in inputs.items())
-            panels.insert(1, made[-1])
-        whole = next(map(_thinned, reversed(inputs.values())), whole)
-    else:
-        top = max(float(error[rows, columns].quantile(0.995)) for error in errors.values())
-        for name, error in errors.items():
-            panels.append(crop(f"error of {name}", error / (top or 1), _heat))
-        legend = f"Absolute error from 0 to {top:.3g}"
-    height, width = target.shape[1:]
-    box = columns.start / width, rows.start / height, columns.stop / width, rows.stop / height
-    overview = f"{width}×{height}" + (f", band {view.band}" if view.band else "")
-    return Pictures(
-        left,
-        right,
-        (
-            overview,
-            _url(_greyed(whole, None if view.valid is None else _thinned(view.valid)), "JPEG"),
-        ),
-        round(100 * min(1, width / height), 2),
-        tuple(round(100 * x, 2) for x in (box[0], box[1], box[2] - box[0], box[3] - box[1])),
-        panels,
-        legend,
-        not view.classes,
-    )
+    orders = [_order(evaluation, section) for section, evaluation in enumerate(evaluations)]
+    waiting = sorted(each for order in orders for each in order)[:MOST_IMAGES]
+    found = {}
+    while waiting:
+        share = budget * waiting[0].weight / sum(each.weight for each in waiting)
+        each = waiting.pop(0)
+        image = _image(evaluations[each.section], each, share)
+        if image is None or _size(image) > budget:  # The set's others would fare no better.
+            waiting = [other for other in waiting if other.section != each.section]
+        else:
+            found[each], budget = image, budget - _size(image)
+    return [[found[each] for each in order if each in found] for order in orders]
 
 
-def _thinned(image: Tensor) -> Tensor:
-    """Enough pixels for a smooth overview."""
-    step = max(1, max(image.shape[-2:]) // (4 * _OVERVIEW))
-    return image[..., ::step, ::step]
+def _order(evaluation: Evaluation, section: int) -> list[_Wanted]:
+    """From worst to best, and then those without a rank. The two ends have the first turns."""
+    ranked = evaluation.ranked_images(evaluation.contenders()[0])[::-1]
+    order = []
+    for index, name in enumerate(ranked):
+        turn = min(2 * index, 2 * (len(ranked) - index) - 1)
+        featured = ("Worst", "Best")[turn % 2] if turn < 2 * _FEATURED else ""
+        order.append(_Wanted(turn, section, name, featured))
+    placed = set(ranked)
+    rest = (name for name in evaluation.names if name not in placed)
+    return order + [_Wanted(turn, section, name, "") for turn, name in enumerate(rest, len(order))]
 
 
-def _decided(image: Tensor) -> Tensor:
-    """Probabilities become 0 or 1, and class numbers stay."""
-    return (image.nan_to_num() + 0.5).floor()
+def _image(evaluation: Evaluation, wanted: _Wanted, share: float) -> Data | None:
+    if not (scenes := list(scenes_of(evaluation, wanted.image))):
+        return None
+    first, sheets = scenes[0].hardest(), []
+    for scene in scenes:
+        # Every band opens on the same ground.
+        scale = scene.width / scenes[0].width
+        side = min(max(1, round(first.width * scale)), scene.width, scene.height)
+        x, y = min(round(first.x * scale), scene.width - side), round(first.y * scale)
+        sheet = _sheet(scene, Box(x, min(y, scene.height - side), side, side), share / len(scenes))
+        sheet["scores"] = [
+            " / ".join(captions(evaluation, wanted.image, method, scene.name).values())
+            for method in evaluation.ranking()
+        ]
+        sheets.append(sheet)
+    return {
+        "name": printable(wanted.image),
+        "row": evaluation.names.index(wanted.image),
+        "featured": wanted.featured,
+        "sheets": sheets,
+    }
 
 
-def _error(image: Tensor, target: Tensor, view: View) -> Tensor:
-    error = (image != target).float() if view.classes else (image - target).abs_()
-    error = error.mean(0).nan_to_num_(0, 0, 0)
-    return error if view.valid is None else error * view.valid
+def captions(evaluation: Evaluation, image: str, method: str, band: str) -> dict[str, str]:
+    """A method's first two scores on an image, of that band if they are given by band."""
+    scores = evaluation.results[method].images[image]
+    return {
+        metric: evaluation.figure(metric, scores.get(f"{metric}.{band}", scores.get(metric)))
+        for metric in list(evaluation.metrics)[:2]
+    }
 
 
-def _hardest(error: Tensor, side: int) -> tuple[slice, slice]:
-    side = min(side, *error.shape)
-    cell = max(1, side // 8)
-    coarse = functional.avg_pool2d(error[None], cell)
-    means = functional.avg_pool2d(coarse, side // cell, 1)[0]
-    corner = divmod(int(means.argmax()), means.shape[1])
-    top, left = (min(cell * at, size - side) for at, size in zip(corner, error.shape, strict=True))
-    return slice(top, top + side), slice(left, left + side)
+def _sheet(scene: Scene, crop: Box, share: float) -> Data:
+    def encoded(window: Box) -> list[Data]:
+        return [
+            {"role": role, "name": printable(name), "place": place, "url": _url(picture, "PNG")}
+            for role, name, picture, place in scene.layers(window)
+        ]
+
+    scene.fit_errors(crop)
+    overview = _url(scene.overview(_OVERVIEW), "WEBP")
+    window, layers, room = crop, encoded(crop), max(share - len(overview), 0)
+    # The crop is the busiest part, so the first guess at a larger window is seldom too large.
+    pixels = min(crop.width * crop.height * room / _size(layers), _MOST_PIXELS)
+    if 1.5 * pixels >= scene.width * scene.height:
+        pixels = scene.width * scene.height
+    while (larger := scene.around(crop, pixels)) != crop:
+        if _size(tried := encoded(larger)) <= room:
+            window, layers = larger, tried
+            break
+        pixels = 0.95 * larger.width * larger.height * room / _size(tried)
+    painter, masked = scene.painter, scene.valid is not None and not scene.valid.all()
+    masked |= any(bool(image.isnan().any()) for image, _, _ in scene.inputs.values())
+    hidden = ["masked or no data"] * masked + ["border, not scored"] * bool(scene.border)
+    return {
+        "band": printable(scene.name),
+        "size": (scene.width, scene.height),
+        "window": window,
+        "crop": crop,
+        "overview": overview,
+        "layers": layers,
+        "opensOnErrors": painter.opens_on_errors,
+        "legend": painter.legend() + painter.error_legend() * (scene.target is not None),
+        "hatched": "; ".join(hidden),
+        "aligned": scene.aligned,
+    }
 
 
-def _tones(target: Tensor, valid: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """Photographs are shown as they are. Measurements are stretched to the target's range."""
-    channels = 3 if len(target) >= 3 else 1
-    step = max(1, max(target.shape[1:]) // 256)
-    some = target[:channels, ::step, ::step]
-    some = some.flatten() if valid is None else some[:, valid[::step, ::step]].flatten()
-    some = some[some.isfinite()]
-    low, high = 0.0, 1.0
-    if len(some) and not torch.allclose(to_stored(some, torch.uint8) / 255, some, atol=1e-6):
-        low, high = some.quantile(torch.tensor([0.005, 0.995])).tolist()
-    return lambda image: ((image[:channels] - low) / (high - low or 1)).expand(3, -1, -1)
+def _size(data: Any) -> int:
+    return len(htmlsafe_json_dumps(data)) + len(", ")
 
 
-def _colours(codes: list[str]) -> Tensor:
-    return torch.tensor([list(bytes.fromhex(code[1:])) for code in codes]).T / 255
-
-
-def _palette(labels: Tensor, codes: list[str]) -> Tensor:
-    return _colours(codes)[:, labels[0].long() % len(codes)]
-
-
-def _labels(labels: Tensor) -> Tensor:
-    return _palette(labels, _CLASSES)
-
-
-def _heat(error: Tensor) -> Tensor:
-    ramp = functional.interpolate(_colours(_HEAT)[None], 64, mode="linear", align_corners=True)
-    return ramp[0][:, (error.clamp(0, 1) * 63).long()]
-
-
-def _greyed(picture: Tensor, valid: Tensor | None) -> Tensor:
-    return picture if valid is None else torch.where(valid, picture, _MASKED)
-
-
-def _url(picture: Tensor, kind: str) -> str:
-    from PIL import Image
-
-    pixels = to_stored(picture.nan_to_num(), torch.uint8).permute(1, 2, 0).contiguous()
-    image, file = Image.fromarray(pixels.numpy()), io.BytesIO()
-    image.thumbnail((_OVERVIEW, _OVERVIEW))
-    image.save(file, kind, quality=85)
+def _url(picture: Image.Image, kind: str) -> str:
+    picture.save(file := io.BytesIO(), kind)
     return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"

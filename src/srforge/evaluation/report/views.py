@@ -3,10 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from srforge.evaluation.results import View
+from srforge.evaluation.results import Bands, View
 from srforge.files import to_grey
+from srforge.metrics.core.traits import Traits
+
+_PLAIN = Traits()
 
 
 def view_of(
@@ -15,45 +19,67 @@ def view_of(
     valid: Any,
     classes: bool,
     inputs: Mapping[str, Any] | None = None,
+    lead: Traits = _PLAIN,
 ) -> View | None:
-    """Pictures of batches of one sample. Of a dict of bands, the first that all have is shown."""
-    band = None
-    if isinstance(target, Mapping):
-        banded = [each for each in predictions.values() if isinstance(each, Mapping)]
-        band = next((b for b in target if all(b in each for each in banded)), None)
+    """Pictures of batches of one sample, in the bands that all have. None if there are none.
 
-    def picture(value: Any) -> Tensor | None:
-        value = value.get(band) if isinstance(value, Mapping) else value
-        if not isinstance(value, Tensor) or value.ndim not in (3, 4):
-            return None
-        return value[0].detach().cpu().float().reshape(-1, *value.shape[-2:])
-
-    truth = picture(target)
-    made = {name: p for name, value in predictions.items() if (p := picture(value)) is not None}
-    if truth is None or len(made) < len(predictions):
-        return None
-    if not classes and any(
-        len(p) != len(truth) and (len(p), len(truth)) != (3, 1) for p in made.values()
-    ):
-        return None
-    # A target may have the few rows and columns more that the scale did not divide.
-    height, width = (min(p.shape[axis] for p in [truth, *made.values()]) for axis in (1, 2))
-
-    def fitted(image: Tensor) -> Tensor:
-        image = image[:, :height, :width]
+    `target` is None where there is none. `inputs` are the fields that a model was given, with their
+    masks and `alphas`, and `lead` is what the metric that ranks declares.
+    """
+    truth, masks = _bands(target), _bands(valid)
+    made = {method: _bands(value) for method, value in predictions.items()}
+    every = [*([] if target is None else [truth]), *made.values()]
+    view = View({}, {method: {} for method in made}, {}, classes, _inputs(inputs or {}), lead)
+    for band in [band for band in every[0] if all(band in each for each in every)]:
+        images, mask = [each[band] for each in every], masks.get(band, masks.get(""))
+        channels = len(images[0])
+        # A target may have the few rows and columns more that the scale did not divide.
+        height, width = (min(image.shape[axis] for image in images) for axis in (1, 2))
         if classes:
-            return (image.argmax(0, keepdim=True) if len(image) > 1 else image).float()
-        return to_grey(image) if (len(image), len(truth)) == (3, 1) else image
+            images = [i.argmax(0, keepdim=True).float() if len(i) > 1 else i for i in images]
+        elif target is not None:
+            images = [to_grey(i) if (len(i), channels) == (3, 1) else i for i in images]
+            if any(len(image) != channels for image in images):
+                return None
+        if mask is not None:
+            if mask.shape[1] < height or mask.shape[2] < width:
+                return None
+            view.valid[band] = (mask[:, :height, :width] != 0).all(0)
+        holders = [*([] if target is None else [view.target]), *view.predictions.values()]
+        for holder, image in zip(holders, images, strict=True):
+            holder[band] = image[:, :height, :width]
+    return view if all(view.predictions.values()) else None
 
-    mask = picture(valid)
-    if mask is not None and (mask.shape[1] < height or mask.shape[2] < width):
-        return None
-    given = {name: picture(value) for name, value in (inputs or {}).items()}
-    return View(
-        fitted(truth),
-        {name: fitted(image) for name, image in made.items()},
-        None if mask is None else (mask[:, :height, :width] != 0).all(0),
-        classes,
-        {n: p for n, p in given.items() if p is not None and p.shape[1:] == (height, width)},
-        band,
-    )
+
+def _inputs(batch: Mapping[str, Any]) -> dict[str, Bands]:
+    """Each of a model's input images and frames, with NaN where its mask is 0."""
+    found: dict[str, Bands] = {}
+    alphas = batch.get("alphas")
+    for field in (field for field in batch if not field.endswith("_mask")):
+        masks = _by_band(batch.get(f"{field}_mask"))
+        for band, value in _by_band(batch.get(field)).items():
+            if value.ndim not in (4, 5):
+                continue
+            image, mask = value[0].detach().cpu().float(), masks.get(band)
+            if mask is not None and mask.ndim == value.ndim and mask.shape[2:] == value.shape[2:]:
+                image = image.where((mask[0].cpu() != 0).all(0), torch.nan)
+            if image.ndim == 3:
+                found.setdefault(field, {})[band] = image
+                continue
+            for index, frame in enumerate(image.unbind(1)):
+                if alphas is None or alphas.shape[1] != image.shape[1] or alphas[0, index] > 0:
+                    found.setdefault(f"{field} {index + 1}", {})[band] = frame
+    return found
+
+
+def _by_band(value: Any) -> dict[str, Tensor]:
+    bands = value if isinstance(value, Mapping) else {"": value}
+    return {str(band): each for band, each in bands.items() if isinstance(each, Tensor)}
+
+
+def _bands(value: Any) -> Bands:
+    return {
+        band: each[0].detach().cpu().float().reshape(-1, *each.shape[-2:])
+        for band, each in _by_band(value).items()
+        if each.ndim in (3, 4)
+    }

@@ -161,10 +161,11 @@ class _Trial:
     def sums(self, entry: Entry) -> Tensor:
         """The error, the target and the squares of both, summed over a picture's valid pixels."""
         x, y, valid = (entry.get(self.reads.get(key, "")) for key in ("x", "y", "y_mask"))
-        if (view := view_of(y, {BASELINE: x}, valid, False)) is None:
+        if y is None or (view := view_of(y, {BASELINE: x}, valid, False)) is None:
             return torch.zeros(4)
-        both = torch.stack([view.predictions[BASELINE] - view.target, view.target])
-        both = both if view.valid is None else both * view.valid
+        band, target = next(iter(view.target.items()))
+        both = torch.stack([view.predictions[BASELINE][band] - target, target])
+        both = both * view.valid.get(band, 1)
         return torch.cat([both.nansum((1, 2, 3)), both.square_().nansum((1, 2, 3))])
 
     def comparable(self, scores: MetricScores) -> MetricScores:
@@ -175,21 +176,22 @@ class _Trial:
 
     @torch.no_grad()
     def view(self, index: int) -> View | None:
-        if "x" not in self.reads:
+        if self.lead is None or "x" not in self.reads:
             return None
         (batch,) = self.batches(index, step=len(self.dataset))
         entries = self.predictions(batch)
         made, reads = entries[MODEL], self.reads
         predictions = {method: entry[reads["x"]] for method, entry in entries.items()}
-        if self.classes and self.lead is not None and traits_of(self.lead).logits:
+        if self.classes and traits_of(self.lead).logits:
             predictions = {method: logits.sigmoid() for method, logits in predictions.items()}
         target = made.get(reads["y"])
         if target is None:
             return None
         if made.get(f"{reads['y']}_grey"):
             target = target[:, :1]
-        inputs = {field: batch.get(field) for field in self.model.input_fields()}
-        return view_of(target, predictions, made.get(reads.get("y_mask", "")), self.classes, inputs)
+        fields = [f + end for f in [*self.model.input_fields(), "alphas"] for end in ("", "_mask")]
+        inputs, valid = {f: batch.get(f) for f in fields}, made.get(reads.get("y_mask", ""))
+        return view_of(target, predictions, valid, self.classes, inputs, traits_of(self.lead))
 
 
 def _rescalings(lineage: Lineage) -> list[Any]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 MASK = "y_mask"
+AVERAGED = "x_ema"
+"""The optional input in which a trainer supplies `x` as its averaged weights would make it."""
 TASKS = ("image", "binary", "classes")
 
 
@@ -18,6 +20,8 @@ class Traits:
         cap: The score that stands in for infinity at a perfect match.
         white: The span from black to white in float images, if the score takes one for granted.
         assumes_range: Whether `white` is only assumed, and its `data_range` could state another.
+        border: How many pixels along each edge it leaves out.
+        aligns: Whether it forgives a shift within that border, and a difference in brightness.
         logits: Whether `x` holds logits.
         uncertainty: Whether a model can lower the score at will by raising `log_var`.
         network: Whether it runs a pretrained network.
@@ -30,6 +34,8 @@ class Traits:
     cap: float | None = None
     white: float | None = None
     assumes_range: bool = False
+    border: int = 0
+    aligns: bool = False
     logits: bool = False
     uncertainty: bool = False
     network: bool = False

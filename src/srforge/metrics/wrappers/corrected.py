@@ -8,7 +8,7 @@ from torch import Tensor
 
 from srforge.data import Parameters, map_tensors, named_tensors
 from srforge.errors import BadTypeError, BadValueError, check_whole
-from srforge.metrics.adapters import adapt
+from srforge.metrics.adapters import as_metric
 from srforge.metrics.core import bands
 from srforge.metrics.core.inputs import check_size
 from srforge.metrics.core.metric import KernelScore, Metric, traits_of
@@ -47,7 +47,7 @@ class CorrectedLoss(KernelScore, kernel=True):
     ) -> None:
         super().__init__(**kwargs)
         check_whole("CorrectedLoss", "border", border, minimum=0, maximum=32)
-        self.base_metric = base = _checked_base(adapt(base_metric))
+        self.base_metric = base = _checked_base(as_metric(base_metric))
         self.border, self.do_correction = border, do_correction
         fields = base.binding.fields()
         whole = {fields[name]: required for name, required in base._whole_inputs.items()}
@@ -63,7 +63,8 @@ class CorrectedLoss(KernelScore, kernel=True):
         return self.base_metric.differentiable
 
     def _instance_traits(self) -> dict[str, Any]:
-        return vars(traits_of(self.base_metric)) | {"assumes_range": False, "foreign": None}
+        own = {"border": self.border, "aligns": self.do_correction}
+        return vars(traits_of(self.base_metric)) | {"assumes_range": False, "foreign": None} | own
 
     def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         # The correction makes x a float, which the base would then take for a scaled one.

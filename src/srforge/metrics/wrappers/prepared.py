@@ -37,7 +37,8 @@ class ProtocolMetric(Metric):
 
     def _instance_traits(self) -> dict[str, Any]:
         base = traits_of(self.base_metric)
-        return vars(base) | {"white": base.white and 1, "assumes_range": False}
+        border = base.border + getattr(self.preparation, "scale", 0)
+        return vars(base) | {"white": base.white and 1, "assumes_range": False, "border": border}
 
     def _score_band(self, inputs: dict[str, Any], memo: Memo) -> Measurement:
         prepared = once(memo, self.preparation, inputs, lambda: self.preparation(inputs))
