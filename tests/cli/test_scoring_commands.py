@@ -141,7 +141,8 @@ def test_test_takes_named_sets_and_the_best_epoch(srforge, project):
     before = {path: path.read_bytes() for path in Path("run").iterdir() if path.is_file()}
     status, out, _ = srforge("test", "run", "--csv", "all.csv", "--report", "test.html")
     assert status == 0
-    assert "Each image of One" in out
+    assert "One (3 images), Two (3 images)" in out and out.count("Method") == 1
+    assert "Each image of One" in srforge("test", "run", "--details")[1]
     assert [row["method"] for row in rows("all.csv")[::3]] == [
         f"{name}/{method}" for name in ("One", "Two") for method in ("model", "bicubic")
     ]

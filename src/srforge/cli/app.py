@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from srforge.cli import export, predict, score, start, train
+from srforge.cli import compare, export, predict, score, start, train
 from srforge.cli.output import notices
 from srforge.errors import UserError, is_out_of_memory
 
@@ -18,10 +18,12 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     start.init,
     train.check,
     train.train,
-    score.test,
+    compare.sweep,
+    compare.test,
     score.score,
     predict.predict,
     export.export,
+    export.average,
 )
 
 MISTAKE = 2

@@ -1,4 +1,4 @@
-"""`srforge score` and `srforge test`."""
+"""`srforge score`, and where scores go."""
 
 import atexit
 import gc
@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from srforge.cli.arguments import Numbers, Overrides, Whole, Words, named_groups
+from srforge.cli.arguments import Numbers, Whole, Words, named_groups
 from srforge.cli.output import show
-from srforge.cli.progress import progress_bar
-from srforge.errors import BadValueError
+from srforge.errors import BadValueError, check_positive
+from srforge.progress import progress_bar
 
 if TYPE_CHECKING:
     from srforge.evaluation import Evaluation
@@ -31,42 +31,87 @@ class Output:
         json: Print every score as JSON instead.
         csv: Write each image's scores to this file.
         report: Write an HTML report to this file.
-        overwrite: Let the CSV and the report replace files that SR-Forge did not write.
+        report_size: The most megabytes for the report, which its pictures fill.
+        figure: Write zoomed crops of each method to this PDF or PNG file.
+        crop: A row of the figure: IMAGE, or IMAGE:X,Y,SIZE as the report shows it. Repeatable.
+        overwrite: Let these replace files that SR-Forge did not write.
     """
 
     format: Literal["text", "markdown", "latex"] = "text"
     json: bool = False
     csv: Path | None = None
     report: Path | None = None
+    report_size: float = 20
+    figure: Path | None = None
+    crop: Annotated[tuple[str, ...], Parameter(consume_multiple=False)] = ()
     overwrite: bool = False
 
     def check(self, inputs: list[Path]) -> None:
         """Before the work, which may be long."""
+        from srforge.evaluation.report.figure import checked_figure
         from srforge.evaluation.report.tables import checked_destination
         from srforge.files.overwrite import InputFiles
 
-        paths = [path.expanduser() for path in (self.csv, self.report) if path]
-        if len({path.resolve() for path in paths}) < len(paths):
-            raise BadValueError(
-                f"The CSV and the report cannot both be {self.csv}. Name two files."
-            )
-        for path in paths:
+        check_positive("The report", "--report-size", self.report_size)
+        if self.crop and self.figure is None:
+            raise BadValueError("--crop chooses what a figure shows. Add --figure FILE.pdf.")
+        paths = {"CSV": self.csv, "report": self.report, "figure": self.figure}
+        taken: dict[Path, str] = {}
+        for kind, path in ((kind, path.expanduser()) for kind, path in paths.items() if path):
+            if (other := taken.setdefault(path.resolve(), kind)) != kind:
+                raise BadValueError(
+                    f"The {other} and the {kind} cannot both be {path}. Name two files."
+                )
             InputFiles(inputs).refuse(path)
-            checked_destination(path, self.overwrite)
+            (checked_figure if kind == "figure" else checked_destination)(path, self.overwrite)
 
-    def deliver(self, scored: list["Evaluation"], title: str, per_image: bool = False) -> None:
-        from srforge.evaluation import as_json, as_table, write_csv, write_report
+    def deliver(
+        self, scored: list["Evaluation"], title: str, per_image: bool = False, paper: bool = False
+    ) -> None:
+        from srforge.evaluation import (
+            as_json,
+            as_paper_table,
+            as_table,
+            write_csv,
+            write_figure,
+            write_report,
+        )
 
         # First, so that a file that cannot be written does not cost the scores.
-        show(as_json(scored) if self.json else as_table(scored, self.format, per_image))
+        if self.json:
+            show(as_json(scored))
+        else:
+            tables = [as_table(scored, self.format, per_image)] if per_image or not paper else []
+            show("\n\n".join([*tables, as_paper_table(scored, self.format)] if paper else tables))
         if self.csv is not None:
             write_csv(scored, self.csv, overwrite=self.overwrite)
         if self.report is not None:
-            write_report(scored, self.report, title=title, overwrite=self.overwrite)
+            write_report(
+                scored,
+                self.report,
+                title=title,
+                megabytes=self.report_size,
+                overwrite=self.overwrite,
+            )
             print(f"Report: {self.report}", file=sys.stderr)
+        if self.figure is not None:
+            write_figure(scored, self.figure, self.crop, overwrite=self.overwrite)
+            print(f"Figure: {self.figure}", file=sys.stderr)
 
 
-_PRINTED = Output()
+PRINTED = Output()
+
+
+def named_metrics(metrics: list[str] | None, output: Output, inputs: list[Path]) -> Any:
+    """The criterion of `--metrics`, if `output` spares its files and these other inputs."""
+    # A node in YAML may be too long for a file's name, on which `Path.is_file` raises.
+    listed = filter(os.path.isfile, map(os.path.expanduser, metrics or ()))
+    output.check([*map(Path, listed), *(path.expanduser() for path in inputs)])
+    if metrics is None:
+        return None
+    from srforge.experiment import build_metrics
+
+    return build_metrics(metrics)
 
 
 @contextmanager
@@ -84,7 +129,7 @@ def _rare_collections() -> Iterator[None]:
 @_rare_collections()
 def score(
     *predictions: Annotated[str, Parameter(name="PRED")],
-    target: str,
+    target: str | None = None,
     protocol: str | None = None,
     scale: Whole = None,
     metrics: Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)] = None,
@@ -98,14 +143,14 @@ def score(
     nodata: float | None = None,
     mask_clouds: Annotated[bool, Parameter(negative="--no-mask-clouds")] = True,
     allow_missing: bool = False,
-    output: Output = _PRINTED,
+    output: Output = PRINTED,
 ) -> None:
     """Score predictions against the targets of the same names. Several folders are compared.
 
     Args:
         predictions: Folders or files.
         target: The true images: a folder, a file, a pattern such as 'scenes/*/HR.png', or
-            Sentinel-2 products.
+            Sentinel-2 products. Metrics such as TBE need none.
         protocol: rgb (the default), sr-y, sr-y-float, probav, multispectral or binary.
         scale: The factor of enlargement, which sr-y crops from each border.
         metrics: Names such as PSNR L1, nodes in YAML, or a YAML file. They follow the metrics of
@@ -123,16 +168,10 @@ def score(
         allow_missing: Score only the names that every folder has.
     """
     from srforge import evaluation
+    from srforge.evaluation.names import short_path
 
-    # A node in YAML may be too long for a file's name, on which `Path.is_file` raises.
-    listed = filter(os.path.isfile, map(os.path.expanduser, metrics or ()))
-    output.check([*map(Path, listed), *([norm.expanduser()] if norm else [])])
+    criterion = named_metrics(metrics, output, [norm] if norm else [])
     patterns = named_groups(groups)
-    criterion = None
-    if metrics is not None:
-        from srforge.experiment import build_metrics
-
-        criterion = build_metrics(metrics)
     with progress_bar("Scoring") as progress:
         scored = evaluation.score(
             predictions,
@@ -151,24 +190,4 @@ def score(
             allow_missing=allow_missing,
             progress=progress,
         )
-    output.deliver(evaluation.by_group(scored, patterns), f"Scores on {target}")
-
-
-def test(
-    run: Path, /, *overrides: Overrides, output: Output = _PRINTED, trust: bool = False
-) -> None:
-    """Score a run's best model on its test sets, beside bicubic.
-
-    Args:
-        run: The run folder.
-        overrides: Changes to its config, such as dataset.test.params.folders.hr=Set14.
-        trust: Let the run's config read the environment, use the network, and import and run any
-            code.
-    """
-    from srforge import experiment
-
-    kept = ("config.yaml", "summary.json", "*.safetensors", "*.pth")
-    output.check([p for k in kept for p in run.expanduser().glob(k)])
-    with progress_bar("Testing") as progress:
-        scored = experiment.evaluate_run(run, overrides, progress, trust)
-    output.deliver(scored, f"Test of {run}", per_image=True)
+    output.deliver(evaluation.by_group(scored, patterns), f"Scores on {short_path(scored.title)}")

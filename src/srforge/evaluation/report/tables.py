@@ -165,10 +165,11 @@ def _lead(evaluation: Evaluation) -> list[str]:
     gap = difference(evaluation, *ranking[:2], metric)
     if not gap.value or not math.isfinite(gap.value):
         return []
-    value, *ends = column(evaluation, metric, [gap.value, *(gap.interval or ())], "+")
+    form = notation(evaluation, metric, [gap.value], "+", fixed=True)
+    value, *ends = (written(each, form) for each in (gap.value, *(gap.interval or ())))
     over = "images and seeds" if gap.seed_interval else "images"
     interval = f" (95% interval over {over}: {' to '.join(ends)})" * bool(ends)
-    return [f"{gap.method} leads {gap.reference} by {value} {metric}{interval}."]
+    return [f"{gap.method} leads {gap.reference}, {metric} {value}{interval}."]
 
 
 def _score_columns(

@@ -1,26 +1,23 @@
-"""Score a model on a dataset, beside bicubic enlargement of the same inputs."""
+"""Score models on a dataset, sample by sample."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from srforge.data import Entry, FieldSpec, as_batch, named_tensors
-from srforge.dataset import EvaluationBatches
-from srforge.dataset.base import specs_of, transforms_of
-from srforge.dataset.sources.baseline import bicubic
+from srforge.data import Entry, map_tensors, named_tensors
 from srforge.distributed import pick_device
+from srforge.errors import BadValueError, UserError
 from srforge.evaluation.description import described
-from srforge.evaluation.report.views import view_of
-from srforge.evaluation.results import BASELINE, MEAN_FRAME, MODEL, Evaluation, Result, View
-from srforge.metrics import Criterion, MetricScores, terms_in, traits_of
-from srforge.ops.color import quantize
-from srforge.transform import DataTransform
-from srforge.transform.lineage import Lineage, UnknownUnitsError
+from srforge.evaluation.results import MEAN_FRAME, MODEL, Evaluation, Result, Seeds, View
+from srforge.evaluation.scoring.trial import Trial
+from srforge.metrics import Criterion
 
 log = logging.getLogger(__name__)
+
+Progress = Callable[[float, int], object] | None
 
 
 def score_model(
@@ -31,47 +28,137 @@ def score_model(
     postprocessing: Sequence[Callable[[Entry], Entry]] = (),
     title: str = "test",
     device: str | torch.device = "auto",
-    progress: Callable[[float, int], object] | None = None,
+    progress: Progress = None,
 ) -> Evaluation:
     """Score each sample as validation does. The model is moved to `device`, in eval mode.
 
     Where the model enlarges its first input, the bicubic enlargement of that input (of the mean
     frame, for a stack) is scored as well, provided that it is in the target's units.
     """
-    trial = _Trial(model, dataset, criterion, postprocessing, pick_device(device))
-    results = {MODEL: Result()}
+    trial = Trial(model, dataset, criterion, postprocessing, pick_device(device))
+    return score_methods({MODEL: {MODEL: trial}}, title, progress)
+
+
+@torch.no_grad()
+def score_methods(
+    rows: Mapping[str, Mapping[str, Trial]],
+    title: str,
+    progress: Progress = None,
+    baseline: bool = True,
+) -> Evaluation:
+    """Score methods, each with a named trial for each of its seeds, on the same samples.
+
+    A dataset that several share is read once. The first trial also gives the baseline, and the
+    account of the metrics.
+    """
+    trials = {name: trial for seeds in rows.values() for name, trial in seeds.items()}
+    first = next(iter(trials.values()))
+    results = {name: Result() for name in trials}
     indices: dict[str, int] = {}
     sums, mixed = torch.zeros(4, dtype=torch.float64), False
-    with torch.no_grad():
-        for index, batch in enumerate(trial.batches()):
-            name = str(batch.name[0]) if batch.name else f"sample {index}"
-            name = f"{name} ({index})" if name in indices else name
-            indices[name] = index
-            mixed |= f"{trial.reads.get('y')}_stored" in batch
-            for method, entry in trial.predictions(batch).items():
-                scores = criterion(entry).detached()
-                if method != MODEL:
-                    scores = trial.comparable(scores)
-                    sums += trial.sums(entry)
-                results.setdefault(method, Result()).add(name, scores)
-            if progress:
-                progress(index + 1, len(dataset))
-    baseline = _fair_baseline(results, sums)
-    results = {name: results[name] for name in (MODEL, baseline) if name}
+    for index, batches in enumerate(_samples(trials, title)):
+        batch = batches[id(first.dataset)]
+        name = str(batch.name[0]) if batch.name else f"sample {index}"
+        name = f"{name} ({index})" if name in indices else name
+        indices[name] = index
+        mixed |= f"{first.reads.get('y')}_stored" in batch
+        for method, trial, entry in _predictions(trials, batches, baseline):
+            try:
+                scores = trial.criterion(entry).detached()
+            except UserError as error:
+                if len(trials) == 1:
+                    raise
+                raise BadValueError(f"Cannot score {method} on {name}:\n{error}") from error
+            if method not in trials:
+                scores = trial.comparable(scores)
+                sums += trial.sums(entry)
+            results.setdefault(method, Result()).add(name, scores)
+        if progress:
+            progress(index + 1, len(first.dataset))
+    joined = {method: _joined({n: results.pop(n) for n in seeds}) for method, seeds in rows.items()}
+    if fair := _fair_baseline(results, len(indices), sums):
+        joined[fair] = results[fair]
     # The dataset has scaled the files, so what a protocol would do to integers does not apply.
-    about = described(criterion, integers=False)
+    about = described(first.criterion, integers=False)
     about["description"] += " Files of another type than most keep their own levels." * mixed
-    if baseline == MEAN_FRAME:
+    if fair == MEAN_FRAME:
         about["description"] += " The baseline enlarges the plain mean of the model's input frames."
         if about["name"] == "probav":
             about["description"] += " It is not ESA's baseline, which takes only the clearest."
-    return Evaluation(about, results, title, baseline, lambda name: trial.view(indices[name]))
+    shown = {method: next(iter(seeds.values())) for method, seeds in rows.items()}
+    return Evaluation(about, joined, title, fair, lambda n: _view(shown, indices[n], bool(fair)))
 
 
-def _fair_baseline(results: Mapping[str, Result], sums: Tensor) -> str | None:
+def _joined(runs: Mapping[str, Result]) -> Result:
+    return Seeds(runs) if len(runs) > 1 else next(iter(runs.values()))
+
+
+@torch.no_grad()
+def _view(trials: Mapping[str, Trial], index: int, baseline: bool) -> View | None:
+    if not all("x" in trial.reads for trial in trials.values()):
+        return None
+    first = next(iter(trials.values()))
+    (batches,) = _samples(trials, "", index, len(first.dataset))
+    made = list(_predictions(trials, batches, baseline))
+    predictions = {method: entry[trial.reads["x"]] for method, trial, entry in made}
+    return first.view(batches[id(first.dataset)], made[0][2], predictions)
+
+
+def _samples(
+    trials: Mapping[str, Trial], title: str, start: int = 0, step: int = 1
+) -> Iterator[dict[int, Entry]]:
+    """Each sample as every distinct dataset gives it, under that dataset's id."""
+    readers = {id(trial.dataset): trial for trial in trials.values()}
+    if len({len(trial.dataset) for trial in readers.values()}) > 1:
+        sizes = ", ".join(f"{len(trial.dataset)} for {name}" for name, trial in trials.items())
+        raise _unlike(f"{title} has different numbers of samples: {sizes}.")
+    for batches in zip(*(trial.batches(start, step) for trial in readers.values()), strict=True):
+        yield dict(zip(readers, batches, strict=True))
+
+
+def _predictions(
+    trials: Mapping[str, Trial], batches: Mapping[int, Entry], baseline: bool
+) -> Iterator[tuple[str, Trial, Entry]]:
+    """What each method makes of one sample, one at a time."""
+    (leader, first), target = next(iter(trials.items())), None
+    for method, trial in trials.items():
+        batch = batches[id(trial.dataset)]
+        if len(trials) > 1:  # A model or a step may work in place.
+            batch = Entry(map_tensors(Tensor.clone, batch))
+        entries = trial.predictions(batch, baseline and trial is first)
+        own = entries[MODEL].get(trial.reads.get("y", ""))
+        if trial is first:
+            target = own
+        elif not _same(own, target):
+            raise _unlike(f"{method} and {leader} have different targets for {batch.name}.")
+        for kind, entry in entries.items():
+            yield method if kind == MODEL else kind, trial, entry
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    """But for the rounding of a normalisation that has been undone."""
+
+    def close(a: Tensor, b: Tensor) -> bool:
+        a, b = a.float().nan_to_num(), b.float().nan_to_num()
+        return torch.allclose(a, b, 0, 1e-5 * float(b.abs().max()) + 1e-6)
+
+    one, other = ([t for _, t in named_tensors({"": each})] for each in (ours, theirs))
+    return [t.shape for t in one] == [t.shape for t in other] and all(
+        a.equal(b) or close(a, b) for a, b in zip(one, other, strict=True)
+    )
+
+
+def _unlike(problem: str) -> UserError:
+    return BadValueError(
+        f"{problem} Their scores would not compare. Give all the same set, with --on NAME=FOLDER "
+        "or an override of dataset.test."
+    )
+
+
+def _fair_baseline(enlarged: Mapping[str, Result], images: int, sums: Tensor) -> str | None:
     """The baseline that scored every image, unless its `sums` show it to be in other units."""
-    name, result = list(results.items())[-1]
-    if name == MODEL or len(result.images) < len(results[MODEL].images) or not len(result.scores):
+    name = next((n for n, r in enlarged.items() if len(r.images) == images and len(r.scores)), None)
+    if name is None:
         return None
     # An enlargement keeps the brightness, even where it is hardly nearer than black.
     bias, brightness, error, signal = sums.abs().tolist()
@@ -79,140 +166,3 @@ def _fair_baseline(results: Mapping[str, Result], sums: Tensor) -> str | None:
         log.warning("There is no bicubic row: the model's input is not in its target's units.")
         return None
     return name
-
-
-class _Trial:
-    def __init__(
-        self,
-        model: nn.Module,
-        dataset: Any,
-        criterion: Criterion,
-        postprocessing: Sequence[Callable[[Entry], Entry]],
-        device: torch.device,
-    ) -> None:
-        from srforge.models import as_model  # Scoring files should not wait for the networks.
-
-        self.model = as_model(model).to(device).eval()
-        self.dataset, self.postprocessing, self.device = dataset, postprocessing, device
-        terms = sorted(terms_in(criterion.to(device).eval()), key=lambda term: not term[1])
-        self.metrics = [metric for metric, _ in terms]
-        compared = [m for m in self.metrics if "y" in m.binding.fields()]
-        self.lead = min(compared, key=lambda m: "y" in m.binding.parameters.defaults, default=None)
-        self.reads = {} if self.lead is None else self.lead.binding.fields()
-        specs = specs_of(dataset)
-        target = specs.get(self.reads.get("y", ""), FieldSpec())
-        lineage = Lineage.of(self.model.input_fields()[0], transforms_of(dataset))
-        self.stored, self.rescalings = specs.get(lineage.source, FieldSpec()), _rescalings(lineage)
-        self.classes = (
-            target.kind != "image"
-            or (self.lead is not None and traits_of(self.lead).task == "binary")
-            or (self.lead is not None and "y" in self.lead.labels)
-        )
-
-    def batches(self, first: int = 0, step: int = 1) -> EvaluationBatches:
-        return EvaluationBatches(
-            self.dataset, rank=first, world_size=step, device=self.device, keep=False
-        )
-
-    def predictions(self, batch: Entry) -> dict[str, Entry]:
-        """The entry as the model leaves it, and as the baseline would in its place."""
-        from srforge.tiling import run_in_tiles
-
-        field = self.model.input_fields()[0]
-        source = batch.get(field)
-        for step in reversed(self.rescalings):
-            source = _applied(step.inverse(), source)
-        entries = {MODEL: run_in_tiles(self.model, as_batch(batch))}
-        output = self.model.output_fields()[0]
-        given = source, batch.get(f"{field}_mask"), entries[MODEL][output], batch.get("alphas")
-        if not self.classes and (enlarged := self._bicubic(*given)) is not None:
-            for step in self.rescalings:
-                enlarged = _applied(step, enlarged)
-            stacked = any(frames.ndim == 5 for _, frames in named_tensors({"": source}))
-            entries[MEAN_FRAME if stacked else BASELINE] = Entry(
-                entries[MODEL] | {output: enlarged}
-            )
-        for step in self.postprocessing:
-            entries = {method: step(entry) for method, entry in entries.items()}
-        return entries
-
-    def _bicubic(self, source: Any, valid: Any, output: Any, alphas: Tensor | None) -> Any:
-        """`source` at the size of `output`; None unless that is an enlargement of like channels."""
-        if isinstance(output, Mapping) and isinstance(source, Mapping):
-            masks = valid if isinstance(valid, Mapping) else {}
-            bands = {
-                b: self._bicubic(source.get(b), masks.get(b), output[b], alphas) for b in output
-            }
-            return None if any(band is None for band in bands.values()) else bands
-        if not (isinstance(source, Tensor) and isinstance(output, Tensor) and output.ndim == 4):
-            return None
-        if source.ndim == 5:
-            source = _mean_frame(source, alphas)
-        if source.ndim != 4 or source.shape[1] != output.shape[1]:
-            return None
-        if source.shape[-1] >= output.shape[-1] or not source.is_floating_point():
-            return None
-        valid = valid != 0 if isinstance(valid, Tensor) and valid.shape == source.shape else None
-        # A set may mix depths, and a transform may have left the levels of its files.
-        eight_bit = torch.allclose(quantize(source), source, rtol=0, atol=1e-6)
-        eight_bit &= not (self.stored.dtype and self.stored.dtype.is_floating_point)
-        return bicubic(source, valid, (output.shape[2], output.shape[3]), eight_bit)
-
-    def sums(self, entry: Entry) -> Tensor:
-        """The error, the target and the squares of both, summed over a picture's valid pixels."""
-        x, y, valid = (entry.get(self.reads.get(key, "")) for key in ("x", "y", "y_mask"))
-        if y is None or (view := view_of(y, {BASELINE: x}, valid, False)) is None:
-            return torch.zeros(4)
-        band, target = next(iter(view.target.items()))
-        both = torch.stack([view.predictions[BASELINE][band] - target, target])
-        both = both * view.valid.get(band, 1)
-        return torch.cat([both.nansum((1, 2, 3)), both.square_().nansum((1, 2, 3))])
-
-    def comparable(self, scores: MetricScores) -> MetricScores:
-        """Without the metrics that read what only the model gives, such as its uncertainty."""
-        others = set(self.model.output_fields()[1:])
-        names = {m.name for m in self.metrics if others.isdisjoint(m.binding.fields().values())}
-        return MetricScores({name: entry for name, entry in scores if name in names})
-
-    @torch.no_grad()
-    def view(self, index: int) -> View | None:
-        if self.lead is None or "x" not in self.reads:
-            return None
-        (batch,) = self.batches(index, step=len(self.dataset))
-        entries = self.predictions(batch)
-        made, reads = entries[MODEL], self.reads
-        predictions = {method: entry[reads["x"]] for method, entry in entries.items()}
-        if self.classes and traits_of(self.lead).logits:
-            predictions = {method: logits.sigmoid() for method, logits in predictions.items()}
-        target = made.get(reads["y"])
-        if target is None:
-            return None
-        if made.get(f"{reads['y']}_grey"):
-            target = target[:, :1]
-        fields = [f + end for f in [*self.model.input_fields(), "alphas"] for end in ("", "_mask")]
-        inputs, valid = {f: batch.get(f) for f in fields}, made.get(reads.get("y_mask", ""))
-        return view_of(target, predictions, valid, self.classes, inputs, traits_of(self.lead))
-
-
-def _rescalings(lineage: Lineage) -> list[Any]:
-    """The steps that took an input out of the units of its files, where bicubic works."""
-    try:
-        steps = lineage.rescalings()
-    except UnknownUnitsError:
-        return []
-    plain = all(
-        isinstance(s, DataTransform) and len(s.binding.parameters.names) == 1 for s in steps
-    )
-    return steps if plain else []
-
-
-def _applied(step: DataTransform, value: Any) -> Any:
-    """By keyword, or a dict of bands would be taken for an entry."""
-    return step(**{step.binding.parameters.names[0]: value})
-
-
-def _mean_frame(stack: Tensor, weights: Tensor | None) -> Tensor:
-    """The mean of the real frames of a `[B, C, T, H, W]` stack."""
-    real = torch.ones_like(stack[:, 0, :, 0, 0]) if weights is None else (weights > 0).to(stack)
-    real = real[:, None, :, None, None]
-    return (stack * real).sum(2) / real.sum(2)

@@ -1,15 +1,23 @@
-"""A run's best model on its test sets, and the run's report."""
+"""A run made ready for its test sets, and the run's report."""
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from srforge.config.references import reached
+from srforge.config.tree import children
+from srforge.dataset.base import specs_of
+from srforge.distributed import pick_device
 from srforge.errors import BadFileError, BadValueError, UserError
-from srforge.evaluation import Evaluation, by_group, score_model, write_report
+from srforge.evaluation import write_report
+from srforge.evaluation.results import MODEL
+from srforge.evaluation.scoring.networks import score_methods
+from srforge.evaluation.scoring.trial import Trial, lead_of
 from srforge.experiment.build.experiment import Experiment
 from srforge.experiment.build.parts import VALIDATION, Parts, Split
 from srforge.experiment.build.run_files import CONFIG
@@ -26,51 +34,79 @@ from srforge.experiment.checks.no_data import refuse_unmasked
 from srforge.experiment.trust.run import UntrustedExperiment
 from srforge.files.overwrite import is_foreign
 from srforge.files.weights import load_weights, model_file, read_description
+from srforge.metrics import Criterion, metrics_in
 from srforge.tracking import read_history
 from srforge.training.criteria import follow_schedules, own_parameters
-from srforge.training.state.checkpoint import BEST_CHECKPOINT, read_checkpoint
+from srforge.training.state.checkpoint import BEST_CHECKPOINT, LAST_CHECKPOINT, read_checkpoint
 from srforge.training.state.run_folder import SUMMARY
 
 log = logging.getLogger(__name__)
 
 REPORT, EARLIER_REPORT = "report.html", "report-earlier.html"
 
-Progress = Callable[[float, int], object] | None
 
+class TestedRun:
+    """A run's config, built again with `overrides`, and its network with the weights of a file.
 
-def evaluate_run(
-    run: str | Path, overrides: Iterable[str] = (), progress: Progress = None, trust: bool = False
-) -> list[Evaluation]:
-    """Score a run's best model on each of its test sets, with its validation metrics.
-
-    The run's config is built again, with `overrides`. Without `trust` it may name only this
-    package's components. Nothing in the folder changes.
+    Without `trust` it may name only this package's components. Nothing in the folder changes.
     """
-    run = Path(run).expanduser()
-    if not (run / CONFIG).is_file() or not (run / SUMMARY).is_file():
-        raise BadFileError(f"{run} is not a run with a finished epoch. Name the folder of one.")
-    experiment = (Experiment if trust else UntrustedExperiment)(run / CONFIG, overrides, run)
-    paths = experiment.dataset_paths()[2:]
-    experiment.problems.raise_any()
-    if not paths:
-        raise BadValueError(
-            f"The run in {run} has no dataset.test. Give one as an override, such as\n"
-            "  'dataset.test={_target: ImageFolders, params: {folders: {hr: FOLDER}, scale: 2}}'"
+
+    def __init__(self, run: Path, weights: Path, overrides: Iterable[str], trust: bool) -> None:
+        kind = Experiment if trust else UntrustedExperiment
+        self.experiment = experiment = kind(run / CONFIG, overrides, run)
+        paths = experiment.dataset_paths()[2:]
+        experiment.problems.raise_any()
+        if not paths:
+            raise BadValueError(
+                f"The run in {run} has no dataset.test. Name a set with --on Set5=FOLDER, or give "
+                "an override such as\n"
+                "  'dataset.test={_target: ImageFolders, params: {folders: {hr: DIR}, scale: 2}}'"
+            )
+        with experiment.locating():
+            _restore(experiment, weights, best_epoch(run) if (run / SUMMARY).exists() else None)
+            self.parts, self._description = experiment.parts(paths), read_description(weights)
+            self.splits = {str(path[-1]): split for path, split in self.parts.splits.items()}
+            for split in self.splits.values():
+                with experiment.locating(*split.path):
+                    inputs = self.parts.network.input_fields()
+                    refuse_other_units(experiment.resolver, split, inputs, self._description)
+
+    @property
+    def compared(self) -> dict[str, str]:
+        """The field of the prediction and, if its metrics name them, of the target and mask."""
+        fields = {"x": self.parts.network.output_fields()[0]}
+        if lead := lead_of(self.parts.validation_metrics):
+            named = lead.binding.required() | lead.binding.calls[0].inputs
+            fields |= {key: named[key] for key in named.keys() & {"x", "y", "y_mask"}}
+        return fields
+
+    @property
+    def reads_plain_images(self) -> bool:
+        """Whether no step stands between one image, the network and its target."""
+        steps = any(
+            self._description.get(k) for k in ("transforms", "postprocessing", "incomplete")
         )
-    with experiment.locating():
-        _restore_best(experiment, _best_epoch(run / SUMMARY))
-        parts, description = experiment.parts(paths), read_description(model_file(run))
-        inputs, steps = parts.network.input_fields(), {}
-        for path, split in parts.splits.items():
-            with experiment.locating(*path):
-                refuse_other_units(experiment.resolver, split, inputs, description)
+        steps |= any(split.postprocessing for split in self.splits.values())
+        return len(self.parts.network.input_fields()) == 1 and "y" in self.compared and not steps
+
+    def recipe(self, title: str) -> object:
+        """All that decides the samples of a test set."""
+        resolver, split = self.experiment.resolver, self.splits[title]
+        node = reached(resolver.tree, (*resolver.origin(*split.path[:-1]), split.path[-1]))
+        leaves = [(path, value) for path, value in node if not children(value)]
+        return leaves, resolver.edition, resolver.folders[1:], specs_of(split.dataset)
+
+    def trial(
+        self, title: str, dataset: Any, criterion: Criterion, device: str
+    ) -> tuple[Trial, str]:
+        """The test on a set, for which an equal `dataset` stands in, and a caption on its units."""
+        split = replace(self.splits[title], metrics=metrics_in(criterion))
+        parts = replace(self.parts, validation_metrics=criterion)
+        with self.experiment.locating():
             for metric in split.metrics:
                 refuse_unmasked(metric, split)
-            steps[path] = _test_steps(parts, split, experiment.resolver.edition.number)
-        device = experiment.system.device
-        groups = experiment.resolver.groups
-        sets = [_scored(parts, s, steps[s.path], device, progress) for s in parts.splits.values()]
-        return [part for each in sets for part in by_group(each, groups, f"{each.title} ")]
+            steps = _test_steps(parts, split, self.experiment.resolver.edition.number)
+            return _trial(parts, replace(split, dataset=dataset), steps, device)
 
 
 def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | None:
@@ -100,11 +136,13 @@ def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | Non
     try:
         evaluations = []
         if best is not None:
-            _restore_best(experiment, best)
+            _restore(experiment, model_file(experiment.out), best)
             steps = experiment.trainer.validation_epoch_runner.to_file_units
-            evaluations = [
-                _scored(parts, parts.splits[VALIDATION], steps, experiment.system.device)
-            ]
+            trial, caption = _trial(
+                parts, parts.splits[VALIDATION], steps, experiment.system.device
+            )
+            evaluations = [score_methods({MODEL: {MODEL: trial}}, "validation")]
+            evaluations[0].protocol["description"] += caption
         title, history = experiment.out.resolve().name, read_history(experiment.out)
         write_report(evaluations, path, title=title, history=history, kept_epoch=best, facts=facts)
     except UserError as error:
@@ -125,37 +163,31 @@ def _test_steps(parts: Parts, split: Split, edition: int) -> list[Step]:
         return []
 
 
-def _best_epoch(path: Path) -> Any:
+def best_epoch(run: Path) -> Any:
+    path = run / SUMMARY
     try:
         return json.loads(path.read_bytes())["best_epoch"]
     except (ValueError, LookupError, TypeError) as error:
         raise BadFileError(f"{path} does not name the best epoch. Copy the run again.") from error
 
 
-def _restore_best(experiment: Experiment, epoch: int) -> None:
-    """The weights of the best epoch, and the validation criterion that judged it."""
-    load_weights(experiment.model.predicting_part(), experiment.out)
+def _restore(experiment: Experiment, weights: Path, best: int | None) -> None:
+    """These weights, and the validation criterion that judged the best epoch, if there is one."""
+    load_weights(experiment.model.predicting_part(), weights)
     criterion = experiment.scoring(VALIDATION)[1]
-    follow_schedules([criterion], epoch)
+    follow_schedules([criterion], best or 0)
     if any(own_parameters(criterion)):  # It may be a loss, and have learnt them.
         trainer = experiment.trainer
         trained = trainer.training_epoch_runner.criteria(trainer.training_criterion)
-        state = read_checkpoint(experiment.out / BEST_CHECKPOINT)["criteria"]
+        name = LAST_CHECKPOINT if best is None else BEST_CHECKPOINT
+        state = read_checkpoint(experiment.out / name)["criteria"]
         nn.ModuleList(trained).load_state_dict(state)
 
 
-def _scored(
-    parts: Parts, split: Split, steps: Iterable[Any], device: str, progress: Progress = None
-) -> Evaluation:
+def _trial(parts: Parts, split: Split, steps: Iterable[Any], device: str) -> tuple[Trial, str]:
     fit_protocols(parts, split)
-    scored = score_model(
-        parts.network,
-        split.dataset,
-        parts.validation_metrics,
-        postprocessing=[*split.postprocessing, *steps],
-        title=str(split.path[-1]),
-        device=device,
-        progress=progress,
+    after = [*split.postprocessing, *steps]
+    trial = Trial(
+        parts.network, split.dataset, parts.validation_metrics, after, pick_device(device)
     )
-    scored.protocol["description"] += units_caption(parts, split)
-    return scored
+    return trial, units_caption(parts, split)

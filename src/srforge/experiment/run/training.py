@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from srforge.experiment.model_file.description import (
 from srforge.experiment.run.data_digests import data_digests
 from srforge.experiment.run.evaluation import report_run
 from srforge.experiment.run.saved_config import other_data, refuse_another_run, save_config
+from srforge.experiment.run.skipped import SKIPPED, note_skipped, skipped_files
 from srforge.training.state.run_folder import SUMMARY
 
 log = logging.getLogger(__name__)
@@ -44,8 +46,9 @@ def train(config: str | Path, overrides: Iterable[str] = (), out: str | Path | N
     diverged raises `DivergedError`, each time.
     """
     experiment = Experiment(config, overrides, out)
+    experiment.on_damage = partial(note_skipped, experiment.out)
     with join(experiment.system.device) as world:
-        finished = _prepare(experiment, world)
+        finished = prepare(experiment, world)
         with experiment.resolver.folder, experiment.locating():
             world.on_main(lambda: _claim(experiment, finished))
             batches = experiment.training_batches, experiment.validation_batches
@@ -59,6 +62,8 @@ def train(config: str | Path, overrides: Iterable[str] = (), out: str | Path | N
 
 
 def _conclude(experiment: Experiment, world: World) -> tuple[dict[str, Any], Path | None]:
+    if world.is_main and (count := len(skipped_files(experiment.out))):
+        log.warning("Training did without %d damaged file(s): %s", count, experiment.out / SKIPPED)
     summary = world.on_main(lambda: json.loads((experiment.out / SUMMARY).read_bytes()))
     return summary, world.on_main(lambda: report_run(experiment, summary))
 
@@ -68,6 +73,13 @@ def _claim(experiment: Experiment, finished: bool) -> None:
     resolver, data = experiment.resolver, data_digests(experiment)
     # Another run may have taken the folder before it was locked.
     earlier, stale = refuse_another_run(resolver, data), stale_model_files(resolver)
+    if not earlier:
+        (experiment.out / SKIPPED).unlink(missing_ok=True)
+    elif earlier.data != data and (skipped := skipped_files(experiment.out)):
+        unrepaired = data_digests(experiment, skipped)
+        if not other_data(resolver, earlier.data, unrepaired):
+            log.info("A damaged file has been replaced, and is no longer skipped.")
+            data = earlier.data
     if earlier and (refusal := other_data(resolver, earlier.data, data)):
         if not finished or any(gains_statistics(resolver, path) for path in stale):
             raise refusal
@@ -75,30 +87,38 @@ def _claim(experiment: Experiment, finished: bool) -> None:
             "The data has changed since the run ended. To train on it, start a new run with --out."
         )
         data = earlier.data
+    if earlier and earlier.other_hooks and finished:
+        log.warning("The run ended with other hooks. To train with these, choose a new --out.")
+    elif earlier and earlier.other_hooks:
+        log.info("The run goes on with other hooks than it has had so far.")
     if finished:
         log.info("The run in %s has already finished.", experiment.out)
     for path in stale:
         renew_description(resolver, path)
-    if stale or not finished or (earlier and earlier.moved):
+    if stale or not finished or (earlier and earlier.differs and not earlier.other_hooks):
         save_config(resolver, data)
 
 
-def _prepare(experiment: Experiment, world: World) -> bool:
+def has_finished(state: dict[str, Any] | None, epochs: int) -> bool:
+    """Whether a run of this checkpoint has nothing left to train."""
+    return state is not None and (state["stopped"] or state["epochs_done"] >= epochs)
+
+
+def prepare(experiment: Experiment, world: World) -> bool:
     """Build and check the experiment, writing nothing. True if its run has finished."""
 
-    def progress() -> tuple[int, bool]:
+    def progress() -> tuple[bool, bool]:
         refuse_another_run(experiment.resolver)
         state = experiment.resolver.folder.checkpoint()
-        return (state["epochs_done"], state["stopped"]) if state else (0, False)
+        return state is not None, has_finished(state, experiment.training.epochs)
 
     checks.build(experiment)
-    done, stopped = (0, False) if experiment.problems else world.on_main(progress)
-    finished = stopped or done >= experiment.training.epochs
-    if not done:
+    saved, finished = (False, False) if experiment.problems else world.on_main(progress)
+    if not saved:
         checks.warm_start(experiment)
     if not finished:
         checks.examine(experiment, to_train=True)
-    if not done:
+    if not saved:
         checks.check_plan(experiment)
     experiment.problems.raise_any()
     if world.is_main and not finished:

@@ -26,7 +26,7 @@ from srforge.training.state.checkpoint import (
 
 log = logging.getLogger(__name__)
 
-SUMMARY = "summary.json"
+SUMMARY, _LOCK = "summary.json", ".lock"
 # Unlike a tracker's file, this one is always written, and keeps values that are not finite.
 CHECKPOINT_HISTORY = "checkpoint_history.jsonl"
 _LOST = {"lr": math.nan, "seconds": math.nan, "training": {}, "validation": {}}
@@ -53,6 +53,14 @@ class RunFolder:
         self._depth -= 1
         if not self._depth and self._lock is not None:
             self._lock.release()
+
+    def is_busy(self) -> bool:
+        """Whether a run holds the lock."""
+        try:
+            with FileLock(self.path / _LOCK, timeout=0):
+                return False
+        except Timeout:
+            return True
 
     def checkpoint(self) -> dict[str, Any] | None:
         """The latest state, if there is one. Since format 3, its `history` lies apart."""
@@ -99,7 +107,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=self.path, buffering=0) as probe:
                 probe.write(b"0")
-            self._lock = FileLock(self.path / ".lock", timeout=0)
+            self._lock = FileLock(self.path / _LOCK, timeout=0)
             self._lock.acquire()
         except Timeout as error:
             raise BadFileError(

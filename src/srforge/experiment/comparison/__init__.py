@@ -1,0 +1,1 @@
+"""Methods side by side: `srforge test` and `srforge sweep`."""
