@@ -4,6 +4,7 @@
 call are bound directly, without a function around them.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -36,6 +37,11 @@ NATIVE_LIBRARY = torch._C.__file__
 def is_traced() -> bool:
     """Whether PyTorch is recording the operations, for a compiler or for export."""
     return torch.compiler.is_compiling() or torch._C._get_tracing_state() is not None
+
+
+def is_tracer_imported() -> bool:
+    """Whether `torch.export` can start without the seconds that its imports take."""
+    return "torch._dynamo" in sys.modules
 
 
 def is_traced_or_transformed() -> bool:

@@ -18,7 +18,7 @@ def test_pieces_cover_the_picture_once(height, width, tile, margin, blend):
     picture = torch.rand(1, 3 * height, 3 * width)
     total = torch.zeros_like(picture)
 
-    def compute(window):
+    def compute(window, count):
         return {("x",): picture[:, *window.slices(3 * window.height, 3 * window.width)]}
 
     tiling = Tiling(tile, margin, blend * min(tile, margin) // 2)
@@ -38,26 +38,17 @@ def test_tiles_equal_the_whole(name, scale, device):
     assert model.training
 
 
-@pytest.mark.parametrize("network", [models.Compact, models.FSRCNN, models.EDSR])
-def test_the_default_tile_is_within_a_grey_level(network):
-    model, image = stirred(network(2), 0.01), torch.rand(1, 3, 3, 850)
-    sizes = []
-    model.register_forward_pre_hook(
-        lambda _, a, k: sizes.append(k["image"].shape[-1]), with_kwargs=True
-    )
-    tiled = Predictor(model, device="cpu")(image)
-    assert len(sizes) > 1 and sum(sizes) < 1.1 * 850
-    assert_close(tiled, model(image=image), atol=1 / 255, rtol=0)
-
-
-def test_a_deep_rrdbnet_is_blended_within_a_grey_level():
+def test_a_deep_rrdbnet_has_margins_far_below_its_reach():
     model, image = models.RRDBNet(2, features=4, blocks=23, growth=2), torch.rand(1, 3, 3, 600)
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, a=1)
     whole = model(image)
     assert whole.std() > 0.1
-    assert_close(Predictor(model, tile=256, device="cpu")(image), whole, atol=1 / 255, rtol=0)
+    widths = []
+    model.head.register_forward_hook(lambda _, given, __: widths.append(given[0].shape[-1]))
+    assert_close(Predictor(model, tile=256, device="cpu")(image), whole, atol=2e-5, rtol=0)
+    assert widths[-1] < 300
 
 
 @pytest.mark.parametrize(
@@ -94,15 +85,13 @@ def test_a_model_that_sees_everything_leaves_no_seam():
     assert max(result.diff(dim=axis).abs().max() for axis in (-1, -2)) < 0.26 / 32
 
 
-def test_by_default_a_model_of_unknown_reach_gets_the_whole_image_or_says_so(caplog):
-    predictor, image = Predictor(TileMean(), device="cpu"), torch.rand(1, 1, 600, 600).cumsum(-1)
-    small = image[..., :400, :]
-    assert_close(predictor(small), small.mean().expand_as(small))
-    Predictor(TileMean(), tile=300)(image)
-    Predictor(models.Bicubic(1), device="cpu")(image)
+def test_tiles_that_change_the_result_are_warned_of_once(caplog):
+    image = torch.rand(1, 1, 600, 600).cumsum(-1)
+    assert_close(Predictor(TileMean(), device="cpu")(image), image.mean().expand_as(image))
     assert not caplog.records
+    predictor = Predictor(TileMean(), tile=300, device="cpu")
     assert predictor(image).std() > 1 and predictor(image).shape == image.shape
-    assert caplog.text.count("use --tile 0") == 1
+    assert caplog.text.count("Leave the tile size out") == 1
 
 
 def test_self_ensemble_is_the_mean_of_eight_symmetries():

@@ -32,7 +32,8 @@ def shown_to(network):
     return seen
 
 
-def test_a_large_image_is_validated_in_tiles_with_the_score_of_the_whole():
+def test_a_large_image_is_validated_in_tiles_with_the_score_of_the_whole(monkeypatch):
+    monkeypatch.setattr(tiles, "WHOLE_BYTES", 0)
     model = models.Compact(2, channels=1, features=2, depth=1).set_io({"outputs": "x"})
     seen, image, y = shown_to(model), torch.rand(1, 1, 530, 601), torch.rand(1, 1, 1060, 1202)
     scores = ValidationEpochRunner("cpu").run_epoch(model, [Entry(image=image, y=y)], 0, PSNR())
@@ -72,7 +73,8 @@ def ramp():
 )
 @torch.no_grad()
 def test_tiles_are_used_only_where_they_change_nothing(monkeypatch, make, inputs, tiled):
-    monkeypatch.setattr(tiles, "MAX_WHOLE_PIXELS", 0)
+    monkeypatch.setattr(tiles, "SMALL_PIXELS", 0)
+    monkeypatch.setattr(tiles, "WHOLE_BYTES", 0)
     model = make().eval()
     seen, entry = shown_to(model), Entry(inputs())
     assert_close(run_in_tiles(model, entry), model(entry))

@@ -1,35 +1,28 @@
 """A model with the steps around it, run in tiles."""
 
-import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import copy
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from srforge.data import Entry, FieldSpec, as_batch, map_tensors, named_tensors
+from srforge.data import Entry, FieldSpec, as_batch, named_tensors
 from srforge.dataset.staged import leaves, nested
 from srforge.distributed import pick_device
-from srforge.errors import BadValueError
-from srforge.models import as_model
-from srforge.tiling import (
-    Pictures,
-    Tiling,
-    Window,
-    assembled,
-    choose_tiling,
-    frame_count,
-    stitched,
-)
+from srforge.errors import BadValueError, one_of
+from srforge.inference.runtimes import openvino
+from srforge.inference.runtimes.choice import RUNTIMES, Runtime
+from srforge.models import Model, as_model
+from srforge.ops.precision import PRECISIONS
+from srforge.tiling import Pictures, Reader, Tiler, Window, assembled, frame_count
 from srforge.transform.geometry import Grid, crop, flip_rotate, map_pictures, spatial_sizes
 from srforge.transform.pictures import is_kernel, turning
 
-log = logging.getLogger(__name__)
-
 Step = Callable[[Entry], Entry]
-Reader = Callable[[Window], Entry]
 
 
 class Predictor:
@@ -51,6 +44,9 @@ class Predictor:
             one that suits the model, and 0 runs whole images.
         self_ensemble: Average the results of all eight flips and turns.
         device: Where to run.
+        precision: `fp32`, or `bf16` or `fp16` where the hardware and the model can use them.
+        runtime: `auto` hands long jobs on a CPU to OpenVINO, if that is installed and faster.
+            `torch` never does, and `openvino` does so at once.
     """
 
     def __init__(
@@ -66,10 +62,18 @@ class Predictor:
         tile: int | None = None,
         self_ensemble: bool = False,
         device: str | torch.device = "auto",
+        precision: str = "fp32",
+        runtime: str = "auto",
     ) -> None:
+        one_of("Predictor", "precision", precision, PRECISIONS)
+        one_of("Predictor", "runtime", runtime, RUNTIMES)
         if tile is not None and (not isinstance(tile, int) or tile < 0):
             raise BadValueError(f"The tile size must be a number of pixels, or 0, not {tile!r}.")
         self.device = pick_device(device)
+        if runtime == "openvino":
+            if self.device.type != "cpu":
+                raise BadValueError("The runtime openvino runs on the CPU. Add --device cpu.")
+            openvino.imported()
         self.model = as_model(model).predicting_part()
         self.model.to(self.device)
         self.specs = dict(specs or {})
@@ -77,7 +81,8 @@ class Predictor:
         self.inputs = list(inputs or self.model.input_fields())
         self.output, self.target = output or self.model.output_fields()[0], target
         self.tile, self.self_ensemble = tile, self_ensemble
-        self._warned = False
+        self.precision, self.runtime = precision, runtime
+        self._learnt: _Learnt | None = None
 
     def __call__(self, batch: Entry | Tensor) -> Any:
         """The output, a tensor or a dict of bands, on the device that the input was on."""
@@ -85,9 +90,8 @@ class Predictor:
             batch = Entry({self.inputs[0]: batch})
         grid, read = self._in_memory(batch, self.inputs)
         device = next(named_tensors(batch))[1].device
-        whole = assembled(
-            self.pieces(grid, read, frame_count(batch)), grid.height, grid.width, device
-        )
+        pieces = self.pieces(grid, read, frame_count(batch), batch.batch_size)
+        whole = assembled(pieces, grid.height, grid.width, device)
         return nested(whole.items())[self.output]
 
     def input_specs(self) -> dict[str, FieldSpec]:
@@ -115,33 +119,65 @@ class Predictor:
 
     def recipe(self) -> dict[str, Any]:
         """All that decides a result, besides the input."""
-        return {name: value for name, value in vars(self).items() if name != "_warned"}
+        return {k: value for k, value in vars(self).items() if k not in ("runtime", "_learnt")}
+
+    def for_files(self, dtypes: Collection[torch.dtype]) -> "Predictor":
+        """The predictor for files of these types: itself, unless its model says otherwise."""
+        if (model := self.model.for_files(dtypes)) is self.model:
+            return self
+        other = copy.copy(self)
+        other.model, other._learnt = model, None
+        return other
+
+    @contextmanager
+    def running(self) -> Iterator["_Learnt"]:
+        """A block of calls in which neither the model nor the options change."""
+        if (learnt := self._learnt) and learnt.in_use:
+            yield learnt
+            return
+        options = self.model, self.device, self.tile, self.precision, self.runtime
+        with ExitStack() as stack:
+            stack.enter_context(evaluating(self.model))
+            stack.enter_context(self.model.weights_fixed())
+            if not learnt or learnt.options != options or learnt.is_stale():
+                learnt = self._learnt = _Learnt(*options)
+            learnt.in_use = True
+            stack.callback(learnt.put_away)
+            yield learnt
+
+    def takes_batches(self, read: Reader) -> bool:
+        """Whether a sample of such inputs gives the same result in a batch as alone."""
+        if not is_pointwise([*self.transforms, *self.postprocessing]):
+            return False
+        with self.running() as learnt:
+            return learnt.tiler.probe(lambda w: self._prepared(read(w))).keeps_samples_apart
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_learnt": None}
 
     def _no_data_masks(self) -> dict[str, FieldSpec]:
         gaps = {f: spec for f, spec in self.specs.items() if spec.nodata and f in self.inputs}
         return {f"{field}_mask": replace(spec, kind="mask") for field, spec in gaps.items()}
 
     def pieces(
-        self, grid: Grid, read: Reader, frames: int = 1
+        self, grid: Grid, read: Reader, frames: int = 1, samples: int = 1, repeats: float = 1
     ) -> Iterator[tuple[Window, Pictures]]:
         """The output piece by piece, for inputs that `read` delivers window by window.
 
         Steps that look beyond single pixels need the whole image, and give a single piece.
+        `repeats` is the number of such batches that are expected, this one included.
         """
         whole = Window(0, 0, grid.height, grid.width)
-        if is_pointwise(self.transforms) and is_pointwise(self.postprocessing):
-            for window, results in self._tiles(grid, lambda w: self._prepared(read(w)), frames):
+        sizes = frames, samples, repeats
+        if is_pointwise([*self.transforms, *self.postprocessing]):
+            for window, results in self._tiles(grid, lambda w: self._prepared(read(w)), *sizes):
                 inputs = self._prepared(read(window)) if self.postprocessing else Entry()
                 yield window, self._finished(inputs, results)
             return
         inputs = self._prepared(read(whole))
         grid, read = self._in_memory(inputs, self.model.input_fields())
-        results = assembled(self._tiles(grid, read, frames), grid.height, grid.width, self.device)
+        results = assembled(self._tiles(grid, read, *sizes), grid.height, grid.width, self.device)
         yield whole, self._finished(inputs, results)
-
-    def tiling(self, grid: Grid, frames: int = 1) -> Tiling:
-        """The tiles for inputs on this grid."""
-        return choose_tiling(self.model, grid, frames, self.device, self.tile)
 
     def _in_memory(self, batch: Entry, fields: Sequence[str]) -> tuple[Grid, Reader]:
         batch = as_batch(batch)
@@ -150,18 +186,15 @@ class Predictor:
         grid = Grid.of(spatial_sizes(batch, images), "the input")
         return grid, lambda window: crop(batch, grid, *window)
 
-    def _tiles(self, grid: Grid, read: Reader, frames: int) -> Iterator[tuple[Window, Pictures]]:
-        tiling = self.tiling(grid, frames)
-        blended = tiling.fade and tiling.splits(max(grid.height, grid.width))
-        if blended and self.tile is None and not self._warned:
-            self._warned = True
-            log.warning(
-                "Large images are run in tiles to save memory. This model may look further than "
-                "they overlap, so the result can differ from that of the whole image. For that "
-                "result, use --tile 0 (tile=0 in Python)."
-            )
-        with self.model.weights_fixed():
-            yield from stitched(lambda w: self._results(read(w)), grid.height, grid.width, tiling)
+    def _tiles(
+        self, grid: Grid, read: Reader, frames: int, samples: int, repeats: float
+    ) -> Iterator[tuple[Window, Pictures]]:
+        with self.running() as learnt:
+
+            def compute(window: Window, count: int) -> Pictures:
+                return self._results(learnt.runtime, read(window), count * repeats)
+
+            yield from learnt.tiler.pieces(compute, grid, read, frames, samples)
 
     @torch.no_grad()
     def _prepared(self, batch: Entry) -> Entry:
@@ -173,29 +206,58 @@ class Predictor:
         return dict(leaves({self.output: entry[self.output]}))
 
     @torch.no_grad()
-    def _results(self, batch: Entry) -> Pictures:
+    def _results(self, runtime: Runtime, batch: Entry, count: float) -> Pictures:
         """The model's pictures for one tile."""
-        with evaluating(self.model):
-            total = self._turned(batch, 0)
-            if not self.self_ensemble:
-                return total
-            for code in range(1, 8):
-                total = {key: total[key] + each for key, each in self._turned(batch, code).items()}
+        if not self.self_ensemble:
+            return runtime(batch, count)
+        total: Pictures = {}
+        for code in range(8):
+            # Undoing a transposition swaps the roles of the two flips.
+            back = {5: 6, 6: 5}.get(code, code)
+            for key, each in runtime(_turned(batch, code), 4 * count - code % 4).items():
+                total[key] = total.get(key, 0) + flip_rotate(each, back)
         return {key: picture / 8 for key, picture in total.items()}
 
-    def _turned(self, batch: Entry, code: int) -> Pictures:
-        pictures = turning(spatial_sizes(batch))
-        turned = map_pictures(lambda _, picture: flip_rotate(picture, code), batch, pictures)
-        entry = self.model(map_tensors(self._laid_out, turned))
-        results = leaves({field: entry[field] for field in self.model.output_fields()})
-        # Undoing a transposition swaps the roles of the two flips.
-        back = {5: 6, 6: 5}.get(code, code)
-        return {k: flip_rotate(v, back) for k, v in results if getattr(v, "ndim", 0) >= 3}
 
-    def _laid_out(self, tensor: Tensor) -> Tensor:
-        last = tensor.ndim == 4 and self.model.any_layout
-        # A copy, since a model that works in place would change the overlap of the next tile.
-        return tensor.clone(memory_format=torch.channels_last if last else torch.contiguous_format)
+class _Learnt:
+    """What trials have shown of a model. It is kept from call to call while the weights stay."""
+
+    def __init__(
+        self, model: Model, device: torch.device, tile: int | None, precision: str, runtime: str
+    ) -> None:
+        self.options, self.in_use = (model, device, tile, precision, runtime), False
+        self.tiler, self.runtime = (
+            Tiler(model, device, tile),
+            Runtime(model, device, precision, runtime),
+        )
+        self._checksum: int | None = None
+
+    def is_stale(self) -> bool:
+        return self._checksum is not None and self._checksum != _checksum(self.tiler.model)
+
+    def put_away(self) -> None:
+        self.in_use = False
+        self.runtime.release_memory()
+        if self.tiler.device.type != "cpu":  # Trying again is faster than fetching the weights.
+            self.tiler.probes.clear()
+        elif self._checksum is None and (self.tiler.probes or self.runtime.graphs):
+            self._checksum = _checksum(self.tiler.model)
+
+
+def _checksum(model: nn.Module) -> int:
+    """Of its weights and its layers' plain options. A version would miss a change to `.data`."""
+    options = [v for part in model.modules() for v in (type(part), *vars(part).values())]
+    total = zlib.crc32(
+        repr([v for v in options if isinstance(v, type | int | float | str)]).encode()
+    )
+    for tensor in (*model.parameters(), *model.buffers()):
+        total = zlib.crc32(tensor.detach().contiguous().flatten().view(torch.uint8).numpy(), total)
+    return total
+
+
+def _turned(batch: Entry, code: int) -> Entry:
+    pictures = turning(spatial_sizes(batch))
+    return map_pictures(lambda _, picture: flip_rotate(picture, code), batch, pictures)
 
 
 def is_pointwise(steps: Iterable[Step]) -> bool:

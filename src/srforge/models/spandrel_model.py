@@ -18,6 +18,7 @@ from srforge.ops.precision import full_precision
 
 # spandrel promises only batches of one image. These architectures and variants fail on more.
 ONE_AT_A_TIME = {"DRUNet", "FDnCNN", "IPT", "SeemoRe"}
+CHANNELS_LAST = {"Compact", "SPAN", "ESRGAN"}
 # How these pad to their windows. Done for them, an ONNX export takes a third of the time.
 _WINDOW_PADDING = {
     "SwinIR": "reflect",
@@ -48,6 +49,7 @@ class SpandrelModel(Model):
         # the steps that some architectures need around it, such as DRUNet's noise map.
         self._call, self._needs = descriptor._call_fn, descriptor.size_requirements
         self._one_at_a_time = bool({descriptor.architecture.id, *descriptor.tags} & ONE_AT_A_TIME)
+        self._channels_last = descriptor.architecture.id in CHANNELS_LAST
         # Attention windows must fall on the same pixels in every tile.
         window, needed = options_of(network).get("window_size"), self._needs.multiple_of
         self.size_multiple = math.lcm(needed, window) if isinstance(window, int) else needed
@@ -67,11 +69,20 @@ class SpandrelModel(Model):
             ).at(self, "params")
         height, width = image.shape[-2:]
         image = self._padded(image)
+        # A CPU convolves channels-last images without reordering them, as a GPU does in half.
+        last = self._channels_last and not self.training and not torch.compiler.is_exporting()
+        last = last and (image.is_cpu or torch.is_autocast_enabled(image.device.type))
+        layout = torch.channels_last if last else torch.contiguous_format
         # It gets copies, since RCAN multiplies its input by 255 in place.
         if self._one_at_a_time:
-            sharp = torch.cat([self._call(self.network, one.clone()) for one in image.split(1)])
+            sharp = torch.cat(
+                [
+                    self._call(self.network, one.clone(memory_format=layout))
+                    for one in image.split(1)
+                ]
+            )
         else:
-            sharp = self._call(self.network, image.clone())
+            sharp = self._call(self.network, image.clone(memory_format=layout))
         if sharp.shape[-1] != image.shape[-1] * self.scale:
             raise BadValueError(
                 f"With these options {self.title} turns a width of {image.shape[-1]} into "

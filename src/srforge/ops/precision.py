@@ -9,6 +9,9 @@ from torch import Tensor
 from srforge.errors import BadTypeError
 from srforge.torch_internals import get_fp32_precision, set_cudnn_allow_tf32, set_fp32_precision
 
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+"""The type to which autocast narrows a model's layers."""
+
 _WIDE_INTEGERS = {torch.int32, torch.int64, torch.uint32, torch.uint64}
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
 # A flag that is "none" inherits from the "all" before it.

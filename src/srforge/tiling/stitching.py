@@ -1,5 +1,6 @@
 """Overlapping tiles, and how their results are joined without seams."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -29,11 +30,13 @@ class Tiling(NamedTuple):
 
     Each tile is computed with `margin` more on every side, which is then cut off. Within `fade` of
     a boundary, which is at most half a tile and no more than the margin, the tiles are blended.
+    The tile and the margin are multiples of `step`, the model's stride.
     """
 
     tile: int
     margin: int
     fade: int = 0
+    step: int = 1
 
     def splits(self, length: int) -> bool:
         """Whether a side of this length gets more than one tile."""
@@ -52,25 +55,28 @@ Pictures = dict[tuple[str, ...], Tensor]
 
 
 def stitched(
-    compute: Callable[[Window], Pictures], height: int, width: int, tiling: Tiling
+    compute: Callable[[Window, int], Pictures], height: int, width: int, tiling: Tiling
 ) -> Iterator[tuple[Window, Pictures]]:
     """Finished pieces that cover the grid once, row by row.
 
-    Beside the current tile, only the strips that are still to be blended are held.
+    `compute` gets a window, and how many of its size are left, this one included. Beside the
+    current tile, only the strips that are still to be blended are held.
     """
     rows, columns = _spans(height, tiling), _spans(width, tiling)
     if len(rows) == len(columns) == 1:
         whole = Window(0, 0, height, width)
-        yield whole, compute(whole)
+        yield whole, compute(whole, 1)
         return
     waiting: dict[object, Tensor] = {}
+    left = Counter((len(row.seen), len(column.seen)) for row in rows for column in columns)
     for row in rows:
         for column in columns:
             seen = Window(row.seen.start, column.seen.start, len(row.seen), len(column.seen))
             pieces = {}
-            for key, picture in compute(seen).items():
+            for key, picture in compute(seen, left[seen.height, seen.width]).items():
                 picture = _finish(picture, -1, column, waiting, key)
                 pieces[key] = _finish(picture, -2, row, waiting, (key, column.kept.start))
+            left[seen.height, seen.width] -= 1
             tall, wide = (len(span.kept) - span.fade_out for span in (row, column))
             yield Window(row.kept.start, column.kept.start, tall, wide), pieces
 
@@ -82,7 +88,8 @@ def assembled(
     whole: Pictures = {}
     for window, pictures in pieces:
         if (window.height, window.width) == (height, width):
-            return {key: picture.to(device) for key, picture in pictures.items()}
+            whole = {key: picture.to(device) for key, picture in pictures.items()}
+            continue
         for key, piece in pictures.items():
             *lead, rows, columns = piece.shape
             if key not in whole:
@@ -93,12 +100,13 @@ def assembled(
 
 
 def _spans(length: int, tiling: Tiling) -> list[_Span]:
-    tile, margin, fade = tiling
+    tile, margin, fade, step = tiling
     # A remainder that the margin would cover anyway joins the last tile.
     edges = [0, *range(tile, length - margin, tile), length]
     return [
         _Span(
-            range(max(0, start - margin), min(length, stop + margin)),
+            # With the image's own remainder, so that a flipped tile is aligned too.
+            range(max(0, start - margin), min(length, stop + margin + length % step)),
             range(max(0, start - fade), min(length, stop + fade)),
             2 * fade if start else 0,
             2 * fade if stop < length else 0,

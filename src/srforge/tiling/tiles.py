@@ -1,8 +1,10 @@
-"""Which tiles suit a model, and running it in those that do not change its result."""
+"""Which tiles suit a model: exact ones or none, and blended ones only for want of memory."""
 
+import logging
 import math
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -10,48 +12,195 @@ from torch import Tensor
 
 from srforge.data import Entry, named_tensors
 from srforge.dataset.staged import leaves, nested
-from srforge.errors import BadValueError
+from srforge.errors import BadValueError, is_out_of_memory
 from srforge.models import Model
+from srforge.tiling.memory import free_memory, keeping_memory
+from srforge.tiling.probe import Probe, Reach
 from srforge.tiling.stitching import Pictures, Tiling, Window, assembled, stitched
 from srforge.transform.geometry import Grid, crop, map_pictures
 from srforge.transform.pictures import picture_sizes
 
-BLENDED_MARGIN = 32
-MAX_EXACT_REACH = 128
-"""Models that see further, or do not say, predict in blended tiles."""
-MAX_WHOLE_PIXELS = 512 * 512
-"""Inputs of up to this many pixels are small enough for any model."""
+log = logging.getLogger(__name__)
+
+SMALL_PIXELS = 512 * 512
+WHOLE_BYTES = 256 << 20
+"""An input of up to so many pixels, or whose layers need up to so many bytes, is run whole."""
+MOST_MARGINS, FEWEST_MARGINS, TILE_BYTES = 32, 12, 2 << 30
+"""A tile's side, in margins. Within this range, it is what so many bytes hold."""
+TILE_STEP = 256
+"""Sides are multiples of this, as the blocks of a GeoTIFF are."""
+GPU_TILE = 768
+"""The least side that keeps a GPU busy."""
+MEMORY_SHARE = 0.6
+"""Of the host's free memory, what the layers' results may take. The heap has gaps between them."""
+KEEP_MEMORY_PIXELS = 128 * 128
+"""Above this, freed memory is kept for the next layer."""
+MAX_REACH = 512
+CHEAP_MARGIN = 128
+BLENDED_MARGIN, LARGEST_BLENDED_TILE, SMALLEST_TILE = 32, 1024, 32
 # An input this much coarser than the finest is no band of the same scene, but a kernel or a code.
 _COARSEST_INPUT = 8
-_ROUNDING = 1e-4
+
+Reader = Callable[[Window], Entry]
+_warned = weakref.WeakSet[Model]()
 
 
-def run_in_tiles(model: Model, entry: Entry, call: Callable[[Entry], Entry] | None = None) -> Entry:
-    """`model(entry)` for a batch, in the memory of one tile where that gives the same result.
-
-    Small images are run whole, and so is a model that declares no `reach` or does not keep to it.
-    The model must be in eval mode. `call` stands in for it, as under autocast.
-    """
-    call = call or model
-    if model.reach is not None:
-        with suppress(BadValueError):  # If the model is at fault, it raises again below.
-            if (results := _in_exact_tiles(model, entry, call)) is not None:
-                return Entry(entry | nested(results.items()))
-    return call(entry)
-
-
-def choose_tiling(
-    model: Model, grid: Grid, frames: int, device: torch.device, tile: int | None = None
-) -> Tiling:
-    """The tiles of a prediction: exact ones where the model's `reach` allows, else blended ones.
+class Tiler:
+    """Chooses the tiles for a model in eval mode, and remembers what it has learnt of the model.
 
     `tile` is their side in pixels of the finest input: None chooses one, and 0 is the whole image.
     """
-    exact = model.reach is not None and model.reach <= MAX_EXACT_REACH
-    # Blending is approximate, so by default it is kept for large inputs.
-    if tile is None and not exact and _is_small(grid, frames):
-        tile = 0
-    return _tiling(model, grid, frames, device, tile, exact)
+
+    def __init__(self, model: Model, device: torch.device, tile: int | None = None) -> None:
+        self.model, self.device, self.tile = model, device, tile
+        self.probes: dict[object, Probe] = {}
+        self._free: float | None = None
+
+    @contextmanager
+    def keeping_memory(self) -> Iterator[None]:
+        """Keep the layers' memory from one image to the next, and go on counting it as free."""
+        if self.device.type != "cpu":
+            yield
+            return
+        self._free = free_memory(self.device)
+        try:
+            with keeping_memory():
+                yield
+        finally:
+            self._free = None
+
+    def probe(self, read: Reader) -> Probe:
+        """That of the model for such inputs."""
+        cell = read(Window(0, 0, 1, 1))
+        kind = tuple((name, t.shape[1:], t.dtype) for name, t in named_tensors(cell))
+        return self.probes.setdefault(kind, Probe(self.model, cell))
+
+    def pieces(
+        self,
+        compute: Callable[[Window, int], Pictures],
+        grid: Grid,
+        read: Reader,
+        frames: int = 1,
+        samples: int = 1,
+    ) -> Iterator[tuple[Window, Pictures]]:
+        """The finished pieces of `compute(window, count)`, where `count` tiles have that size."""
+        most, large = math.inf, _pixels(grid) * frames * samples > KEEP_MEMORY_PIXELS
+        with keeping_memory() if large and self.device.type == "cpu" else nullcontext():
+            while True:
+                tiling = self.tiling(grid, read, frames, samples, most)
+                pieces = stitched(compute, grid.height, grid.width, tiling)
+                try:
+                    first = next(pieces)
+                    break
+                except Exception as error:
+                    seen = tiling.tile + 2 * tiling.margin
+                    most = min(seen, grid.height) * min(seen, grid.width) * grid.finest**2 / 2
+                    small = most < (SMALLEST_TILE + 2 * BLENDED_MARGIN) ** 2
+                    if not is_out_of_memory(error) or self.tile is not None or small:
+                        raise
+            if tiling.fade and tiling.splits(max(grid.height, grid.width)):
+                self._warn(tiling.tile * grid.finest)
+            yield first
+            del first
+            yield from pieces
+
+    def tiling(
+        self, grid: Grid, read: Reader, frames: int = 1, samples: int = 1, most: float = math.inf
+    ) -> Tiling:
+        """The tiles for inputs on this grid. `most` limits the pixels that the model is shown."""
+        whole, pixels = Tiling(max(grid.height, grid.width), 0), _pixels(grid)
+        longest = whole.tile * grid.finest
+        if self.tile is not None:
+            if not 0 < self.tile < longest:
+                return whole
+            return self._in_cells(grid, self.tile, self.probe(read).reach(MAX_REACH))
+        if pixels <= most and pixels * frames <= SMALL_PIXELS:
+            return whole
+        probe, on_cpu = self.probe(read), self.device.type == "cpu"
+        cost = max(1, probe.bytes_per_pixel * samples)
+        # A GPU that runs out can be given less, whereas the host ends the process.
+        free = (self._free or free_memory(self.device)) * (MEMORY_SHARE if on_cpu else 1)
+        most = min(most, max(free / cost, (SMALLEST_TILE + 2 * BLENDED_MARGIN) ** 2))
+        fits = pixels <= most
+        if fits and pixels * cost <= WHOLE_BYTES:
+            return whole
+        if reach := probe.reach(longest // FEWEST_MARGINS if fits else MAX_REACH):
+            side = min(MOST_MARGINS * reach.pixels, math.sqrt(TILE_BYTES / cost))
+            side = max(side, FEWEST_MARGINS * reach.pixels, 1 if on_cpu else GPU_TILE)
+            tile = TILE_STEP * math.ceil(side / TILE_STEP)
+            if not fits:
+                tile = min(tile, _largest_tile(most, grid, reach))
+            if tile:
+                return self._in_cells(grid, tile, reach)
+        if fits:
+            return whole
+        # Powers of two, so that the result seldom depends on how much memory happens to be free.
+        tile = LARGEST_BLENDED_TILE
+        while tile > SMALLEST_TILE and (tile + 2 * _blended_margin(tile)) ** 2 > most:
+            tile //= 2
+        return self._in_cells(grid, tile, None)
+
+    def _in_cells(self, grid: Grid, tile: int, reach: Reach | None) -> Tiling:
+        step = math.lcm(reach.step if reach else self.model.size_multiple, grid.finest)
+
+        def cells(length: int) -> int:
+            return math.ceil(length / step) * step // grid.finest
+
+        # Interpolating the coarsest band reads two of its pixels.
+        margin = max(_margin(tile, reach) if reach else _blended_margin(tile), 2 * grid.finest)
+        fade = 0 if reach else min(cells(margin), cells(tile)) // 2
+        return Tiling(cells(tile), cells(margin), fade, cells(step))
+
+    def _warn(self, tile: int) -> None:
+        if self.model not in _warned:
+            _warned.add(self.model)
+            chosen = self.tile is not None
+            log.warning(
+                "This model looks further than tiles can overlap, so its result in blended tiles "
+                "of %d pixels differs from that of the whole image. %s",
+                tile,
+                "Leave the tile size out for that." if chosen else "That needs more memory.",
+            )
+
+
+def _pixels(grid: Grid) -> int:
+    return grid.height * grid.width * grid.finest**2
+
+
+def _margin(tile: int, reach: Reach) -> int:
+    """The reach of a deep network would dwarf a small tile, though its far end has no effect."""
+    if reach.pixels <= max(CHEAP_MARGIN, tile // 4):
+        return reach.pixels
+    return min(reach.pixels, 2 * reach.noticeable + BLENDED_MARGIN)
+
+
+def _blended_margin(tile: int) -> int:
+    return max(BLENDED_MARGIN, tile // 8)
+
+
+def _largest_tile(most: float, grid: Grid, reach: Reach) -> int:
+    """The side of an exact tile of at most so many pixels, or 0 if it would be all margin."""
+    shortest = min(grid.height, grid.width) * grid.finest
+    seen = int(max(math.sqrt(most), most / shortest))
+    for tile in (*range(seen // TILE_STEP * TILE_STEP, 0, -TILE_STEP), 128, 64, SMALLEST_TILE):
+        margin = _margin(tile, reach)
+        if tile + 2 * (margin + reach.step) <= seen and margin <= 2 * tile:
+            return tile
+    return 0
+
+
+def run_in_tiles(model: Model, entry: Entry, call: Callable[[Entry], Entry] | None = None) -> Entry:
+    """`model(entry)` for a batch, in the tiles that a prediction would use.
+
+    The model must be in eval mode. `call` stands in for it, as under autocast.
+    """
+    inputs = {field: entry[field] for field in model.binding.fields().values() if field in entry}
+    with model.weights_fixed():
+        with suppress(BadValueError):  # If the model is at fault, it raises again below.
+            grid = Grid.of(picture_sizes(inputs, batch=True))
+            if grid.finest <= _COARSEST_INPUT:
+                return _on_grid(model, entry, call or model, grid, frame_count(inputs))
+        return (call or model)(entry)
 
 
 def frame_count(batch: Mapping[str, Any]) -> int:
@@ -59,58 +208,27 @@ def frame_count(batch: Mapping[str, Any]) -> int:
     return max((t.shape[2] for _, t in named_tensors(batch) if t.ndim == 5), default=1)
 
 
-def _is_small(grid: Grid, frames: int) -> bool:
-    return grid.height * grid.width * grid.finest**2 * frames <= MAX_WHOLE_PIXELS
+def _on_grid(
+    model: Model, entry: Entry, call: Callable[[Entry], Entry], grid: Grid, frames: int
+) -> Entry:
+    first = next(t for name, t in named_tensors(entry) if name in grid.ratios)
+    result = entry
 
+    def read(window: Window) -> Entry:
+        return crop(entry, grid, *window)
 
-def _tiling(
-    model: Model, grid: Grid, frames: int, device: torch.device, tile: int | None, exact: bool
-) -> Tiling:
-    margin = model.reach if model.reach is not None and exact else BLENDED_MARGIN
-    if tile is None:
-        # Twenty margins keep the extra work near a fifth. Small tiles stay in a CPU's cache.
-        fit = min(3, math.ceil(20 * margin / 256)) if device.type == "cpu" else 3
-        tile = max(128, 256 * (max(1, fit) if exact else 1) // math.isqrt(frames))
-    step = model.size_multiple // math.gcd(model.size_multiple, grid.finest)
-
-    def cells(length: int) -> int:
-        return math.ceil(length / (grid.finest * step)) * step
-
-    # Interpolating the coarsest band reads two of its pixels.
-    tile, margin = cells(tile) or max(grid.height, grid.width), cells(max(margin, 2 * grid.finest))
-    return Tiling(tile, margin, 0 if exact else min(margin, tile) // 2)
-
-
-def _in_exact_tiles(model: Model, entry: Entry, call: Callable[[Entry], Entry]) -> Pictures | None:
-    inputs = {field: entry[field] for field in model.binding.fields().values() if field in entry}
-    grid, frames = Grid.of(picture_sizes(inputs, batch=True)), frame_count(inputs)
-    if _is_small(grid, frames) or grid.finest > _COARSEST_INPUT:
-        return None
-    device = next(named_tensors(inputs))[1].device
-    tiling = _tiling(model, grid, frames, device, None, exact=True)
-    if not tiling.splits(max(grid.height, grid.width)):
-        return None
-
-    def compute(window: Window) -> Pictures:
+    def compute(window: Window, count: int) -> Pictures:
+        nonlocal result
         # A copy, since a model that works in place would change the overlap of the next tile.
-        tile = map_pictures(lambda _, t: t.clone(), crop(entry, grid, *window), grid.ratios)
-        made = dict(leaves({field: v for field, v in call(tile).items() if field not in entry}))
-        if not all(isinstance(each, Tensor) and each.ndim >= 3 for each in made.values()):
+        tile = call(map_pictures(lambda _, t: t.clone(), read(window), grid.ratios))
+        made = dict(leaves({field: v for field, v in tile.items() if field not in entry}))
+        joinable = all(isinstance(each, Tensor) and each.ndim >= 3 for each in made.values())
+        if window[2:] == (grid.height, grid.width):
+            result = tile
+        elif not joinable:
             raise BadValueError("Only pictures can be joined.")
-        return made
+        return made if joinable else {}
 
-    size = grid.height, grid.width
-    whole = assembled(stitched(compute, *size, tiling), *size, device)
-    # A subclass may look further than the reach that it inherits. Then a tile laid across the
-    # first seams disagrees with those that meet there.
-    tile, margin, _ = tiling
-    starts = [max(0, tile - 2 * margin) if tiling.splits(side) else 0 for side in size]
-    stops = [min(side, start + 4 * margin) for side, start in zip(size, starts, strict=True)]
-    seen = Window(starts[0], starts[1], stops[0] - starts[0], stops[1] - starts[1])
-    for key, again in compute(seen).items():
-        joined = whole[key][..., *seen.slices(*again.shape[-2:])]
-        edge = margin * again.shape[-1] // seen.width
-        difference = (joined.float() - again.float())[..., edge:-edge, edge:-edge].abs()
-        if (difference > _ROUNDING * again.float().abs().max()).any():
-            return None
-    return whole
+    pieces = Tiler(model, first.device).pieces(compute, grid, read, frames, len(first))
+    joined = assembled(pieces, grid.height, grid.width, first.device)
+    return Entry(result | nested(joined.items()))

@@ -13,6 +13,7 @@ from srforge.distributed import World, pick_device
 from srforge.errors import BadTypeError, BadValueError, one_of
 from srforge.metrics import Criterion, MetricScores
 from srforge.models import Model, as_model
+from srforge.ops.precision import PRECISIONS
 from srforge.tiling import run_in_tiles
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import finalizers, follow_schedules
@@ -21,7 +22,6 @@ from srforge.training.step.epoch_scores import EpochScores
 
 Loader = Iterable[Mapping[str, Any]]
 Postprocessor = Callable[[Entry], Entry] | Sequence[Callable[[Entry], Entry]] | None
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def map_fields(function: Callable[[Tensor], Tensor], batch: Mapping[str, Any]) -> Entry:

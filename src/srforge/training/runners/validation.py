@@ -88,6 +88,4 @@ class ValidationEpochRunner(EpochRunner):
         except Exception as error:
             if is_out_of_memory(error):
                 error.add_note(f"That was while validating {ctx.entry!r}.")
-                if ctx.model.reach is None:
-                    error.add_note("A model that declares its reach is validated in tiles.")
             raise

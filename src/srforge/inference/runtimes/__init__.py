@@ -1,0 +1,1 @@
+"""What computes a tile: PyTorch in some precision, or OpenVINO."""

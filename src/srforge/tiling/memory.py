@@ -1,0 +1,106 @@
+"""How much memory a model needs, how much there is, and keeping it from one layer to the next."""
+
+import ctypes
+import os
+import platform
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from srforge.data import map_tensors
+from srforge.dataset.batching.machine import local_ranks, machine_memory
+from srforge.distributed import World
+
+# Options of glibc's `mallopt`, and the values that it arrives at by itself.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536}
+_keeping = threading.Lock()
+
+_WARPS = ("grid_sample", "deform_conv")
+
+
+class Watcher(TorchFunctionMode):
+    """Notes what the operations inside its block make.
+
+    Attributes:
+        peak: The most bytes that their results have held at once.
+        looks_up: Whether values chose positions, as in a warp or a table.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak, self.looks_up = 0, False
+        self._alive = weakref.WeakSet[torch.UntypedStorage]()
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given, made = _tensors((args, kwargs)), _tensors(result)
+        old = {id(tensor.untyped_storage()) for tensor in given}
+        new = [s for tensor in made if id(s := tensor.untyped_storage()) not in old]
+        self._alive.update(new)
+        # An operation may build its result in another layout first.
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in (*self._alive, *new)))
+        indices = any(t.ndim > 1 and t.dtype in (torch.int32, torch.int64) for t in made)
+        self.looks_up |= indices and bool(given) and given[0].is_floating_point()
+        self.looks_up |= getattr(func, "__name__", "").startswith(_WARPS)
+        return result
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def free_memory(device: torch.device) -> float:
+    """The bytes that this process could still use on the device."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    ranks = local_ranks(World.current().size)
+    share = machine_memory() / ranks
+    with suppress(OSError, IndexError):
+        available = _kilobytes("/proc/meminfo", "MemAvailable") / ranks
+        return min(available, share - _kilobytes("/proc/self/status", "RssAnon"))
+    return share / 2
+
+
+def _kilobytes(path: str, name: str) -> int:
+    return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path(path).read_text())[0])
+
+
+@contextmanager
+def keeping_memory() -> Iterator[None]:
+    """Inside the block, a layer's result reuses the memory of those before it.
+
+    glibc takes each block above 32 MB afresh from the system, which clears it page by page. On a
+    large image that takes a third of a network's time. A user's own settings are left alone.
+    """
+    tuned = any(name.startswith(("MALLOC_M", "MALLOC_T", "GLIBC_TUNABLES")) for name in os.environ)
+    if tuned or platform.libc_ver()[0] != "glibc" or not _keeping.acquire(blocking=False):
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    try:
+        libc.mallopt(_MMAP_MAX, 0)
+        libc.mallopt(_TRIM_THRESHOLD, -1)
+        yield
+    finally:
+        for option, value in _USUAL.items():
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)
+        _keeping.release()
