@@ -1,6 +1,6 @@
-"""Patch sampling, indexing, memory past the budget, and dataset statistics.
+"""Patch sampling, large sets, indexing, memory past the budget, and dataset statistics.
 
-Run as `python -m benchmarks.datasets [--quick]`.
+Run as `python -m benchmarks.datasets [--quick] [--large]`.
 """
 
 import argparse
@@ -8,9 +8,13 @@ import itertools
 import multiprocessing
 import os
 import random
+import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +29,24 @@ from srforge.transform import GaussianBlur, GaussianNoise, JpegCompression, Resi
 
 BATCH, PATCH, SCALE = 16, 96, 2
 PAIR_NAMES = (("big", ""), ("small", "x1"))
+CONFIG = """\
+data: hr
+model: {_target: Compact, params: {scale: 2}, io: {inputs: {image: lr}, outputs: sr}}
+dataset:
+  training: {_target: ImageFolders, params: {folders: {hr: "${data}"}, scale: 2}}
+  validation: {_target: ImageFolders, params: {folders: {hr: hr, lr: lr}}}
+loss: {_target: L1, io: {inputs: {x: sr, y: hr}}}
+hooks: [{_target: leave.Leave}]
+training: {epochs: 10, steps_per_epoch: 100, patch_size: 48}
+"""
+LEAVE = """\
+import os
+from srforge.training import Hook
+
+class Leave(Hook):
+    def on_post_step(self, ctx):
+        os._exit(0)
+"""
 
 
 def write_photographs(root, count, width, height):
@@ -112,6 +134,66 @@ def sampling(root, seconds):
         decoding = elapsed(batches.prepare)
         rate = batches_per_second(endless(batches), seconds, batches.device.type)
         yield f"TrainingBatches, {name}", decoding, rate, 1e3 / rate, rate / peer
+
+
+def linked(root, count):
+    """A set of any size, whose files are hard links to a few photographs."""
+    originals, folder = sorted((root / "hr").iterdir()), root / f"links{count}"
+    folder.mkdir()
+    for number in range(count):
+        (folder / f"{number}.png").hardlink_to(originals[number % len(originals)])
+    return folder
+
+
+def start_up(root, counts):
+    """From the command to the end of its first step, at which a hook leaves."""
+    (root / "train.yaml").write_text(CONFIG)
+    (root / "leave.py").write_text(LEAVE)
+    for count in counts:
+        folder, times = linked(root, count), []
+        for run in range(2):
+            command = [sys.executable, "-m", "srforge", "train", "train.yaml", f"data={folder}"]
+            command += ["--out", f"run{count}_{run}"]
+            options = {"cwd": root, "env": os.environ | {"TMPDIR": str(root)}, "check": True}
+            times.append(elapsed(partial(subprocess.run, command, **options)))
+        shutil.rmtree(folder)
+        yield count, *times
+
+
+def large_set(root, count, seconds):
+    """Each row makes one pass over the set, or part of one."""
+    data = ImageFolders({"hr": linked(root, count)}, SCALE)
+    data.problems()
+
+    def loader(**options):
+        return TrainingBatches(data, BATCH, patch_size=PATCH, spill_dir=root, **options)
+
+    def one_pass(name, batches, most=None, step=0.0):
+        waits, running = [], iter(batches)
+        for _ in range(min(len(batches), most or len(batches))):
+            waits.append(elapsed(partial(next, running)))
+            time.sleep(step)
+        return name, 1e3 * float(np.mean(waits[1:]))
+
+    streamed = one_pass("decoded for each use", loader(memory_budget=0, scratch_budget=0), 20)
+    yield streamed
+    step = 1.25 * streamed[1] / 1e3
+    name = f"the same, beside steps of {1e3 * step:.0f} ms that leave the CPU free"
+    yield one_pass(name, loader(memory_budget=0, scratch_budget=0), 20, step)
+    yield one_pass("first pass, decoded into scratch", loader())
+    yield one_pass("first pass of a resumed run", resumed := loader())
+    yield "later passes", 1e3 / batches_per_second(endless(resumed), seconds, "cpu")
+
+
+def large_sets(quick, seconds):
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        write_photographs(root, 4, 480, 320)
+        header = ["Photographs of 480×320", "srforge train to its first step, s", "Again, s"]
+        print_table(header, start_up(root, [8] if quick else [100, 5000, 50_000]))
+        count = 48 if quick else 1200
+        title = f"{BATCH} patches of {PATCH} from {count} photographs of 480×320"
+        print_table([title, "Wait for a batch, ms"], large_set(root, count, seconds))
 
 
 def elapsed(function):
@@ -259,9 +341,14 @@ def statistics(entries, side, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
-    quick = parser.parse_args().quick
+    parser.add_argument("--large", action="store_true", help="only start-up and large sets")
+    given = parser.parse_args()
+    quick = given.quick
     seconds = 0.05 if quick else 2.0
     print(hardware())
+    large_sets(quick, seconds)
+    if given.large:
+        return
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         count, width, height = (2, 200, 120) if quick else (16, 2040, 1356)

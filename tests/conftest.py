@@ -1,4 +1,6 @@
+import getpass
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,18 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_scratch_folder(tmp_path_factory):
+    """Tests neither add to the user's decoded images nor remove any."""
+    with pytest.MonkeyPatch.context() as patch:
+        # PyTorch would otherwise compile everything again, into the new folder.
+        compiled = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", os.getenv("TORCHINDUCTOR_CACHE_DIR", str(compiled)))
+        patch.setenv("TMPDIR", folder := str(tmp_path_factory.mktemp("t")))
+        patch.setattr(tempfile, "tempdir", folder)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import math
 import textwrap
 from collections.abc import Iterable
 from numbers import Integral, Real
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
@@ -74,10 +75,10 @@ class BadFileError(UserError, ValueError):
     """A file or a folder is missing, damaged or not of the kind asked for.
 
     Attributes:
-        damaged: Whether a file's contents are at fault, so that another try would fail alike.
+        damaged: The file, if its contents are at fault, so that another try would fail alike.
     """
 
-    damaged: bool = False
+    damaged: Path | None = None
 
 
 class MissingLibraryError(UserError, ImportError):

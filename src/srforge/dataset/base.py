@@ -15,6 +15,7 @@ from srforge.dataset.cache import DiskCache
 from srforge.dataset.fingerprint import fingerprint
 from srforge.dataset.staged import Staged, Transform, apply, as_entry, narrowed
 from srforge.errors import BadTypeError, BadValueError, UserError
+from srforge.progress import with_progress
 from srforge.transform.base import Link
 from srforge.transform.lineage import images_after, links_of
 
@@ -179,7 +180,8 @@ class Dataset:
 
     def filter(self, predicate: Callable[[Entry], Any]) -> "SubsetDataset":
         """A view of the samples that `predicate` accepts. Each is read once, now."""
-        return SubsetDataset(self, [i for i, entry in enumerate(self) if predicate(entry)])
+        entries = enumerate(with_progress(self, "Filtering", len(self)))
+        return SubsetDataset(self, [i for i, entry in entries if predicate(entry)])
 
     def __add__(self, other: Samples) -> "ConcatDataset":
         return ConcatDataset([self, other])

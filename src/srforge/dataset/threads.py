@@ -1,5 +1,6 @@
 """Read ahead on threads, in order and in bounded memory."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,6 +9,7 @@ from itertools import islice
 import torch
 
 _MOST_THREADS = 16  # Each holds two decoded samples.
+_LONG_WAIT = 0.25  # Seconds.
 
 
 def read_ahead[Item, Result](
@@ -38,3 +40,14 @@ def read_ahead[Item, Result](
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def ask_disk[Item, Result](
+    ask: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
+    """`map(ask, items)` for brief looks at files, which threads only speed up on a slow disk."""
+    items, began, worked = iter(items), time.monotonic(), time.thread_time()
+    while some := list(islice(items, 64)):
+        yield from map(ask, some)
+        if time.monotonic() - began > _LONG_WAIT + 8 * (time.thread_time() - worked):
+            yield from read_ahead(ask, items, _MOST_THREADS)

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,11 +45,20 @@ class Budgets(NamedTuple):
     folder: str | Path | None
 
 
+class Use(NamedTuple):
+    """Who reads a set: this machine's ranks, later runs, and workers."""
+
+    ranks: int = 1
+    later_runs: bool = False
+    workers: bool = False
+    on_damage: Callable[[BadFileError], object] | None = None
+
+
 class Decoded:
     """The samples at `indices`: in memory, in a scratch file, or else decoded for each use.
 
-    A set that other `ranks` of this machine read too, or a large one that later runs can `reuse`,
-    goes to scratch first. `probes` are the first, the middle and the last sample.
+    What other processes can use too goes to scratch first. `probes` are the first, the middle and
+    the last sample, which are decoded at once. A set that `is_lazy` is too large to wait for.
     """
 
     def __init__(
@@ -57,13 +67,11 @@ class Decoded:
         read: Callable[[int], Staged],
         indices: Sequence[int],
         budgets: Budgets,
-        ranks: int = 1,
-        reuses: bool = False,
-        workers: bool = False,
+        use: Use,
     ) -> None:
         self.dataset, self.indices, self._read, self._budgets = dataset, indices, read, budgets
         self.damaged: dict[int, BadFileError] = {}
-        self.on_damage: Callable[[BadFileError], object] | None = None
+        ranks, later_runs, workers, self.on_damage = use
         self._kept: dict[int, Staged] = {}
         self._blocks: list[Block] = []
         self._scratch: Scratch | None = None
@@ -77,7 +85,7 @@ class Decoded:
         # Tiles are cheap only in their order, and a list is decoded already.
         in_order = any(isinstance(n, PatchedDataset | list | tuple) for n in reuse.nodes(dataset))
         self.is_lazy = large and not in_order
-        recipe = reuse.recipe_of(dataset) if reuses and (large or ranks > 1) else None
+        recipe = reuse.recipe_of(dataset) if later_runs and (large or ranks > 1) else None
         self._stamped, (first, pixels) = recipe is not None, probed[0]
         if recipe is None:
             self._name = reuse.passing_name(pixels, ranks > 1) + TEMPORARY
@@ -148,11 +156,12 @@ class Decoded:
                         f"{error}\nSo are {count} other samples, too many to train without. "
                         "`srforge check` lists them."
                     ) from error
-                # Without its traceback, which holds what was decoded so far.
-                self.damaged[index] = BadFileError(*error.args)
+                # A copy has no traceback, which holds what was decoded so far.
+                self.damaged[index] = copy(error)
+                self.damaged[index].damaged = error.damaged
                 log.warning(
-                    "%s\nThis run takes the next sample in its place. Leave the file until the "
-                    "run has ended, since only the same data can be resumed.",
+                    "%s\nTraining goes on with the next sample in its place. To resume this run "
+                    "later, replace the file or leave it, but do not remove it.",
                     error,
                 )
             return self.damaged[index]

@@ -4,7 +4,9 @@ import os
 import socket
 import uuid
 from collections.abc import Iterator
+from functools import cache
 from itertools import count, takewhile
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -16,7 +18,6 @@ from srforge.dataset.patched import PatchedDataset
 from srforge.dataset.staged import Staged
 from srforge.transform.lineage import links_of
 
-_FORMAT = 1
 _sets_shared = count()
 
 
@@ -60,6 +61,13 @@ def passing_name(pixels: Tensor, shared: bool) -> str:
     return _name(os.getppid(), os.environ.get("MASTER_PORT"), next(_sets_shared), pixels)
 
 
+@cache
+def _source() -> list[bytes]:
+    """The code that makes and stores samples, which may change while the version does not."""
+    root, parts = Path(__file__).parents[2], ("dataset", "files", "ops", "transform")
+    return [path.read_bytes() for part in parts for path in sorted((root / part).rglob("*.py"))]
+
+
 def _name(*parts: object) -> str:
-    here = _FORMAT, socket.gethostname(), str(torch.__version__)
+    here = _source(), socket.gethostname(), str(torch.__version__)
     return fingerprint(here, parts, watch_paths=False)[:32]

@@ -17,41 +17,30 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 _GPU_SHARE = 0.3  # Of the memory that was free at the network's peak.
 
 
-class Form(NamedTuple):
-    """How an image's pixels are stored. `depth` is its shape without the height and the width."""
-
-    dtype: torch.dtype
-    depth: tuple[int, ...]
-    coding: Coding
-
-    @property
-    def pixel_bytes(self) -> int:
-        return self.dtype.itemsize * math.prod(self.depth)
-
-
 class Block:
     """Bytes that hold images. `data` is `on_host`, or its copy on a GPU."""
 
     def __init__(self, data: Tensor) -> None:
         self.data = self.on_host = data
         self.used = 0
-        self.arenas: dict[Form, Arena] = {}
 
     def release(self) -> None:
         """Give back the memory that reading has taken, if this is a mapped file."""
 
 
+@dataclass(frozen=True, slots=True)
 class Arena:
     """A block seen as pixels of one form, so that one gather cuts any patches of such images."""
 
-    def __init__(self, block: Block, form: Form) -> None:
-        self.block, self.form = block, form
-        self.dtype, self.depth, self.coding = form
+    block: Block
+    dtype: torch.dtype
+    depth: tuple[int, ...]
+    coding: Coding
 
     @property
     def pixels(self) -> Tensor:
         """`[pixels, values per pixel]`."""
-        data, size = self.block.data, self.form.pixel_bytes
+        data, size = self.block.data, self.dtype.itemsize * math.prod(self.depth)
         rows = data.as_strided((data.shape[0] // size, size), (size, 1))
         return rows.view(_SIGNED.get(self.dtype, self.dtype))
 
@@ -80,7 +69,8 @@ class Slot:
 
 
 class _Image(NamedTuple):
-    form: Form
+    form: tuple[torch.dtype, tuple[int, ...], Coding]  # That of its arena.
+    pixel_bytes: int
     offset: int
     height: int
     width: int
@@ -99,8 +89,8 @@ class Packing(NamedTuple):
         def slot(value: Any) -> Any:
             if not isinstance(value, _Image):
                 return value
-            arena = block.arenas.setdefault(value.form, Arena(block, value.form))
-            return Slot(arena, (start + value.offset) // value.form.pixel_bytes, *value[2:])
+            first = (start + value.offset) // value.pixel_bytes
+            return Slot(Arena(block, *value.form), first, value.height, value.width)
 
         entry = nested((key, slot(value)) for key, value in leaves(self.sample.entry))
         return replace(self.sample, entry=entry)
@@ -115,10 +105,11 @@ def packed(staged: Staged) -> tuple[Packing, Tensor]:
             if is_kernel(dotted(key)):
                 values[key] = coding.decode(value)
                 continue
-            form = Form(value.dtype, tuple(value.shape[:-2]), coding)
-            size += -size % form.pixel_bytes
-            images[key], values[key] = value, _Image(form, size, *value.shape[-2:])
-            size, alignment = size + value.nbytes, math.lcm(alignment, form.pixel_bytes)
+            *depth, height, width = value.shape
+            form, each = (value.dtype, tuple(depth), coding), value.itemsize * math.prod(depth)
+            size += -size % each
+            images[key], values[key] = value, _Image(form, each, size, height, width)
+            size, alignment = size + value.nbytes, math.lcm(alignment, each)
     codings = {key: c for key, c in staged.codings.items() if not is_kernel(dotted(key))}
     sample = replace(staged, entry=nested(values.items()), codings=codings)
     packing, data = Packing(sample, size, alignment), torch.from_numpy(np.zeros(size, np.uint8))

@@ -17,6 +17,7 @@ from srforge.dataset.sources.windows import Region, Windows
 from srforge.dataset.staged import Key, Staged
 from srforge.errors import UserError
 from srforge.files import Box, Units, full_scale
+from srforge.progress import with_progress
 from srforge.transform.lineage import declared
 from srforge.transform.pictures import trimmed
 
@@ -42,7 +43,7 @@ class FileDataset(Dataset):
         super().__init__(transforms, cache_dir)
         self.names, self.files, self._windows = list[str](), list[Files](), list[Windows]()
         region = region or Region()
-        for scene, files in samples.items():
+        for scene, files in with_progress(samples.items(), "Measuring scenes", len(samples)):
             parts = region.windows(scene, files, options)
             self.names += parts
             self.files += [files] * len(parts)

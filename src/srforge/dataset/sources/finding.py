@@ -13,9 +13,11 @@ from pathlib import Path
 
 from srforge.data import FieldSpec
 from srforge.dataset.staged import Key, dotted
+from srforge.dataset.threads import ask_disk
 from srforge.errors import BadFileError
 from srforge.files import is_image, list_folders, list_images, pair_by_name
 from srforge.files.geo.sentinel2 import BANDS, band_files, band_of, is_product, product_of
+from srforge.progress import with_progress
 
 Files = Mapping[Key, Sequence[Path]]
 """The frames of each `(field,)` or `(field, band)` of one sample."""
@@ -104,7 +106,8 @@ def samples_by_folder(
 
     The matches of a plain pattern are frames or, for the fields in `banded`, bands.
     """
-    samples = {name: _files_in(folder, patterns, banded) for name, folder in folders.items()}
+    found = ask_disk(lambda folder: _files_in(folder, patterns, banded), folders.values())
+    samples = dict(zip(folders, with_progress(found, "Listing", len(folders)), strict=True))
     first = next(iter(samples))
     stacks = stacked_keys(list(samples.values()))
     for name, files in samples.items():

@@ -14,7 +14,7 @@ from srforge.dataset.sources.sizes import Headers, unlike_frames, unlike_sizes
 from srforge.dataset.sources.units import is_far_above_one, unlike_units
 from srforge.dataset.sources.windows import Windows
 from srforge.dataset.staged import Key
-from srforge.dataset.threads import read_ahead
+from srforge.dataset.threads import ask_disk, read_ahead
 from srforge.errors import BadFileError, UserError
 from srforge.files import (
     ImageFile,
@@ -29,6 +29,7 @@ from srforge.files import (
 )
 from srforge.files.geo.meaning import mostly_alpha
 from srforge.metrics.core.units import LARGEST_UNIT_VALUE
+from srforge.progress import with_progress
 from srforge.transform.pictures import LARGEST_KERNEL, sums_to_one
 
 Infos = list[tuple[int, ImageInfo]]  # The files of one key, each with the index of its sample.
@@ -60,11 +61,11 @@ class HeaderScan:
         self.infos: dict[Key, list[ImageInfo]] = {}
         self.windows, self._options, self._aligned = list(windows), options, ratios is not None
         self.alone = are_alone(p for files in samples for paths in files.values() for p in paths)
-        headers = {i: self._probe(i, files) for i, files in enumerate(samples)}
+        headers = self._probe_all(samples)
         if settled := _settled_alpha(headers.values(), options):
             self._options = options = {**options, **settled}
             self.problems.clear()
-            headers = {i: self._probe(i, files) for i, files in enumerate(samples)}
+            headers = self._probe_all(samples)
         self.headers = headers = {
             i: found for i, found in headers.items() if i not in self.problems
         }
@@ -99,6 +100,10 @@ class HeaderScan:
         """That of a field's typical file."""
         with open_field(self.typical[key].path, self._options[key[0]]) as image:
             return legend if any(legend := image.legend()) else None
+
+    def _probe_all(self, samples: Sequence[Files]) -> dict[int, Headers]:
+        found = ask_disk(lambda index: self._probe(index, samples[index]), range(len(samples)))
+        return dict(enumerate(with_progress(found, "Reading headers", len(samples))))
 
     def _probe(self, index: int, files: Files) -> Headers:
         images: dict[Key, list[ImageFile]] = {}
@@ -212,7 +217,8 @@ def _needs_mask(infos: Infos, option: FieldSpec) -> bool:
     if option.nodata or any(info.nodata is not None or info.mask_band for _, info in infos):
         return True
     unsure = [info for _, info in infos if info.dtype.is_floating_point or info.alpha_masks]
-    return any(read_ahead(lambda info: _has_gaps(info, option.kind), unsure))
+    gaps = read_ahead(lambda info: _has_gaps(info, option.kind), unsure)
+    return any(with_progress(gaps, "Looking for no-data (always_mask spares this)", len(unsure)))
 
 
 def _read(info: ImageInfo, kind: Kind = "image") -> Raster:

@@ -12,6 +12,7 @@ from srforge.dataset.base import Samples, is_fixed, specs_of
 from srforge.dataset.batching.draws import seeded
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadTypeError, BadValueError, MissingFieldError, check_whole, did_you_mean
+from srforge.progress import with_progress
 
 
 @dataclass(frozen=True)
@@ -129,5 +130,7 @@ def walk(dataset: Samples, indices: Sequence[int] | None = None) -> Iterator[Sam
 
     indices = range(len(dataset)) if indices is None else indices
     if is_fixed(dataset):
-        return (map if isinstance(dataset, Sequence) else read_ahead)(read, indices)
-    return map(read_seeded, indices)
+        samples = (map if isinstance(dataset, Sequence) else read_ahead)(read, indices)
+    else:
+        samples = map(read_seeded, indices)
+    return with_progress(samples, "Working out statistics", len(indices))

@@ -117,7 +117,8 @@ def warm_start(experiment: Experiment) -> None:
 def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dict[str, FieldFacts]]:
     """Note the mistakes in the data, and in its way through the model and the metrics.
 
-    With `to_train`, training samples are not read more than the run itself calls for.
+    With `to_train`, training samples are not read more than the run itself calls for, and of
+    a large set only a few.
     """
     problems, inputs = experiment.problems, []
     splits = {p: split for p in experiment.dataset_paths() if (split := _opened(experiment, p))}
@@ -125,11 +126,11 @@ def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dic
         inputs = experiment.model.input_fields()
 
     def read(path: KeyPath, most: int | None = None) -> dict[str, FieldFacts]:
-        facts, found = read_all(splits[path], inputs, most)
+        facts, found = read_all(splits[path], inputs, most, to_train and path == TRAINING)
         experiment.note(found, path)
         return facts
 
-    # The trial decodes these for the run anyway, and integers hide no NaN.
+    # The run decodes these anyway, and integers hide no NaN.
     spared = to_train and TRAINING in splits and stores_integers(splits[TRAINING].dataset)
     most: dict[KeyPath, int | None] = {TRAINING: _draws(experiment)} if to_train else {}
     facts = {p: read(p, most.get(p)) for p in splits if not (spared and p == TRAINING)}

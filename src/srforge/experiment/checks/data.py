@@ -11,6 +11,7 @@ from srforge.config.source import KeyPath, dotted
 from srforge.data import Entry, named_tensors
 from srforge.dataset import Dataset
 from srforge.dataset.base import Samples, is_repeatable, stage
+from srforge.dataset.batching.decoded import is_small
 from srforge.dataset.batching.draws import own_randomness
 from srforge.dataset.threads import read_ahead
 from srforge.distributed import World
@@ -18,9 +19,10 @@ from srforge.errors import BadValueError, UserError
 from srforge.experiment.build.parts import Split
 from srforge.metrics import Metric, traits_of
 from srforge.metrics.fidelity import check_target
+from srforge.progress import with_progress
 from srforge.transform.lineage import Lineage
 
-_SAMPLES_SHOWN = 20
+_SAMPLES_SHOWN = _SAMPLES_TRIED = 20
 
 
 @dataclass
@@ -42,7 +44,7 @@ def file_problems(dataset: Samples) -> Iterator[UserError]:
 
 
 def stores_integers(dataset: Samples) -> bool:
-    """Whether training decodes the whole dataset at its start, from files of integers."""
+    """Whether training keeps what it decodes, from files of integers."""
     if not (isinstance(dataset, Dataset) and is_repeatable(dataset)):
         return False
     types = [spec.dtype for spec in dataset.specs().values()]
@@ -51,9 +53,12 @@ def stores_integers(dataset: Samples) -> bool:
 
 @own_randomness()
 def read_all(
-    split: Split, inputs: list[str], most: int | None = None
+    split: Split, inputs: list[str], most: int | None = None, in_a_hurry: bool = False
 ) -> tuple[dict[str, FieldFacts], list[UserError]]:
-    """Decode this process's share of the samples, and find damaged files and impossible values."""
+    """Decode this process's share of the samples, and find damaged files and impossible values.
+
+    `in_a_hurry` takes only a few from all over a large set.
+    """
     world, dataset, after = World.current(), split.dataset, split.postprocessing
     # A target that is changed after the model is checked as it is scored.
     metrics = [
@@ -68,7 +73,12 @@ def read_all(
             return error
 
     share = range(world.rank, len(dataset), world.size)[:most]
-    for entry in (read_ahead if is_repeatable(dataset) else map)(read, share):
+    if in_a_hurry and len(share) > _SAMPLES_TRIED and isinstance(first := read(share[0]), Entry):
+        size = sum(tensor.nbytes for _, tensor in named_tensors(first))
+        if not is_small(len(share), size):
+            share = share[:: len(share) // _SAMPLES_TRIED]
+    entries = (read_ahead if is_repeatable(dataset) else map)(read, share)
+    for entry in with_progress(entries, f"Checking {dotted(split.path)}", len(share)):
         found = (
             [entry]
             if isinstance(entry, UserError)

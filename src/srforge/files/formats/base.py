@@ -133,7 +133,7 @@ def unreadable(path: Path, error: Exception) -> BadFileError:
         named = BadFileError(
             f"Cannot read {path}: it is cut off or damaged ({error}). Replace or remove it."
         )
-    named.damaged = not (isinstance(error, ImportError) or is_out_of_memory(error))
+    named.damaged = None if isinstance(error, ImportError) or is_out_of_memory(error) else path
     return named
 
 
