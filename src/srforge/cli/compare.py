@@ -92,6 +92,7 @@ def test(
     from dataclasses import replace
 
     from srforge import experiment
+    from srforge.evaluation.names import short_path
     from srforge.evaluation.results import MODEL
 
     overrides = [each for each in methods[1:] if "=" in each and not _exists(each)]
@@ -109,7 +110,7 @@ def test(
             progress=progress,
             **options,
         )
-    title = f"Test of {named[0] if len(named) == 1 else f'{len(named)} methods'}"
+    title = f"Test of {short_path(named[0]) if len(named) == 1 else f'{len(named)} methods'}"
     table.deliver([replace(each, titled=not alone) for each in scored], output, title)
 
 
@@ -137,7 +138,7 @@ def sweep(
     options = table.options(output, [config.expanduser()])
     swept = experiment.sweep(config, overrides, vary=vary, seeds=seeds, out=out, **options)
     if swept.evaluations:
-        table.deliver(swept.evaluations, output, f"Sweep of {config}")
+        table.deliver(swept.evaluations, output, f"Sweep of {config.name}")
     if swept.failures:
         listed = "".join(f"\n  {folder}: {why}" for folder, why in swept.failures.items())
         raise BadValueError(
