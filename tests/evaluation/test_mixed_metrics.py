@@ -12,9 +12,11 @@ from srforge.metrics import (
     L1,
     PSNR,
     SSIM,
+    TBE,
     CorrectedLoss,
     LossCombiner,
     LossScheduler,
+    TotalVariation,
     metrics_in,
     protocol,
 )
@@ -113,3 +115,26 @@ def test_tables_print_the_decimals_that_a_metric_declares_whatever_its_name(fold
     first, second, third = scored.results["near"].summary.values()
     assert f"| {first:.3f} | {second:.4f} | {third:.1f} |" in as_table(scored, "markdown")
     assert scored.protocol["units"] == {"fidelity": "dB", "Coarse": "K"}
+
+
+def test_metrics_that_need_no_target_score_each_method_as_it_is(tmp_path, monkeypatch):
+    from skimage.measure import blur_effect
+
+    monkeypatch.chdir(tmp_path)
+    rgb = torch.randint(256, (3, 24, 30), dtype=torch.uint8)
+    grey = rgb[:1, :20].repeat_interleave(2, -1)
+    for folder, image in {"rgb": rgb, "grey": grey, "lr": rgb[:, :12, :15]}.items():
+        for name in "a", "more/b":
+            write_image(f"{folder}/{name}.png", image)
+    scored = score(["grey", "rgb"], metrics=[TBE(), TotalVariation(True)])
+    assert scored.names == ["a", "more/b"] and scored.view("a") is None
+    weights = torch.tensor([0.298936, 0.587043, 0.114021])
+    for method, plane in {"grey": grey[0], "rgb": rgb.permute(1, 2, 0).float() @ weights}.items():
+        expected = blur_effect(plane.numpy() / 255)
+        assert scored.summaries[method]["TBE"] == pytest.approx(expected, abs=1e-5)
+    alone = TotalVariation(True)(x=rgb[None] / 255).mean_raw()["TotalVariation"]
+    assert scored.summaries["rgb"]["TotalVariation"] == pytest.approx(alone.item(), abs=1e-6)
+    assert score("rgb", metrics=[TBE()], lr="lr").ranking() == ["rgb", "bicubic"]
+    for options in {}, {"metrics": [TBE(), PSNR()]}:
+        with pytest.raises(ValueError, match=r"PSNR compares each image.*--target"):
+            score("rgb", **options)

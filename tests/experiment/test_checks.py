@@ -57,7 +57,7 @@ def test_a_sound_config_is_described_and_nothing_is_written(project):
             "14: loss.params.weight",
             "cannot be trained on",
         ),
-        ("", {"L1": "torch.nn.L1Loss", "x: sr, y: hr": "input: sr"}, "12: loss", "one metric"),
+        ("", {"L1": "Clamp", "x: sr, y: hr": "image: sr"}, "12: loss", "one metric"),
         ("", {"data/train": "data/trian"}, "8: dataset.training.params.folders.hr", "trian"),
         ("hooks: [{_target: L1}]\n", {}, "16: hooks", "Hook"),
         (

@@ -124,6 +124,10 @@ def _with_log_var(make):
     return lambda shape: make(shape) | {"log_var": torch.randn(shape[0], 1, *shape[2:])}
 
 
+def _with_average(shape):
+    return (drawn := images(shape)) | {"x_ema": drawn["y"] + (torch.rand(shape) - 0.5) * 0.3}
+
+
 def _discriminated(shape):
     return {"real_score": torch.randn(shape), "fake_score": torch.randn(shape)}
 
@@ -143,6 +147,8 @@ class Case:
     moves_mask: bool = False
     unit_range: bool = False
     """Stored integers stand for values from 0 to 1."""
+    detaches: bool = False
+    """Part of it is defined to pass no gradient."""
 
     def __str__(self):
         return self.kind.__name__ + self.label
@@ -175,6 +181,15 @@ def _vgg(backbone):
     return {"weights": backbone("vgg19"), "layers": {"relu1_2": 1, "conv2_1": 0.5}}
 
 
+def _vgg16(backbone):
+    return {"weights": backbone("vgg16")}
+
+
+class SquaredMap(torch.nn.Module):
+    def forward(self, prediction, truth):
+        return (prediction - truth).square()
+
+
 _WINDOWED, _ONE_CHANNEL = (3, 16, 17), (1, 12, 13)
 _RATIOS = (m.Precision, m.Recall, m.F1Score, m.IoU, m.TverskyIndex, m.MCC)
 _COUNTS = (m.TruePositives, m.FalsePositives, m.FalseNegatives, m.TrueNegatives)
@@ -190,6 +205,13 @@ BUILT_IN = [
     Case(m.MSSSIM, shape=(1, 177, 179), unit_range=True),
     Case(m.LPIPS, _alex, shape=(3, 33, 35), unit_range=True),
     Case(m.VGGFeatureLoss, _vgg, unit_range=True),
+    Case(m.DISTS, _vgg16, unit_range=True),
+    Case(m.FFTLoss),
+    Case(m.FocalFrequencyLoss, detaches=True),
+    Case(m.LDL, _given(window_size=3)),
+    Case(m.LDL, _given(window_size=3), _with_average, label="-averaged"),
+    Case(m.LossAdapter, _given(inner=torch.nn.SmoothL1Loss(beta=0.1))),
+    Case(m.LossAdapter, _given(inner=SquaredMap()), label="-own"),
     Case(m.TBE, shape=_ONE_CHANNEL),
     Case(m.Regularizer, _given(penalty="entropy")),
     *(Case(kind, data=_yes_no, counts=True) for kind in _COUNTS),

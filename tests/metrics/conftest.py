@@ -5,10 +5,10 @@ from safetensors.torch import save_file
 
 @pytest.fixture(scope="session")
 def backbones(tmp_path_factory):
-    """Files of seeded, untrained networks, by torchvision's name. VGG has its first layers only."""
+    """Files of seeded, untrained networks, by torchvision's name. VGG-19 has only its start."""
     models = pytest.importorskip("torchvision.models")
     folder, files = tmp_path_factory.mktemp("backbones"), {}
-    for network, depth in (("alexnet", 13), ("squeezenet1_1", 13), ("vgg19", 7)):
+    for network, depth in (("alexnet", 13), ("squeezenet1_1", 13), ("vgg19", 7), ("vgg16", 30)):
         with torch.device("meta"):
             layers = models.get_model(network).features[:depth]
         generator = torch.Generator().manual_seed(0)

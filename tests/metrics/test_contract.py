@@ -17,6 +17,7 @@ from srforge.metrics.wrappers.normalised import NormalisedScore
 from tests.metrics.cases import ADAPTED, BATCH, BUILT_IN, CASES, USER_WRITTEN, images
 
 BASES = {m.Metric, m.ConfusionMetric, m.ConfusionCount, m.ConfusionRatio}
+NETWORKS = {m.LPIPS, m.VGGFeatureLoss, m.DISTS}
 UNMASKED = {m.TBE, m.TorchMetricAdapter, m.PyIQAAdapter}
 MASKED = [c for c in CASES if c.kind not in UNMASKED and "GAN" not in c.kind.__name__]
 ON_DEVICE = [c for c in BUILT_IN if c.kind is not m.TBE]
@@ -38,7 +39,7 @@ def build(case, request):
 def _exact_networks(request, monkeypatch):
     """A network that is trained through may use TF32, which is coarser than these tests."""
     case = request.getfixturevalue("case") if "case" in request.fixturenames else None
-    if case and case.kind in (m.LPIPS, m.VGGFeatureLoss) and torch.cuda.is_available():
+    if case and case.kind in NETWORKS and torch.cuda.is_available():
         monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
 
 
@@ -321,7 +322,7 @@ def test_the_rows_of_one_plane_are_not_taken_for_a_batch(metric, inputs):
 
 @over([case for case in IMAGES if case.kind is not m.SAM and "SAM" not in case.label])
 def test_planes_are_a_batch_in_a_collated_entry_and_in_bands(case, metric, masked):
-    if case.kind in (m.LPIPS, m.VGGFeatureLoss):
+    if case.kind in NETWORKS:
         return  # These have always needed the axis of the channels.
     expected = final(metric, {name: tensor[:, :1] for name, tensor in masked.items()})
     planes = {name: tensor[:, 0] for name, tensor in masked.items()}
@@ -433,7 +434,8 @@ def test_gradients_are_true_and_float32_agrees_with_float64(case, variants, mask
         for name, gradient in gradients.items():
             wanted = expected_gradients[name]
             assert (gradient - wanted).norm() <= 2e-3 * wanted.norm()
-        if not (names := trained(metric, exact)) or case in ADAPTED:  # These compute in float32.
+        # Other libraries compute in float32.
+        if not (names := trained(metric, exact)) or case in ADAPTED or case.detaches:
             continue
 
         def total(*leaves, metric=metric, names=names):
@@ -569,7 +571,8 @@ def test_a_step_replays_as_a_cuda_graph(case, variants):
 
 # Tracing is slow, so a case stands for those that run the same code.
 _TRACED = """L1 MGE TotalVariation SAM ERGAS PSNR-luma MSSSIM LPIPS Regularizer DiceLoss-logits
-MCC-soft BinaryCrossEntropy CrossEntropy RaGANGeneratorLoss UncertaintyLoss CorrectedLoss-L1"""
+MCC-soft BinaryCrossEntropy CrossEntropy RaGANGeneratorLoss UncertaintyLoss CorrectedLoss-L1
+DISTS FFTLoss LDL-averaged LossAdapter"""
 
 
 @over([case for case in ON_DEVICE if str(case) in _TRACED.split()])

@@ -148,7 +148,7 @@ def test_blur_effect():
     assert value(m.TBE(), noise) < value(m.TBE(), F.avg_pool2d(noise, 5, 1))
     assert not m.TBE().differentiable
     with pytest.raises(ValueError, match="one channel"):
-        value(m.TBE(), noise.repeat(1, 3, 1, 1))
+        value(m.TBE(), noise.repeat(1, 2, 1, 1))
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,15 @@ def test_lpips_vgg(calibration, vgg16, device):
         )
 
 
+def test_dists(calibration, sample_data, vgg16, device):
+    (row,) = (
+        r for r in table(sample_data / "iqa_calibration/published.csv") if r["Method"] == "dists"
+    )
+    metric = m.DISTS(vgg16)
+    found = {r["image"]: value(metric, x.to(device), y.to(device)) for x, y, r in calibration}
+    assert found == approx({name: float(row[f"{name}.bmp"]) for name in found}, abs=1e-3)
+
+
 @pytest.mark.parametrize("scale", [2, 3, 4])
 def test_bicubic_on_set5_gives_matlab_s_rows(sample_data, scale, device):
     folder = sample_data / "set5"

@@ -15,7 +15,7 @@ from srforge.config.source import KeyPath, Problems, Source, dotted
 from srforge.config.targets import find_target
 from srforge.config.tree import at, children, is_object
 from srforge.errors import BadTypeError, BadValueError, UserError, did_you_mean, nearest
-from srforge.metrics.adapters.recognition import adapt, adapter_options
+from srforge.metrics.adapters.recognition import adapt_node, adapter_options
 from srforge.models import as_model
 
 NODE_KEYS = ("_target", "params", "io", "adapt")
@@ -160,7 +160,8 @@ class Builder:
                     params[name] = make()
         problems.raise_any()
         self.adjust(path, params)
-        built = _call(partial(adapt, self.construct(path, target, params)), "adapt", adapter)
+        built = self.construct(path, target, params)
+        built = _call(partial(adapt_node, built, blocks["io"]), "adapt", adapter)
         if node.get("io") is not None:
             built = _bound(built, blocks["io"])
         for part in built.modules() if isinstance(built, Module) else [built]:

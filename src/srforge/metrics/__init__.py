@@ -1,6 +1,6 @@
 """Losses and scores: one class for both, bound to the fields of an entry."""
 
-from srforge.metrics.adapters import PyIQAAdapter, TorchMetricAdapter, adapt
+from srforge.metrics.adapters import LossAdapter, PyIQAAdapter, TorchMetricAdapter, adapt
 from srforge.metrics.adversarial import (
     GANDiscriminatorLoss,
     GANGeneratorLoss,
@@ -35,13 +35,17 @@ from srforge.metrics.core.metric import Metric, traits_of
 from srforge.metrics.core.metric_entry import MetricEntry
 from srforge.metrics.core.scores import MetricScores
 from srforge.metrics.image import (
+    DISTS,
     ERGAS,
+    LDL,
     LPIPS,
     MGE,
     MSSSIM,
     SAM,
     SSIM,
     TBE,
+    FFTLoss,
+    FocalFrequencyLoss,
     TotalVariation,
     VGGFeatureLoss,
 )
@@ -52,8 +56,10 @@ from srforge.metrics.wrappers import CorrectedLoss, UncertaintyLoss
 from srforge.ops.masking import erode_mask
 
 __all__ = [
+    "DISTS",
     "ERGAS",
     "L1",
+    "LDL",
     "LPIPS",
     "MCC",
     "MGE",
@@ -76,12 +82,15 @@ __all__ = [
     "CrossEntropy",
     "DiceLoss",
     "F1Score",
+    "FFTLoss",
     "FalseNegatives",
     "FalsePositives",
+    "FocalFrequencyLoss",
     "GANDiscriminatorLoss",
     "GANGeneratorLoss",
     "IoU",
     "JaccardLoss",
+    "LossAdapter",
     "LossCombiner",
     "LossScheduler",
     "Metric",

@@ -6,7 +6,7 @@ from typing import Any, Self
 from torch import nn
 
 from srforge.errors import BadTypeError, BadValueError
-from srforge.metrics.adapters import adapt
+from srforge.metrics.adapters import as_metric
 from srforge.metrics.core.calls import SharedFields, fields_of_call
 from srforge.metrics.core.criterion import Criterion
 from srforge.metrics.core.metric import Metric
@@ -16,12 +16,12 @@ from srforge.metrics.core.scores import MetricScores
 class _Container(Criterion):
     def __init__(self, members: Iterable[Any], weight: float) -> None:
         super().__init__(weight)
-        self._members = [adapt(member) for member in members]
+        self._members = [as_metric(member) for member in members]
         for member in self._members:
             if not isinstance(member, Criterion):
                 raise BadTypeError(
                     f"{type(self).__name__} holds metrics, not {member!r}. Use a built-in metric, "
-                    "a torchmetrics or pyiqa one, or a subclass of srforge.metrics.Metric."
+                    "a torchmetrics or pyiqa one, a loss module, or a subclass of Metric."
                 )
         self.members = nn.ModuleList(self._members)
 

@@ -25,7 +25,7 @@ def checked_criterion(criterion: object, option: str) -> Criterion:
     if not isinstance(criterion, Criterion):
         raise BadTypeError(
             f"{option} must be a metric, a LossCombiner or a LossScheduler, not a "
-            f"{type(criterion).__name__}. Wrap a loss of your own in a subclass of Metric."
+            f"{type(criterion).__name__}. Wrap a loss module in srforge.metrics.LossAdapter."
         ).at(criterion, "_target")
     return criterion
 

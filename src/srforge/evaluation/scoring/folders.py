@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,15 @@ from srforge.dataset.sources.options import Numbers, assuming
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError, BadValueError
 from srforge.evaluation.results import BASELINE, Evaluation, Result
-from srforge.evaluation.scoring.listing import LR, MASK, TARGET, Sample, find_samples, path_of
+from srforge.evaluation.scoring.listing import (
+    LR,
+    MASK,
+    TARGET,
+    Sample,
+    each_alone,
+    find_samples,
+    path_of,
+)
 from srforge.evaluation.scoring.problems import check_headers, problems_of, together
 from srforge.evaluation.scoring.scorer import Scorer
 from srforge.files import full_scale
@@ -25,7 +34,7 @@ Place = str | Path
 
 def score(
     predictions: Place | Sequence[Place],
-    target: Place,
+    target: Place | None = None,
     *,
     protocol: str | None = None,
     scale: int | None = None,
@@ -47,6 +56,7 @@ def score(
     that has a folder of band files, or a Sentinel-2 product, for each sample.
 
     Args:
+        target: Left out, only metrics that need none can score.
         protocol: The name of a protocol; `rgb` unless `metrics` is given.
         scale: The factor of enlargement, for the protocols that need it.
         metrics: Metrics to use instead, or after those of `protocol`. They read `x`, `y` and
@@ -73,27 +83,35 @@ def score(
     if lr is not None and "classes" in scorer.readings:
         raise BadValueError("Class numbers cannot be enlarged by bicubic. Leave --lr out.")
     extra = {key: place for key, place in ((MASK, mask), (LR, lr)) if place is not None}
-    sources = {TARGET: target, **{method: method for method in methods}, **extra}
+    if target is None:
+        scorer.without_targets()
+    # Without targets, the first predictions name the samples.
+    sources = {TARGET: methods[0] if target is None else target, **{m: m for m in methods}, **extra}
     samples, omissions = find_samples(sources, allow_missing)
-    scorer.samples = list(samples.values())
+    rounds = [samples]
+    if target is None:
+        rounds = [each_alone(samples, source) for source in [*methods, *extra.keys() & {LR}]]
+    scorer.samples = [sample for each in rounds for sample in each.values()]
     check_headers(scorer.samples, scorer.slack, scorer.reader, scorer.read)
 
     results = {name: Result() for name in [*methods, *[BASELINE] * (lr is not None)]}
-    with closing(_stream(scorer, samples)) as stream:
-        for done, (name, scored) in enumerate(zip(samples, stream, strict=True), 1):
-            for method, scores in scored.items():
-                results[method].add(name, scores)
-            if progress:
-                progress(done, len(samples))
+    done = count(1)
+    for each in rounds:
+        with closing(_stream(scorer, each)) as stream:
+            for name, scored in zip(each, stream, strict=True):
+                for method, scores in scored.items():
+                    results[method].add(name, scores)
+                if progress:
+                    progress(next(done), len(scorer.samples))
     baseline = None if lr is None else BASELINE
     about = scorer.describe()
     about["description"] = " ".join([about["description"], *omissions])
     return Evaluation(
         about,
         results,
-        str(target),
+        str(target or ("each method" if methods[1:] else methods[0])),
         baseline,
-        lambda name: scorer.view(samples[name]),
+        lambda name: None if target is None else scorer.view(samples[name]),
         folders=_folders(samples),
     )
 

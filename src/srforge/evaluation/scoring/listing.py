@@ -104,6 +104,16 @@ def _paired(paths: Mapping[str, Path], allow_missing: bool) -> tuple[dict[str, S
     return samples, omissions
 
 
+def each_alone(samples: Mapping[str, Sample], source: str) -> dict[str, Sample]:
+    """A source's files as their own targets, so that no other's form or no-data affects them."""
+
+    def alone(files: FileSet) -> FileSet:
+        own = {key: files[key] for key in (source, MASK) if key in files}
+        return {TARGET: files[TARGET if source == LR else source], **own}
+
+    return {name: {band: alone(s[band]) for band in s} for name, s in samples.items()}
+
+
 def path_of(sample: Sample, source: str) -> Path:
     """The file of a source, or its folder of bands."""
     band, files = next(iter(sample.items()))

@@ -60,11 +60,21 @@ class Scorer:
         all_bands = any(part.protocol.get("name") == "multispectral" for part in self.parts)
         self.reader = SampleReader(spec, scale, maps, makes_luma, all_bands)
         self.samples: Sequence[Sample] = ()
-        self.masked = False
+        self.masked, self.has_targets = False, True
         members = [metric for part in self.parts for metric in metrics_in(part.criterion)]
         self.unmasked = [m.name for m in members if "y_mask" not in m.binding.parameters.names]
         compares = any("y" in m.binding.parameters.names for m in members)
         self.slack = max(part.slack for part in self.parts) if compares else None
+
+    def without_targets(self) -> None:
+        """Refuse a metric that needs a target. The others are not given what stands in for one."""
+        self.has_targets, self.slack = False, None
+        for metric in metrics_in(self.criterion):
+            if "y" in metric.binding.required().values():
+                raise BadValueError(
+                    f"{metric.name} compares each image with its target. Add --target, or name "
+                    "only metrics that need none, as in --metrics TBE TotalVariation."
+                )
 
     def read(self, sample: Sample) -> Read:
         return {reading: self.reader.read(sample, reading) for reading in self.readings}
@@ -80,7 +90,7 @@ class Scorer:
                 if part.form not in numbers:
                     numbers[part.form] = part.as_numbers(_cut(stored, self.slack), self.reader)
                 stored = numbers[part.form]
-            fields = {"y": stored.target}
+            fields = {"y": stored.target} if self.has_targets else {}
             if stored.valid is not None:
                 fields["y_mask"], self.masked = stored.valid, True
                 if self.unmasked:
@@ -98,8 +108,8 @@ class Scorer:
                 except UserError as error:
                     given = method in next(iter(sample.values()))
                     path = path_of(sample, method if given else LR)
-                    message = f"Cannot score {path} against {path_of(sample, TARGET)}:\n{error}"
-                    raise BadValueError(message) from error
+                    against = f" against {path_of(sample, TARGET)}" * self.has_targets
+                    raise BadValueError(f"Cannot score {path}{against}:\n{error}") from error
                 for metric, entry in scores:
                     entry.weight *= part.weight
                     scored.setdefault(method, MetricScores())[metric] = entry
@@ -124,7 +134,9 @@ class Scorer:
             self.parts, key=lambda p: not any(p.weight * w for _, w in terms_in(p.criterion))
         )
         stored = lead.as_numbers(self.reader.read(sample, lead.reading), self.reader)
-        return view_of(stored.target, stored.predictions, stored.valid, lead.reading != "image")
+        metric = min(terms_in(lead.criterion), key=lambda term: not term[1])[0]
+        images = stored.target if self.has_targets else None, stored.predictions, stored.valid
+        return view_of(*images, lead.reading != "image", lead=traits_of(metric))
 
     def _paths(self, source: str) -> list[Any]:
         return [each[source] for sample in self.samples for each in sample.values()]

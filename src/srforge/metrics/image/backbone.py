@@ -23,10 +23,16 @@ class Backbone:
 
     It is no `Module`, so that no optimizer, checkpoint, cast or `train()` of its owner reaches it.
     `weights` is a file or a Hugging Face repository; unset, torchvision downloads its own.
+    `pooling` takes the place of the network's own.
     """
 
     def __init__(
-        self, owner: str, network: str, taps: Sequence[int], weights: str | os.PathLike[str] | None
+        self,
+        owner: str,
+        network: str,
+        taps: Sequence[int],
+        weights: str | os.PathLike[str] | None,
+        pooling: nn.Module | None = None,
     ) -> None:
         models = require("torchvision.models", owner)
         with torch.device("meta"):  # The classifier, which is most of the network, is never made.
@@ -35,6 +41,8 @@ class Backbone:
         for index, layer in enumerate(layers):
             if isinstance(layer, nn.ReLU):
                 layer.inplace = index - 1 not in taps
+            elif isinstance(layer, nn.MaxPool2d) and pooling is not None:
+                layers[index] = pooling
         self._layers = layers.requires_grad_(False).eval().to(memory_format=torch.channels_last)
         self._taps = frozenset(taps)
         self._copies = {(torch.device("cpu"), torch.float32): self._layers}

@@ -1,6 +1,7 @@
 """Distances between the features that a pretrained network finds in two images."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,8 @@ _LPIPS_NETWORKS = {
 _VGG_BLOCKS = {"vgg19": (2, 2, 4, 4, 4), "vgg16": (2, 2, 3, 3, 3)}
 
 
-class _FeatureDistance(Metric, kernel=True, white=1, network=True):
-    """A sum of distances at several depths. Its map spreads each over the pixels that it covers."""
+class NetworkMetric(Metric, white=1, network=True):
+    """A metric that shows grey or RGB images in [0, 1] to a frozen network."""
 
     best_min = True
     masked_value = 0.0
@@ -40,10 +41,6 @@ class _FeatureDistance(Metric, kernel=True, white=1, network=True):
     _smallest: int
     _in_one_unit = staticmethod(scale_integers)
     _unit_pairs = staticmethod(one_pair)
-
-    def _layer_distance(self, depth: int, x: Tensor, y: Tensor) -> Tensor:
-        """`[B, 1, h, w]`: the distance of the features at one of the tapped layers."""
-        raise NotImplementedError
 
     def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         inputs = super()._fit_inputs(inputs)
@@ -64,6 +61,19 @@ class _FeatureDistance(Metric, kernel=True, white=1, network=True):
             return ()
         return check_unit_range(inputs["y"], inputs.get(MASK), self.name, "Scale both to [0, 1].")
 
+    def _exactly(self, x: Tensor, y: Tensor) -> AbstractContextManager[None]:
+        """A block without TF32, unless the network is being trained through."""
+        trains = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)
+        return full_precision(x.is_cuda and not trains)
+
+
+class _FeatureDistance(NetworkMetric, kernel=True):
+    """A sum of distances at several depths. Its map spreads each over the pixels that it covers."""
+
+    def _layer_distance(self, depth: int, x: Tensor, y: Tensor) -> Tensor:
+        """`[B, 1, h, w]`: the distance of the features at one of the tapped layers."""
+        raise NotImplementedError
+
     def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
         maps = [_spread(_spread(d, 2, x.shape[2]), 3, x.shape[3]) for d in self._distances(x, y)]
         return sum(maps[1:], maps[0])
@@ -80,8 +90,7 @@ class _FeatureDistance(Metric, kernel=True, white=1, network=True):
         )
 
     def _distances(self, x: Tensor, y: Tensor) -> list[Tensor]:
-        trains = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)
-        with full_precision(x.is_cuda and not trains):
+        with self._exactly(x, y):
             pairs = zip(self._backbone(x), self._backbone(y), strict=True)
             return [self._layer_distance(depth, *pair) for depth, pair in enumerate(pairs)]
 

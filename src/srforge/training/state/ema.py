@@ -1,15 +1,20 @@
 """An exponential moving average of the weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from srforge.data import Entry, map_tensors
 from srforge.errors import BadValueError
+from srforge.metrics import Criterion
+from srforge.metrics.core.traits import AVERAGED
+from srforge.models import Model
 from srforge.torch_internals import foreach_lerp_
 from srforge.training.context import RunnerContext
+from srforge.training.criteria import current_terms
 from srforge.training.hooks.hook import Hook
 
 
@@ -48,6 +53,41 @@ class MovingAverage(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps, self.averages = state["steps"], state["averages"]
+
+
+class AveragedResults(Hook):
+    """Runs the averaged weights on each batch, for the terms of the loss that take `x_ema`."""
+
+    def __init__(
+        self,
+        average: MovingAverage,
+        predict: Callable[[Model, Entry], Entry],
+        criteria: Sequence[Criterion],
+    ) -> None:
+        self.average, self.predict, self.criteria = average, predict, criteria
+
+    def on_epoch_start(self, ctx: RunnerContext) -> None:
+        self._sources: dict[str, str] = {}
+        for metric, _ in current_terms(*self.criteria):
+            reads = metric.binding.fields()
+            field, x = reads.get(AVERAGED), reads.get("x")
+            if field and x and self._sources.setdefault(field, x) != x:
+                raise BadValueError(
+                    f"{metric.name} shares the field {field!r} with a term that has another x. "
+                    f"Bind its {AVERAGED} to a name of its own."
+                ).at(metric, "io")
+
+    def on_pre_step(self, ctx: RunnerContext) -> None:
+        if not (wanted := [field for field in self._sources if field not in ctx.entry]):
+            return
+        network = self.average.network
+        modes = [(module, module.training) for module in network.modules()]
+        with torch.no_grad(), with_weights(network.eval(), self.average.averages):
+            made = self.predict(ctx.model, map_tensors(Tensor.clone, ctx.entry))
+        network.train()
+        for module, training in modes:
+            module.training = training
+        ctx.entry.update({field: made[self._sources[field]] for field in wanted})
 
 
 @contextmanager
