@@ -36,7 +36,6 @@ SMALL_SWINIR = {
     "upsampler": "pixelshuffledirect",
 }
 SMALL_SPAN = {"num_in_ch": 3, "num_out_ch": 3, "feature_channels": 16, "norm": False}
-SHARES = (2, 3, 4)  # The default trains for half of the steps, and so on.
 
 
 class Network(NamedTuple):
@@ -104,12 +103,13 @@ def train(data: list[str], name: str, steps: int, label: str, optimizer: dict | 
     return run
 
 
-def runs_of(name: str, steps: int, peer: bool) -> list[tuple[str, int, str, dict | None]]:
-    rates = [NETWORKS[name].lowest_rate * factor for factor in (1, 2, 4, 8)]
+def runs_of(name: str, arguments: argparse.Namespace) -> list[tuple[str, int, str, dict | None]]:
+    steps = arguments.steps
+    rates = arguments.rates or [NETWORKS[name].lowest_rate * factor for factor in (1, 2, 4, 8)]
     rivals = {f"AdamW {r:g}": {"_target": "torch.optim.AdamW", "params": {"lr": r}} for r in rates}
-    rivals |= {"peer": {"_target": "pytorch_optimizer.SOAP"}} if peer else {}
-    ours = [(name, round(steps / share), "default", None) for share in SHARES]
-    return [(name, steps, label, node) for label, node in rivals.items()] + ours
+    rivals |= {"peer": {"_target": "pytorch_optimizer.SOAP"}} if arguments.peer else {}
+    ours = [(name, round(steps / share), "default", None) for share in arguments.shares]
+    return ours + [(name, steps, label, node) for label, node in rivals.items()]
 
 
 def judge(runs: list[Run]) -> None:
@@ -134,13 +134,15 @@ def main() -> None:
     parser.add_argument("data", nargs=2)
     parser.add_argument("--networks", nargs="+", default=list(NETWORKS), choices=NETWORKS)
     parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--rates", nargs="+", type=float, help="AdamW's, in place of the four")
+    parser.add_argument(
+        "--shares", nargs="+", type=float, default=[8, 6, 4, 3, 2], help="4 is a quarter of --steps"
+    )
     parser.add_argument("--peer", action="store_true", help="also pytorch-optimizer's SOAP")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     arguments = parser.parse_args()
     print(f"{hardware()}\n| Network | Recipe | Steps | PSNR | Seconds |\n|---|---|---|---|---|")
-    jobs = [
-        j for name in arguments.networks for j in runs_of(name, arguments.steps, arguments.peer)
-    ]
+    jobs = [job for name in arguments.networks for job in runs_of(name, arguments)]
     with get_context("spawn").Pool(arguments.jobs, warm_up, [arguments.data]) as pool:
         runs = pool.starmap(partial(train, arguments.data), jobs, chunksize=1)
     for name in arguments.networks:
