@@ -107,6 +107,13 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Send a tensor to a device without waiting for the work that is queued there."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def named_tensors(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     """Each tensor of nested dicts, under its name: `field` or `field.band`."""
     for key, value in fields.items():

@@ -1,12 +1,13 @@
 """The two kinds of transform that users extend."""
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-from torch import Tensor
+from torch import Generator, Tensor
 
 from srforge.data import Bindable, Binding, Entry, FieldSpec, Parameters, map_tensors
 from srforge.data.growth import Size
@@ -46,6 +47,16 @@ class Transform:
     reach: int | None = None
     """How far from a pixel its result looks, so that it can run on a patch; None if unbounded."""
 
+    block: int = 1
+    """The side of the squares, counted from the top left, that it treats apart, as JPEG does."""
+
+    batched: bool = False
+    """True promises that it works on any device, treats each sample of a batch as it would alone,
+    and draws from `generator` only. With a `reach`, training then runs it on whole batches."""
+
+    generator: Generator | None = None
+    """The CPU generator to draw from. None stands for PyTorch's default one."""
+
     role: Role | None = None
     """A new image needs the steps that `prepare` an input, but none that `degrade` or `augment`."""
 
@@ -54,6 +65,17 @@ class Transform:
 
     uniform: bool = False
     """Whether it only multiplies, and every channel alike."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.batched and "batched" not in vars(cls) and not cls.__module__.startswith("srforge."):
+            cls.batched = False  # A user's subclass makes its own promise.
+
+    def drawing_from(self, generator: Generator) -> Self:
+        """A copy with this `generator`. A transform that holds others hands it on to them."""
+        twin = copy.copy(self)
+        twin.generator = generator
+        return twin
 
     @property
     def label(self) -> str:
@@ -201,7 +223,7 @@ class Inverse(DataTransform):
             raise BadValueError(f"{transform!r} has no inverse.").at(None, "params.transform")
         self.of, self._inverse = transform, inverse
         self.random, self.reach, self.per_frame = inverse.random, inverse.reach, inverse.per_frame
-        self.uniform = inverse.uniform
+        self.uniform, self.batched = inverse.uniform, inverse.batched and not inverse.random
 
     def inverse(self) -> DataTransform | None:
         return self._inverse.inverse()

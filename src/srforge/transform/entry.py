@@ -29,6 +29,7 @@ __all__ = [
 class _Rearrangement(EntryTransform):
     random = False
     reach: int | None = 0
+    batched = True
     role = "prepare"
     keeps_units = True
 

@@ -16,6 +16,7 @@ MAX_REDUCTION = 1024  # The kernel widens with it.
 
 class _Resizing(DataTransform):
     random = False
+    batched = True
     role = "prepare"
     keeps_units = True
 

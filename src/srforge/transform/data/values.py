@@ -18,6 +18,7 @@ class Pointwise(DataTransform):
 
     random = False
     reach = 0
+    batched = True
     role = "prepare"
     keeps_units = True
 
