@@ -1,5 +1,9 @@
+import os
+
 import pytest
 import torch
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Tests import onnxruntime themselves.
 
 
 @pytest.fixture(autouse=True)

@@ -113,6 +113,8 @@ def test_a_cut_off_scene_and_a_format_without_coordinates_are_refused(tmp_path):
 
 def test_sigterm_leaves_no_partial_file(tmp_path):
     def terminate(done, total):
+        if done < 0.5:  # Writing lags behind.
+            return
         assert list((tmp_path / "out").iterdir())
         assert callable(signal.getsignal(signal.SIGTERM))
         signal.raise_signal(signal.SIGTERM)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from srforge.cli.arguments import Numbers, Whole
-from srforge.cli.output import show
+from srforge.cli.output import is_main_process, show
 from srforge.progress import progress_bar
 
 
@@ -23,6 +23,8 @@ def predict(
     tile: Whole = None,
     self_ensemble: bool = False,
     device: str = "auto",
+    precision: str = "fp32",
+    runtime: str = "auto",
     trust: bool = False,
     overwrite: bool = False,
 ) -> None:
@@ -42,12 +44,14 @@ def predict(
         tile: The side of a tile in input pixels; 0 runs whole images. Chosen unless given.
         self_ensemble: Average the results of all eight flips and turns.
         device: cpu, cuda, cuda:1, ... By default a CUDA GPU if there is one, else the CPU.
+        precision: fp32, or bf16 or fp16, which are faster where the hardware has them.
+        runtime: auto hands long jobs on a CPU to OpenVINO, if installed. Or torch, or openvino.
         trust: Let the model file import and run code that is not SR-Forge's own.
         overwrite: Do all again, and replace even files that are not SR-Forge's or have changed.
     """
-    from srforge import experiment
+    from srforge import distributed, experiment
 
-    with progress_bar("Predicting") as progress:
+    with distributed.join(device) as world, progress_bar("Predicting") as progress:
         written = experiment.predict(
             model,
             input,
@@ -62,10 +66,15 @@ def predict(
             tile=tile,
             self_ensemble=self_ensemble,
             device=device,
+            precision=precision,
+            runtime=runtime,
             trust=trust,
             overwrite=overwrite,
             progress=progress,
+            world=world,
         )
+    if not is_main_process():
+        return
     if written.kept:
         show(f"Wrote {len(written) - written.kept} file(s); {written.kept} were already done.")
     else:

@@ -36,7 +36,8 @@ class Destination:
         an_image = (is_image(path) or kind.startswith("image/")) and not path.is_dir()
         self._is_file = single and an_image
         inputs = [p for sample in samples.values() for frames in sample.values() for p in frames]
-        self._inputs, self._owners = InputFiles(inputs), dict[str, str]()
+        self._inputs, self.sample_count = InputFiles(inputs), len(samples)
+        self._claims: dict[str, list[tuple[Path, str]]] = {}
         if an_image and path.suffix.lower() not in SUFFIXES:
             raise BadFileError(
                 f"Cannot write {path}. Name a folder, or one of {', '.join(SUFFIXES)}."
@@ -77,15 +78,20 @@ class Destination:
 
     def claim(self, path: Path, sample: str) -> None:
         """Refuse a second sample's result under one name."""
-        name = unicodedata.normalize("NFC", str(path))
-        owner = self._owners.setdefault(name, sample)
-        # Many disks do not tell letter case apart.
-        other = self._owners.setdefault(name.casefold() + TWIN, name)
-        if owner == sample and other != name and path.exists() and path.samefile(other):
-            owner = self._owners[other]
-        if owner != sample:
-            first, second = (next(iter(self._samples[s].values()))[0] for s in (owner, sample))
-            raise BadFileError(f"{second} and {first} would both be saved as {path}. Rename one.")
+        claims = self._claims.setdefault(_folded(str(path)), [])
+        for other, owner in claims:
+            if owner != sample and _is_one_file(path, other):
+                first, second = (next(iter(self._samples[s].values()))[0] for s in (owner, sample))
+                message = f"{second} and {first} would both be saved as {path}. Rename one."
+                raise BadFileError(message)
+        claims.append((path, sample))
+
+    def namesakes(self) -> list[list[str]]:
+        """The samples, in groups of those whose results could be one file."""
+        groups: dict[str, list[str]] = {}
+        for sample in self._samples:
+            groups.setdefault(_folded(sample.partition(TWIN)[0]), []).append(sample)
+        return list(groups.values())
 
     def may_clash(self, sample: str, overwrite: bool) -> bool:
         """Whether something that must stay has a name that the sample's results could get."""
@@ -118,3 +124,13 @@ class Destination:
                     f"{' or '.join(lossy)}."
                 )
         return suffix
+
+
+def _folded(name: str) -> str:
+    """Many disks do not tell letter case apart, or the two ways to write an accent."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _is_one_file(path: Path, other: Path) -> bool:
+    first, second = (unicodedata.normalize("NFC", str(each)) for each in (path, other))
+    return first == second or (path.exists() and other.exists() and path.samefile(other))

@@ -1,6 +1,7 @@
 """ONNX files, whose batch and image sizes are free unless a size is given."""
 
 import logging
+import os
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -48,6 +49,8 @@ def export_onnx(
             for a network that cannot be traced with free sizes.
         overwrite: Replace even a file that SR-Forge did not write, or that has changed since.
     """
+    # Unless this is set when it is loaded, onnxruntime reports its use to Microsoft.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     for library in _LIBRARIES:
         require(library, "Exporting to ONNX", " ".join(_LIBRARIES))
     if not isinstance(frames, int) or frames < 1:

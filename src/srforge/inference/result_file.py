@@ -32,6 +32,7 @@ class ResultFile:
         band: The picture's band, if it is one.
         target: The field that the picture stands for.
         threshold: Above this, a result of one channel is class 1.
+        overwrite: Replace even a file that is not an unchanged result.
     """
 
     def __init__(
@@ -41,9 +42,10 @@ class ResultFile:
         band: Key,
         target: FieldSpec,
         threshold: float,
+        overwrite: bool,
     ) -> None:
         self._destination, self._scene, self._band = destination, scene, band
-        self._threshold = threshold
+        self._threshold, self._overwrite = threshold, overwrite
         self._origins = scene.origins(band)
         self._key, (self._like, *_) = next(iter(self._origins.items()))
         info, read_as = self._like.info, scene.specs[self._key]
@@ -63,14 +65,12 @@ class ResultFile:
         ]
         self._nodata: float | None = None
         seen = read_as.channels or info.channels
-        clear = info.alpha_masks or seen != info.channels
-        clear = clear if info.alpha else is_transparent(self._like)
-        self._alpha = clear and not self._classes
+        self._alpha = "none" if self._classes else _alpha_kind(self._like, seen)
         self._grey = info.channels - info.alpha == 1 < seen
         self._write: Callable[..., None] | None = None
         self.path = Path()
 
-    def add(self, window: Window, piece: Tensor, stack: ExitStack, overwrite: bool) -> None:
+    def add(self, window: Window, piece: Tensor, stack: ExitStack) -> None:
         """Store the `[C, H, W]` result for a window. The file appears if `stack` closes well."""
         pixels, valid = self._pixels(window, piece)
         if self._write is None:
@@ -82,7 +82,7 @@ class ResultFile:
                 legend=self._legend(info),
                 cog=destination.cog,
                 quality=destination.quality,
-                overwrite=overwrite,
+                overwrite=self._overwrite,
             )
             self.path, self._write = info.path, stack.enter_context(file)
         anywhere = None if valid is None else valid.any(0)
@@ -97,8 +97,8 @@ class ResultFile:
         """The stored pixels, with no-data where the input had it and nowhere else, and the rest."""
         if piece.ndim != 3:
             raise BadValueError(f"Cannot save a result of shape {list(piece.shape)} as an image.")
-        piece, like = piece.cpu(), self._like.info
-        if self._alpha and like.alpha_masks and len(piece) == like.channels:
+        piece, footprint = piece.cpu(), self._alpha == "footprint"
+        if footprint and len(piece) == self._like.info.channels:
             piece = piece[:-1]
         pixels = (self._labels(piece) if self._classes else self._values(piece)).contiguous()
         valid, fill = self._valid(window, pixels), self._nodata
@@ -106,13 +106,13 @@ class ResultFile:
             avoid(pixels.numpy(), fill)
         if valid is not None and (fill is not None or pixels.is_floating_point()):
             pixels.numpy()[~valid.expand_as(pixels).numpy()] = torch.nan if fill is None else fill
-        if self._alpha and (like.alpha_masks or len(pixels) in (1, 3)):
+        if footprint or (self._alpha == "opacity" and len(pixels) in (1, 3)):
             pixels = torch.cat([pixels, self._opacity(window, pixels)])
         return pixels, valid
 
     def _values(self, piece: Tensor) -> Tensor:
         if (units := self._form.units) and not units.fit(len(piece)):
-            if self._alpha and units.fit(len(piece) + 1):
+            if self._alpha in ("footprint", "opacity") and units.fit(len(piece) + 1):
                 units = files.Units(units.scale[:-1], units.offset[:-1])
                 self._form = replace(self._form, units=units)
             else:  # The scales are those of other bands.
@@ -166,7 +166,7 @@ class ResultFile:
 
     def _opacity(self, window: Window, pixels: Tensor) -> Tensor:
         """The input's alpha, enlarged with the two cells around the window that bicubic reads."""
-        if self._like.info.alpha_masks:  # A footprint stays what it is.
+        if self._alpha == "footprint":  # A footprint stays what it is.
             alpha = self._like.read(*self._scene.slices(self._key, window)).pixels[-1:]
             if alpha.dtype == pixels.dtype:
                 return _nearest(alpha.double(), pixels).to(alpha.dtype)
@@ -198,8 +198,8 @@ class ResultFile:
                 f"{like.path} covers more ground than the coarser inputs, so the result would be "
                 f"misplaced. Crop it to {grid.width * ratio}×{grid.height * ratio}."
             )
-        alpha = self._alpha if like.alpha_masks else (like.alpha and same_bands) or self._alpha
-        alpha_masks = alpha and like.alpha_masks
+        alpha_masks = self._alpha == "footprint"
+        alpha = self._alpha == "opacity" or (self._alpha == "learnt" and same_bands)
         # A mask band marks the gaps that neither a no-data value nor alpha can.
         by_alpha = alpha_masks and first.dtype == like.dtype
         unmarked = (
@@ -226,6 +226,15 @@ class ResultFile:
         info = replace(info, metadata=self._like.metadata.enlarged(factor, same_colours))
         suffix = files.fitting_suffix(info, self._like.place)
         return replace(info, path=self._destination.path(self._scene.name, self._band, suffix))
+
+
+def _alpha_kind(image: files.ImageFile, channels_read: int) -> str:
+    """A result's alpha is `none`, the input's `footprint` or `opacity`, or `learnt`."""
+    if not image.info.alpha:
+        return "opacity" if is_transparent(image) else "none"
+    if image.info.alpha_masks:
+        return "footprint"
+    return "learnt" if channels_read == image.info.channels else "opacity"
 
 
 def _nearest(image: Tensor, like: Tensor) -> Tensor:

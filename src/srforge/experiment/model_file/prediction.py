@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from srforge import inference
 from srforge.dataset.sources.options import Numbers
+from srforge.distributed import World
 from srforge.errors import BadFileError, BadValueError
 from srforge.experiment.model_file.loading import load_model
 from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_pickled
@@ -25,10 +26,13 @@ def load_predictor(
     tile: int | None = None,
     self_ensemble: bool = False,
     device: str = "auto",
+    precision: str = "fp32",
+    runtime: str = "auto",
     trust: bool = False,
 ) -> Predictor:
     """A run folder, a model file, a checkpoint that spandrel knows, or `"bicubic"` with a scale."""
     options: dict = {"tile": tile, "self_ensemble": self_ensemble, "device": device}
+    options |= {"precision": precision, "runtime": runtime}
     if model == "bicubic":
         if scale is None:
             raise BadValueError("bicubic needs the factor of enlargement, such as --scale 2.")
@@ -63,6 +67,8 @@ def predict(
     tile: int | None = None,
     self_ensemble: bool = False,
     device: str = "auto",
+    precision: str = "fp32",
+    runtime: str = "auto",
     trust: bool = False,
     format: str | None = None,
     quality: int | None = None,
@@ -72,10 +78,18 @@ def predict(
     nodata: float | None = None,
     overwrite: bool = False,
     progress: Callable[[float, int], object] | None = None,
+    world: World | None = None,
 ) -> Results:
     """`inference.predict` with the model that `load_predictor` finds."""
     predictor = load_predictor(
-        model, scale=scale, tile=tile, self_ensemble=self_ensemble, device=device, trust=trust
+        model,
+        scale=scale,
+        tile=tile,
+        self_ensemble=self_ensemble,
+        device=device,
+        precision=precision,
+        runtime=runtime,
+        trust=trust,
     )
     with sigterm_as_exit():  # So that a job's time limit leaves no partial file behind.
         return inference.predict(
@@ -90,6 +104,7 @@ def predict(
             value_offset=value_offset,
             nodata=nodata,
             overwrite=overwrite,
+            world=world,
         )
 
 
