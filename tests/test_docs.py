@@ -20,8 +20,8 @@ from srforge.metrics import Criterion
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXTERNAL = re.compile(r"(torchmetrics|pyiqa)\.")
-# What a criterion cannot be built without: the rest of a config, the user's code or a download.
-NEEDS_MORE = re.compile(r"\$\{|_target: my_|LPIPS|VGGFeatureLoss")
+# What a criterion cannot be built without: the rest of a config, the user's files or a download.
+NEEDS_MORE = re.compile(r"\$\{|_target: my_|LPIPS|DISTS|VGGFeatureLoss|norm\.csv")
 
 
 def blocks(page, language):

@@ -82,6 +82,11 @@ def test_the_score_is_the_mean_of_quotients_and_groups_follow_the_targets_folder
     assert found == pytest.approx({"scenes/*/*/HR.png/out": (a + b + c) / 3, **expected}, rel=1e-5)
 
 
+def test_a_group_may_be_the_whole_set(scenes):
+    scored = score("out/*2.png", **TARGETS, allow_missing=True)
+    assert [each.names for each in by_group(scored, ["RED", "scenes"])] == [["imgset0002"]] * 2
+
+
 def test_validation_test_and_the_submission_agree(scenes):
     Path("probav.yaml").write_text(CONFIG)
     run = experiment.train("probav.yaml").folder

@@ -51,7 +51,7 @@ def test_each_mistake_has_its_type_of_error(error, mistake):
 
 
 def test_only_wrappers_and_containers_have_required_arguments_and_these_take_a_reduction():
-    needs_more = {"CorrectedLoss", "UncertaintyLoss", "LPIPS", "VGGFeatureLoss", "Metric"}
+    needs_more = {"CorrectedLoss", "UncertaintyLoss", "LPIPS", "DISTS", "VGGFeatureLoss", "Metric"}
     reducing, refusing = set(), set()
     for name in set(m.__all__) - needs_more:
         kind = getattr(m, name)

@@ -14,9 +14,10 @@ from torch.testing import assert_close
 
 from srforge import experiment
 from srforge import metrics as m
+from srforge.config import ConfigResolver
 from srforge.data import Entry
 from srforge.errors import MissingFieldError, UserError
-from srforge.models import as_model
+from srforge.models import Model, as_model
 from srforge.tracking import read_history
 from srforge.training import Hook, PyTorchTrainer, TrainingEpochRunner, ValidationEpochRunner
 from tests.experiment.conftest import project  # noqa: F401
@@ -209,6 +210,9 @@ def test_a_plain_module_is_a_loss_wherever_a_config_wants_a_metric(project, tmp_
     found = record["validation"]
     same = dict.fromkeys(["SmoothL1Loss", "watched", "Named", "half", "Holder"], found["Named"])
     assert found == approx(same, rel=1e-5)
+
+    network = {"_target": "own_losses.Short", "io": {"inputs": {"x": "a", "y": "b"}}}
+    assert isinstance(ConfigResolver({"it": network}).get("it"), Model)
 
     masked = {"L1": "own_losses.Named", "y: hr": "y: hr, y_mask: hr"}
     with pytest.raises(UserError, match=r"(?s)train.yaml:\d+.*no value for each pixel"):

@@ -121,7 +121,7 @@ class Evaluation:
     baseline: str | None = None
     view: Callable[[str], View | None] = lambda _: None
     folders: dict[str, str] = field(default_factory=dict)
-    """Where each image's target lies, below the folder that all share, if its name may not tell."""
+    """Where each image's target lies, below the place that was named, if its name may not tell."""
     histories: Mapping[str, Sequence[History]] = field(default_factory=dict)
     costs: Mapping[str, Cost] = field(default_factory=dict)
     titled: bool = False

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -111,15 +111,15 @@ def score(
         results,
         str(target or ("each method" if methods[1:] else methods[0])),
         baseline,
-        lambda name: None if target is None else scorer.view(samples[name]),
-        folders=_folders(samples),
+        lambda name: scorer.view(samples[name]),
+        folders=_folders(samples, sources[TARGET]),
     )
 
 
-def _folders(samples: Mapping[str, Sample]) -> dict[str, str]:
-    places = {name: path_of(sample, TARGET).absolute().parent for name, sample in samples.items()}
-    shared = os.path.commonpath(list(places.values()))
-    return {name: place.relative_to(shared).as_posix() for name, place in places.items()}
+def _folders(samples: Mapping[str, Sample], place: Place) -> dict[str, str]:
+    """Each target's folder, below the part of `place` that has no wildcard."""
+    root = Path(*takewhile(lambda part: "*" not in part, Path(place).expanduser().parts))
+    return {n: os.path.relpath(path_of(each, TARGET).parent, root) for n, each in samples.items()}
 
 
 def _can_share(part: nn.Module) -> bool:
