@@ -82,7 +82,7 @@ def test_set5_gives_the_published_figures(srforge, sample_data):
 def test_seeds_are_one_row_and_each_file_is_read_once(srforge, project, monkeypatch):
     project("seed: 0\nsystem: {seed: '${seed}'}\n")
     runs = [trained(f"runs/l1_s{n}", f"seed={n}", TESTED) for n in range(2)]
-    runs.append(trained("runs/=longer", "seed=2", "training.steps_per_epoch=3", TESTED))
+    runs.append(trained("runs/=longer", "seed=2", "model.params.features=5", TESTED))
     shutil.copy(f"{runs[2]}/model_best.safetensors", "sent.safetensors")
     alone = [results(srforge, "test", run)["model"] for run in runs]
     read, reads = file_dataset.read_field, []

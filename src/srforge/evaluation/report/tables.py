@@ -160,9 +160,9 @@ def as_paper_table(evaluations: Evaluations, style: str = "text") -> str:
 def _lead(evaluation: Evaluation) -> list[str]:
     """What the best method has over the second, on the first metric."""
     metric, ranking = next(iter(evaluation.metrics)), evaluation.ranking()
-    if len(ranking) < 2:
+    if len(ranking) < 2 or ranking[0] == evaluation.baseline:
         return []
-    gap = difference(evaluation, *ranking[:2], metric)
+    gap = difference(evaluation, ranking[0], ranking[1], metric)
     if not gap.value or not math.isfinite(gap.value):
         return []
     form = notation(evaluation, metric, [gap.value], "+", fixed=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from srforge.dataset.base import specs_of
-from srforge.distributed import pick_device
+from srforge.distributed import World, pick_device
 from srforge.errors import BadValueError
 from srforge.evaluation import Evaluation, by_group
 from srforge.evaluation.description import described
@@ -53,6 +53,7 @@ def compare(
     device: str | None = None,
     trust: bool = False,
     progress: Progress = None,
+    world: World | None = None,
     **scoring: Any,
 ) -> list[Evaluation]:
     """Score methods on the same sets, and return an evaluation for each set. No file changes.
@@ -66,6 +67,7 @@ def compare(
         device: Where to run. By default, where the first run's config says.
         trust: Let configs and model files name more than this package's components.
         progress: Called with the number of a set's samples done, and their total.
+        world: The processes that share the samples. Each makes this call, and gets all the scores.
         scoring: `on`, `protocol`, `scale`, `metrics`, `norm`, `max_value` and `groups`, as in
             `Scoring`.
     """
@@ -92,7 +94,7 @@ def compare(
     }
     scale = options.common_scale({n: getattr(m, "scale", None) for n, m in networks.items()})
     given = options.datasets(scale)
-    evaluations, spent = [], dict[str, Cost]()
+    evaluations, spent = list[Evaluation](), dict[str, Cost]()
     with host.experiment.locating() if host else nullcontext():
         if given:
             sets = _on_folders(given, predictors, options, scale, device)
@@ -100,7 +102,9 @@ def compare(
             sets = _on_own_sets(runs, predictors, options, scale, device)
         for title, trials, caption in sets:
             named = {row: {name: trials[name] for name in seeds} for row, seeds in rows.items()}
-            scored = score_methods(named or {MODEL: trials}, title, progress, baseline or not given)
+            scored = score_methods(
+                named or {MODEL: trials}, title, progress, baseline or not given, world
+            )
             scored.protocol["description"] += caption
             if costs and not evaluations:
                 spent = {row: _cost(next(iter(seeds.values()))) for row, seeds in named.items()}
@@ -194,7 +198,7 @@ def _on_own_sets(
 def _cost(trial: Trial) -> Cost:
     model, (batch,) = trial.model, trial.batches(0, len(trial.dataset))
     if isinstance(model, Enlarger):
-        model, batch = model.predictor.model, model.network_input(batch)
+        return cost_of(model.predictor.model, model.network_input(batch), trial.device)
     return cost_of(model, batch, trial.device)
 
 

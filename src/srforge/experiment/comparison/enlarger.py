@@ -95,9 +95,8 @@ def _recoded(image: Tensor, stored_as: FieldSpec, read_as: FieldSpec) -> Tensor:
     """The values that one reader finds in the file that another would store."""
     ends = torch.ones(2, image.shape[1], 1, 1, device=image.device)
     ends[0] = 0
-    if torch.allclose(
-        *(spec.decode(ends.to(spec.dtype)) for spec in (stored_as, read_as)), 1e-6, 0
-    ):
+    one, other = (spec.decode(ends.to(spec.dtype)) for spec in (stored_as, read_as))
+    if torch.allclose(one, other, rtol=1e-6, atol=0):
         return image
     recoded = read_as.decode(stored_as.encode(image.nan_to_num()))
     return torch.where(image.isnan(), image, recoded)

@@ -80,4 +80,5 @@ def bound(criterion: Criterion, dataset: Any, fields: Mapping[str, str]) -> Crit
     inputs = ({"y_mask": mask} if masked else {}) | dict(fields)
     if not any("y" in metric.binding.parameters.names for metric in metrics_in(criterion)):
         inputs = {"x": fields["x"]}
-    return copy.deepcopy(criterion).set_io({"inputs": inputs})
+    own: Any = copy.deepcopy(criterion)
+    return own.set_io({"inputs": inputs})

@@ -41,7 +41,7 @@ def folder_name(variant: str) -> str:
     """A variant's name as any file system takes it.
 
     >>> folder_name("lr=1e-3"), folder_name("data=../b")
-    ('lr=1e-3', 'data=.._b-2f8a4b')
+    ('lr=1e-3', 'data=.._b-c4dda7')
     """
     safe = re.sub(r"[^\w=,.+-]+", "_", variant)[:_LONGEST_FOLDER].strip(".")
     digest = hashlib.sha256(ascii(variant).encode()).hexdigest()[:6]
@@ -60,7 +60,7 @@ def _values(axis: str) -> list[tuple[str, str]]:
         )
     if any(value in values[:index] for index, value in enumerate(values)):
         raise BadValueError(f"{axis!r} has a value twice. For repeated runs, use --seeds.")
-    nodes = yaml.compose(text, yaml.SafeLoader).value
+    nodes = next(yaml.compose_all(text, yaml.SafeLoader)).value
     texts = [text[node.start_mark.index : node.end_mark.index] for node in nodes]
     names = list(map(_name, values, texts))
     return [(n if names.count(n) == 1 else t, t) for n, t in zip(names, texts, strict=True)]

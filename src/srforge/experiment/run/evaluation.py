@@ -94,7 +94,9 @@ class TestedRun:
         resolver, split = self.experiment.resolver, self.splits[title]
         node = reached(resolver.tree, (*resolver.origin(*split.path[:-1]), split.path[-1]))
         leaves = [(path, value) for path, value in node if not children(value)]
-        return leaves, resolver.edition, resolver.folders[1:], specs_of(split.dataset)
+        named = [str(value).rpartition(".")[2] for path, value in leaves if path[-1] == "_target"]
+        defaults = resolver.edition.number, [resolver.defaults.get(name) for name in named]
+        return leaves, defaults, specs_of(split.dataset)
 
     def trial(
         self, title: str, dataset: Any, criterion: Criterion, device: str
