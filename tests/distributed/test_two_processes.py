@@ -242,7 +242,7 @@ def test_the_processes_share_weights_but_not_draws_and_resume_exactly(ranks, fol
 
 
 def test_one_process_can_go_on_from_the_checkpoint_of_two(folder, tmp_path):
-    checkpoint = (folder / "plain" / "whole" / "checkpoint_last.pth").read_bytes()
-    (tmp_path / "checkpoint_last.pth").write_bytes(checkpoint)
+    for name in ("checkpoint_last.pth", "checkpoint_history.jsonl"):
+        (tmp_path / name).write_bytes((folder / "plain" / "whole" / name).read_bytes())
     train_everything(tmp_path, 5)
     assert read_history(tmp_path)[:4] == read_history(folder / "plain" / "whole")

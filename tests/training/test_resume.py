@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch.optim import lr_scheduler
-from torch.utils._pytree import tree_leaves
 
 from srforge.data import Entry
 from srforge.errors import BadFileError, BadTypeError
@@ -35,6 +34,7 @@ from tests.training.toys import (
     SCORED,
     ByEpoch,
     Crash,
+    Steps,
     assert_same_run,
     batch,
     exit_code,
@@ -130,36 +130,59 @@ def test_twenty_kills_end_where_an_unbroken_run_does(tmp_path):
     assert_same_run(run, whole)
 
 
-class Signal(Hook):
-    def __init__(self, number):
-        self.number = number
-
-    def on_post_step(self, ctx):
-        if ctx.epoch == 2:
-            signal.raise_signal(self.number)
-
-
-@pytest.mark.parametrize(
-    ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
-)
-def test_a_signal_leaves_a_run_that_resumes(tmp_path, caplog, number, error):
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(error):
-        halving_trainer(tmp_path, [Signal(number)]).train(4, STEP, STEP)
-    signal.signal(signal.SIGINT, usual)
-    assert "The same command resumes" in caplog.text
-    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    trainer = halving_trainer(tmp_path)
-    trainer.train(4, STEP, STEP)
-    assert trainer.model.w.item() == pytest.approx(0.8125)
-
-
-def test_a_checkpoint_holds_no_more_objects_after_more_epochs(tmp_path):
-    def objects(epochs):
+def test_a_checkpoint_is_no_larger_after_more_epochs(tmp_path):
+    def size(epochs):
         halving_trainer(tmp_path).train(epochs, STEP, STEP)
-        return len(tree_leaves(read_checkpoint(tmp_path / "checkpoint_last.pth")))
+        return (tmp_path / "checkpoint_last.pth").stat().st_size
 
-    assert objects(2) == objects(5)
+    assert size(2) == size(20)
+
+
+@pytest.mark.parametrize("deleted", ["metrics.jsonl", "checkpoint_history.jsonl", "*.jsonl"])
+def test_either_file_of_the_history_mends_the_other(tmp_path, caplog, deleted):
+    halving_trainer(tmp_path).train(2, STEP, STEP)
+    for path in tmp_path.glob(deleted):
+        path.unlink()
+    trainer = halving_trainer(tmp_path)
+    trainer.train(3, STEP, STEP)
+    lost = deleted == "*.jsonl"
+    assert [r["lr"] for r in read_history(tmp_path)] == [
+        *([None] * 2 if lost else [0.1, 0.05]),
+        0.025,
+    ]
+    assert ("2 earlier epochs are missing" in caplog.text) == lost
+    assert trainer.model.w.item() == pytest.approx(0.825)
+
+
+def test_the_history_keeps_values_that_are_not_finite_and_follows_an_earlier_checkpoint(tmp_path):
+    halving_trainer(tmp_path).train(4, STEP, totals(math.inf, 1, 2, 3))
+    shutil.copy(tmp_path / "checkpoint_best.pth", tmp_path / "checkpoint_last.pth")
+    for epochs in (3, 4):
+        trainer = halving_trainer(tmp_path)
+        trainer.train(epochs, STEP, totals(0, 0, 5, 6))
+    assert [record["validation"]["L1"] for record in trainer.history] == [math.inf, 1, 5, 6]
+
+
+def test_an_unvalidated_epoch_of_format_2_is_not_trained_again(tmp_path):
+    class Fail(Hook):
+        def on_epoch_end(self, ctx):
+            assert ctx.training
+
+    def as_format_2(name):
+        lines = (tmp_path / "checkpoint_history.jsonl").read_text().strip()
+        torch.save(torch.load(last) | {"format_version": 2, "history": lines}, tmp_path / name)
+
+    last = tmp_path / "checkpoint_last.pth"
+    halving_trainer(tmp_path).train(1, STEP, STEP)
+    as_format_2("finished")
+    with pytest.raises(AssertionError):
+        halving_trainer(tmp_path, [Fail()]).train(2, STEP, STEP)
+    as_format_2("checkpoint_unvalidated.pth")
+    (tmp_path / "finished").replace(last)
+    trainer = halving_trainer(tmp_path, [steps := Steps()])
+    trainer.train(3, STEP, STEP)
+    assert steps.taken == [(2, 0)] and trainer.model.w.item() == pytest.approx(0.825)
+    assert not (tmp_path / "checkpoint_unvalidated.pth").exists()
 
 
 def test_a_finished_run_is_left_alone(tmp_path):

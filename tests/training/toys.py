@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import signal
 
 import numpy as np
 import torch
@@ -133,7 +134,9 @@ class Jitter(Hook):
         self.steps = state["steps"]
 
 
-def train_everything(folder, epochs, hooks=(), adversarial=False, precision="fp32", rank=0):
+def train_everything(
+    folder, epochs, hooks=(), adversarial=False, precision="fp32", rank=0, loader=None, **saving
+):
     """A run in which everything that can have state has some. Returns the trainer."""
     seed_everything(0)
     model = network()
@@ -153,7 +156,7 @@ def train_everything(folder, epochs, hooks=(), adversarial=False, precision="fp3
             **options,
         )
     # The saver stands first to show that it nevertheless saves last.
-    hooks = [PyTorchModelSaver(folder), LossLogger(), Jitter(), GradientClip(1.0), *hooks]
+    hooks = [PyTorchModelSaver(folder, **saving), LossLogger(), Jitter(), GradientClip(1), *hooks]
     trainer = PyTorchTrainer(
         model,
         runner,
@@ -172,7 +175,7 @@ def train_everything(folder, epochs, hooks=(), adversarial=False, precision="fp3
         collate_fn=Entry.collate,
         generator=torch.Generator().manual_seed(rank),
     )
-    trainer.train(epochs, training, picture_batches(1, seed=9 + rank))
+    trainer.train(epochs, loader or training, picture_batches(1, seed=9 + rank))
     return trainer
 
 
@@ -185,6 +188,47 @@ class Crash(Hook):
     def on_post_step(self, ctx):
         if ctx.epoch == self.epoch:
             raise KeyboardInterrupt
+
+
+class Send(Hook):
+    """Sends signals to its own process, at a point of a batch of an epoch."""
+
+    def __init__(self, *numbers, epoch=0, batch=0, point="on_post_forward", training=True):
+        self.numbers, self.place = numbers, (epoch, batch, training)
+        setattr(self, point, self.send)
+
+    def send(self, ctx):
+        if (ctx.epoch, ctx.batch_index, ctx.training) == self.place:
+            for number in self.numbers:
+                signal.raise_signal(number)
+
+
+class Steps(Hook):
+    """Notes the epoch and the last batch of each step."""
+
+    def __init__(self):
+        self.taken = []
+
+    def on_post_step(self, ctx):
+        if ctx.training:
+            self.taken.append((ctx.epoch, ctx.batch_index))
+
+
+class Noisy(torch.utils.data.Dataset):
+    """Pictures with noise from the global generator, of which one may be unreadable."""
+
+    def __init__(self, count, bad=None, seed=0):
+        self.samples, self.bad = pictures(count, seed), bad
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        sample = self.samples[index]
+        noisy = Entry(sample, lr=sample["lr"] + torch.rand(()) / 10)
+        if index == self.bad:
+            raise OSError(f"p{index} cannot be read")
+        return noisy
 
 
 def assert_same_run(folder, expected):

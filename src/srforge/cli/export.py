@@ -1,7 +1,10 @@
-"""`srforge export`."""
+"""`srforge export` and `srforge average`."""
 
 import re
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from srforge.cli.arguments import Count, Whole
 from srforge.cli.output import show
@@ -38,6 +41,26 @@ def export(
     )
     reader = "onnxruntime" if output.suffix.lower() == ".onnx" else "spandrel"
     show(f"Wrote {output}. In {reader} it differs from PyTorch by at most {difference:.2g}.")
+
+
+def average(
+    *models: Annotated[Path, Parameter(name="MODEL")],
+    out: Path | None = None,
+    last: Whole = None,
+    overwrite: bool = False,
+) -> None:
+    """Average the weights of a run's snapshots, or of any model files, into one model file.
+
+    Args:
+        models: A run folder, or model files.
+        out: The file to write; model_average.safetensors beside the first unless given.
+        last: Take only this many of the run's snapshots, the latest.
+        overwrite: Replace even a file that this command did not write.
+    """
+    from srforge import experiment
+
+    path, parts = experiment.average(models, out, last=last, overwrite=overwrite)
+    show(f"Wrote {path}, the mean of {len(parts)} files, {parts[0].name} to {parts[-1].name}.")
 
 
 def _height_and_width(size: str) -> tuple[int, int]:

@@ -74,7 +74,7 @@ class World:
         return total / self.size
 
     def start_max(self, values: list[int]) -> Callable[[], list[int]]:
-        """Start finding each value's maximum over the ranks, on the host. The result waits for it."""
+        """Start finding each value's maximum of all ranks, on the host. The result waits."""
         if self.size == 1:
             return lambda: values
         shared = torch.tensor(values, dtype=torch.int64, device="cpu")

@@ -25,7 +25,7 @@ def replacing(path: str | Path) -> Iterator[Path]:
 
 
 def extend(path: Path, text: bytes | bytearray, written: int) -> None:
-    """Make the file hold `text`: by appending, if it still holds just the bytes `written` before."""
+    """Make the file hold `text`: by appending, if it holds just the bytes `written` before."""
     if not written or not path.exists() or path.stat().st_size != written:
         with replacing(path) as temporary:
             temporary.write_bytes(text)

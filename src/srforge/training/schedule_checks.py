@@ -39,7 +39,8 @@ def refuse_idle_schedules(
                 raise BadValueError(
                     f"{type(scheduler).__name__} counts epochs, and {run}, so it would {finding} "
                     f"epoch {at}. To count steps, give the trainer lr_scheduler_interval: step "
-                    "(trainer: {_target: PyTorchTrainer, params: {lr_scheduler_interval: step}}). "
+                    "(trainer: {_target: PyTorchTrainer, params: {lr_scheduler_interval: step}}), "
+                    "or halve the rate at the steps in training.lr_milestones. "
                     f"{_TRIAL}"
                 ).at(scheduler, "params")
     for scheduler in schedules.per_step if steps and epochs > 1 else ():

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 _STOPS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
 _NOTICE = b"\nSaving at the end of this step. Press Ctrl-C again to stop at once.\n"
@@ -42,6 +42,16 @@ def sigterm_as_exit() -> Iterator[None]:
         yield
 
 
+class _Unheeded(NamedTuple):
+    """A program that is ending needs no traceback for the workers that its signal also ended."""
+
+    usual: Callable[[int, Any], object]
+
+    def __call__(self, number: int, frame: object) -> None:
+        with suppress(RuntimeError):
+            self.usual(number, frame)
+
+
 class Signals:
     """Holds back requests to stop, and the deaths of loader workers, so that a step stays whole.
 
@@ -53,16 +63,14 @@ class Signals:
         self.received, self._process = 0, os.getpid()
         self._interruptible = self._reading = False
         self._death: Exception | None = None
+        self._handlers, self._holds_deaths = ExitStack(), False
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Take over the signals that the program does not handle or ignore itself."""
-        with ExitStack() as stack:
+        with self._handlers:
             for number in filter(_is_unclaimed, _STOPS):
-                stack.enter_context(_handling(number, self._on_stop))
-            # A scheduler signals the workers too, and PyTorch then raises wherever the program is.
-            if hasattr(signal, "SIGCHLD") and callable(usual := signal.getsignal(signal.SIGCHLD)):
-                stack.enter_context(_handling(signal.SIGCHLD, partial(self._on_child, usual)))
+                self._handlers.enter_context(_handling(number, self._on_stop))
             yield
 
     @contextmanager
@@ -75,6 +83,21 @@ class Signals:
             yield
         finally:
             self._reading = self._interruptible = False
+            self._hold_deaths()
+
+    def _hold_deaths(self) -> None:
+        """Once it has workers, PyTorch raises at their death, wherever the program is."""
+        number = getattr(signal, "SIGCHLD", 0)
+        if number and not self._holds_deaths and callable(usual := signal.getsignal(number)):
+            self._holds_deaths = True
+            usual = usual.usual if isinstance(usual, _Unheeded) else usual
+
+            def excuse_late_deaths() -> None:
+                if self.received not in (0, signal.SIGINT):
+                    signal.signal(number, _Unheeded(usual))
+
+            self._handlers.callback(excuse_late_deaths)
+            self._handlers.enter_context(_handling(number, partial(self._on_child, usual)))
 
     def _on_stop(self, number: int, _: object) -> None:
         # Schedulers and launchers may each send SIGTERM, so only Ctrl-C can insist.

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from srforge.distributed import World
-from srforge.errors import BadTypeError, check_whole, is_out_of_memory
+from srforge.errors import check_whole, is_out_of_memory
 from srforge.metrics import Criterion, MetricScores
 from srforge.models import as_model
 from srforge.tracking import Record
@@ -27,13 +27,13 @@ from srforge.training.schedule import Schedules
 from srforge.training.schedule_checks import refuse_idle_schedules
 from srforge.training.signals import sigterm_as_exit
 from srforge.training.state.best import Bests, Verdict, on_host
-from srforge.training.state.ema import MovingAverage, with_weights
+from srforge.training.state.ema import AveragedResults, MovingAverage, with_weights
 from srforge.training.state.progress import EpochProgress, resumed_batch
 from srforge.training.state.randomness import RandomStreams, separate_ranks
 from srforge.training.state.run_state import RunState
 from srforge.training.step.epoch_scores import EpochScores
 from srforge.training.stop import StopCondition
-from srforge.training.trial import try_loader
+from srforge.training.trial import check_parts, try_loader
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class PyTorchTrainer(RunState):
         lr_scheduler_interval: str | None = None,
         check_schedules: bool = True,
     ) -> None:
-        _check_parts(training_epoch_runner, validation_epoch_runner, stop_condition)
+        check_parts(training_epoch_runner, validation_epoch_runner, stop_condition)
         super().__init__(training_epoch_runner.device)
         self.model = as_model(model)
         self.training_epoch_runner = training = training_epoch_runner
@@ -267,7 +267,9 @@ class PyTorchTrainer(RunState):
     def _connect(self, *loaders: Loader) -> None:
         """Share hooks with the runners, and find the saver and the loaders' generators."""
         training, validation = self.training_epoch_runner, self.validation_epoch_runner
-        own = [self._schedules] if self._average is None else [self._schedules, self._average]
+        own: list[Hook] = [self._schedules]
+        if average := self._average:
+            own += [average, AveragedResults(average, training.predict, self._trained)]
         training.trainer_hooks, validation.trainer_hooks = [*self.hooks, *own], self.hooks
         hooks = [*self.hooks, *training.hooks, *validation.hooks]
         savers = [hook for hook in hooks if isinstance(hook, PyTorchModelSaver)]
@@ -296,21 +298,3 @@ class PyTorchTrainer(RunState):
             "hooks": self._hooks,
         }
         return {name: part for name, part in parts.items() if part is not None}
-
-
-def _check_parts(training: object, validation: object, stop_condition: object) -> None:
-    if not isinstance(training, TrainingEpochRunner):
-        raise BadTypeError(
-            "training_epoch_runner must be a TrainingEpochRunner or a GANTrainingRunner, not a "
-            f"{type(training).__name__}."
-        ).at(None, "params.training_epoch_runner")
-    if not isinstance(validation, EpochRunner) or validation.training:
-        raise BadTypeError(
-            "validation_epoch_runner must be a ValidationEpochRunner, not a "
-            f"{type(validation).__name__}."
-        ).at(None, "params.validation_epoch_runner")
-    if not isinstance(stop_condition, StopCondition | None):
-        raise BadTypeError(
-            f"{stop_condition!r} is not a stop condition. Use ValidationLossDidNotImprove, or a "
-            "subclass of StopCondition."
-        ).at(None, "params.stop_condition")

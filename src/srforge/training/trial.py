@@ -1,10 +1,10 @@
-"""Trying batches before training, so that a mistake costs seconds and not an epoch."""
+"""Trying parts and batches before training, so that a mistake costs seconds and not an epoch."""
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from srforge.data import named_tensors
+from srforge.data import is_built_in, named_tensors
 from srforge.dataset import EvaluationBatches, TrainingBatches
 from srforge.distributed import World
 from srforge.errors import BadTypeError, BadValueError, MissingFieldError
@@ -14,7 +14,9 @@ from srforge.training.context import RunnerContext
 from srforge.training.criteria import follow_schedules, switch_epochs
 from srforge.training.hooks.hook import overrides
 from srforge.training.runners.runner import EpochRunner, Loader
+from srforge.training.runners.training import TrainingEpochRunner
 from srforge.training.step.buffers import buffers_kept
+from srforge.training.stop import StopCondition
 
 Batch = Mapping[str, Any]
 # Random patches may miss what little is valid, so it is sought among this many, or in 100 epochs.
@@ -27,6 +29,24 @@ class Tried(NamedTuple):
     batch: Batch
     ctx: RunnerContext
     criterion: Criterion
+
+
+def check_parts(training: object, validation: object, stop_condition: object) -> None:
+    if not isinstance(training, TrainingEpochRunner):
+        raise BadTypeError(
+            "training_epoch_runner must be a TrainingEpochRunner or a GANTrainingRunner, not a "
+            f"{type(training).__name__}."
+        ).at(None, "params.training_epoch_runner")
+    if not isinstance(validation, EpochRunner) or validation.training:
+        raise BadTypeError(
+            "validation_epoch_runner must be a ValidationEpochRunner, not a "
+            f"{type(validation).__name__}."
+        ).at(None, "params.validation_epoch_runner")
+    if not isinstance(stop_condition, StopCondition | None):
+        raise BadTypeError(
+            f"{stop_condition!r} is not a stop condition. Use ValidationLossDidNotImprove, or a "
+            "subclass of StopCondition."
+        ).at(None, "params.stop_condition")
 
 
 def try_loader(
@@ -87,7 +107,7 @@ def try_stages(
                 ctx = runner.try_batch(model, batch, criterion)
         except MissingFieldError:
             # Hooks do not run in a trial, and one of them may be what adds the field.
-            if not any(overrides(hook, "on_pre_step") for hook in hooks):
+            if not any(overrides(h, "on_pre_step") and not is_built_in(h) for h in hooks):
                 raise
         else:
             ctx.epoch = epoch

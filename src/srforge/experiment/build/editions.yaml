@@ -4,9 +4,10 @@
 # without it.
 1:
   training: {batch_size: 16, steps_per_epoch: null, patch_size: null, augment: null, lr: null,
-    gradient_accumulation_steps: 1, ema: null, num_workers: 0, init_from: null,
-    discriminator_init_from: null}
-  system: {device: auto, seed: 0, precision: fp32, compile: false}
+    gradient_accumulation_steps: 1, ema: null, num_workers: 0, batched_transforms: false, init_from: null,
+    discriminator_init_from: null, lr_milestones: null, checkpoint_minutes: 10.0, snapshot_every: null,
+    snapshots_kept: null}
+  system: {device: auto, seed: 0, precision: fp32, compile: false, memory_gb: null, scratch_gb: null}
   parts:
     optimizer: {_target: srforge.training.default_optimizer}
     lr_scheduler: {_target: srforge.training.WarmupCosine}
@@ -14,6 +15,8 @@
     validation_runner: {_target: srforge.training.ValidationEpochRunner}
     trainer: {_target: srforge.training.PyTorchTrainer}
 2: {}  # Transforms declare their role and their units, where edition 1 tried them.
+3:
+  training: {batched_transforms: true}
 
 # The defaults of release 0.1.0, whose runs and model files record none. Later ones record each
 # default that is not here, so a new built-in needs no line, and any default may change. Never change

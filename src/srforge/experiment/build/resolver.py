@@ -1,12 +1,12 @@
 """A resolver that completes the parts of an experiment from one another."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, MultiStepLR
 
 from srforge import training
 from srforge.config import ConfigResolver
@@ -23,11 +23,15 @@ from srforge.experiment.build.run_files import FINGERPRINT, model_files, plain, 
 from srforge.experiment.build.settings import System, Training, read_settings
 from srforge.files.weights import read_description
 from srforge.metrics import Criterion
+from srforge.metrics.adapters import as_metric
 from srforge.metrics.groups import Groups, SampleGroups
 from srforge.models import Model, as_model
 from srforge.models.model import suitable_rate
 from srforge.tracking import LocalTracker
 from srforge.training.hooks.hook import checked_hooks
+
+# The settings that are options of the saver.
+SAVING = ("checkpoint_minutes", "snapshot_every", "snapshots_kept")
 
 
 class ExperimentResolver(ConfigResolver):
@@ -128,7 +132,7 @@ class ExperimentResolver(ConfigResolver):
         return training.RunFolder(self.out)
 
     def criterion(self, key: str) -> Criterion:
-        criterion = self.need(key)
+        criterion = as_metric(self.need(key))
         if not isinstance(criterion, Criterion):
             message = (
                 f"{key} must be one metric, such as {{_target: L1}}, not a "
@@ -184,7 +188,11 @@ class ExperimentResolver(ConfigResolver):
             return self._runner_supplies() | {"groups": lambda: self.groups}
         if makes("trainer", training.PyTorchTrainer):
             return self._trainer_supplies()
-        return {"directory": lambda: self.folder} if makes(None, training.PyTorchModelSaver) else {}
+        return self._saver_supplies() if makes(None, training.PyTorchModelSaver) else {}
+
+    def _saver_supplies(self) -> Supplies:
+        settings = {name: partial(getattr, self.training, name) for name in SAVING}
+        return settings | {"directory": lambda: self.folder}
 
     def _optimizer_supplies(self, is_default: bool, discriminates: bool) -> Supplies:
         supplies: dict[str, Callable[[], Any]] = {
@@ -223,6 +231,7 @@ class ExperimentResolver(ConfigResolver):
             "training_criterion": lambda: self.criterion("loss"),
             "validation_criterion": self.validation_criterion,
             "lr_scheduler": self._schedulers,
+            **({"lr_scheduler_interval": lambda: "step"} if self.training.lr_milestones else {}),
             "stop_condition": lambda: self.optional("stop_condition"),
             "ema": lambda: self.training.ema,
             "hooks": list,
@@ -238,6 +247,8 @@ class ExperimentResolver(ConfigResolver):
 
     def _schedulers(self) -> Any:
         """The scheduler; each further optimizer of the runner gets one of the same kind."""
+        if milestones := self.training.lr_milestones:
+            return [MultiStepLR(each, milestones, gamma=0.5) for each in self._optimizers()]
         first = self.get("lr_scheduler")
         if not is_object(self.node("lr_scheduler")) or self.option(("lr_scheduler",), "optimizer"):
             return first
@@ -252,6 +263,13 @@ class ExperimentResolver(ConfigResolver):
             if params.get("model", self.model) not in (self.model, self.get("model")):
                 message = "This is not the config's model. Write ${ref:model}, or leave it out."
                 raise self.source.error((*path, "params", "model"), message)
+            if self.training.lr_milestones and (
+                ("lr_scheduler" in self.given_keys and self.gives("lr_scheduler"))
+                or self.option(path, "lr_scheduler")
+                or params.get("lr_scheduler_interval") != "step"
+            ):
+                message = "This is a schedule of its own, by steps. Remove it or the lr_scheduler."
+                raise self.source.error(("training", "lr_milestones"), message)
             if "hooks" in params:
                 params["hooks"] = self._hooks(listed(params["hooks"]))
         betas = params.get("betas")
@@ -268,6 +286,7 @@ class ExperimentResolver(ConfigResolver):
             hooks += [hook for hook in checked_hooks(self.optional("hooks")) if hook not in hooks]
         except UserError as error:
             raise self.source.place(error, ("hooks",)) from None
+        saver = training.PyTorchModelSaver(**{k: v() for k, v in self._saver_supplies().items()})
         for saver in [hook for hook in hooks if isinstance(hook, training.PyTorchModelSaver)]:
             if saver.folder.path.resolve() != self.out.resolve():
                 raise BadValueError(
@@ -283,7 +302,8 @@ class ExperimentResolver(ConfigResolver):
         ]
         with self.locating("tracker"):
             logger = training.LossLogger([LocalTracker(), *trackers])
-        return [*hooks, logger, training.PyTorchModelSaver(self.folder, self.description)]
+        saver.folder, saver.description = self.folder, self.description
+        return [*hooks, logger, saver]
 
 
 def listed(value: Any) -> list[Any]:

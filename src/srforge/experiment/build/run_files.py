@@ -7,19 +7,21 @@ from omegaconf import DictConfig, OmegaConf
 
 from srforge.config import load
 from srforge.files.weights import BEST_MODEL, LAST_MODEL
+from srforge.training.state.snapshots import snapshots
 
 CONFIG = "config.yaml"
 FINGERPRINT = "_fingerprint"
 
 
 def has_started(folder: Path) -> bool:
-    """Whether an epoch has been saved in it."""
+    """Whether any training has been saved in it."""
     return any(folder.glob("checkpoint_*.pth")) or any(folder.glob("model_*.safetensors"))
 
 
 def model_files(folder: Path) -> list[Path]:
     """Those that it holds, the best first."""
-    return [path for name in (BEST_MODEL, LAST_MODEL) if (path := folder / name).exists()]
+    paths = [folder / BEST_MODEL, folder / LAST_MODEL, *snapshots(folder).values()]
+    return [path for path in paths if path.exists()]
 
 
 def started_config(folder: Path) -> dict[str, Any] | None:

@@ -28,23 +28,31 @@ class Training:
     gradient_accumulation_steps: int = 1
     ema: float | None = None
     num_workers: int = 0
+    batched_transforms: bool = True
     init_from: str | None = None
     discriminator_init_from: str | None = None
+    lr_milestones: list[int] | None = None
+    checkpoint_minutes: float = 10.0
+    snapshot_every: int | None = None
+    snapshots_kept: int | None = None
 
 
 @dataclass(frozen=True)
 class System:
-    """Where and in what number format to train."""
+    """Where and in what number format to train, and the room that decoded images may take."""
 
     device: str = "auto"
     seed: int = 0
     precision: str = "fp32"
     compile: bool = False
+    memory_gb: float | None = None
+    scratch_gb: float | None = None
 
 
 _LEAST = {
     **dict.fromkeys(["epochs", "batch_size", "steps_per_epoch", "patch_size"], 1),
-    "gradient_accumulation_steps": 1,
+    **dict.fromkeys(["gradient_accumulation_steps", "snapshot_every", "snapshots_kept"], 1),
+    "checkpoint_minutes": 0,
     "num_workers": 0,
     "seed": 0,
 }
@@ -87,12 +95,21 @@ def read_settings[Settings: (Training, System)](
 def _check_value(block: str, name: str, value: Any) -> None:
     if value is None:
         return
+    if name == "lr_milestones":
+        if not (isinstance(value, list) and value and all(type(v) is int and v > 0 for v in value)):
+            raise BadValueError(
+                f"lr_milestones lists the steps at which the rate is halved, as whole numbers "
+                f"above 0, such as [200000, 400000], not {value!r}."
+            )
+        return
     if type(value) not in (bool, int, float, str):
         raise BadTypeError(f"{name} must be a plain value, not a {type(value).__name__}.")
     if name in _LEAST and not _LEAST[name] <= value < 2**32:
         raise BadValueError(f"{name} must be from {_LEAST[name]} to {2**32 - 1}, not {value}.")
     if name == "lr" and not 0 < value < math.inf:
         raise BadValueError(f"lr must be above 0, not {value}.")
+    if name.endswith("_gb") and not 0 <= value < 1e6:
+        raise BadValueError(f"{name} counts gigabytes, from 0 up, so it cannot be {value}.")
     if name == "ema" and not 0 < value < 1:
         raise BadValueError(f"ema is a decay between 0 and 1, such as 0.999, not {value}.")
     if name == "precision":

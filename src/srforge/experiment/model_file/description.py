@@ -29,7 +29,7 @@ from srforge.transform.lineage import Lineage, UnknownUnitsError, links_of
 
 log = logging.getLogger(__name__)
 
-_STEPS = ("transforms", "postprocessing", "incomplete")
+STEPS = ("transforms", "postprocessing", "incomplete")
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def stale_model_files(resolver: ExperimentResolver) -> list[Path]:
     now, listed_steps = resolver.description, any(map(resolver.gives, PREDICTION_KEYS))
 
     def is_stale(then: dict[str, Any]) -> bool:
-        old, new = (json.dumps([each.get(key) for key in _STEPS]) for each in (then, now))
+        old, new = (json.dumps([each.get(key) for key in STEPS]) for each in (then, now))
         tells = LEFT_OUT in now and LEFT_OUT not in then
         return tells or (old != new and (listed_steps or "incomplete" in then))
 
@@ -97,7 +97,7 @@ def gains_statistics(resolver: ExperimentResolver, path: Path) -> bool:
     def numbers(*trees: Any) -> set[float]:
         return {value for _, value in walk(list(trees)) if isinstance(value, float)}
 
-    wanted = numbers(*(resolver.description.get(key) for key in ("model", *_STEPS)))
+    wanted = numbers(*(resolver.description.get(key) for key in ("model", *STEPS)))
     return bool(wanted - numbers(resolver.values, read_description(path)))
 
 

@@ -15,20 +15,25 @@ from srforge.config.tree import children, differences, mentions, names_in, walk
 from srforge.errors import BadFileError, UserError
 from srforge.experiment.build.defaults import KEYS, PREDICTION_KEYS
 from srforge.experiment.build.editions import DEFAULTS, current_defaults
-from srforge.experiment.build.resolver import ExperimentResolver
+from srforge.experiment.build.resolver import SAVING, ExperimentResolver
 from srforge.experiment.build.run_files import CONFIG, FINGERPRINT, has_started
+from srforge.experiment.run.additions import hooks_in, without_additions
 from srforge.experiment.run.data_digests import file_datasets
+from srforge.experiment.run.skipped import SKIPPED
 from srforge.files.atomic import replacing
 
 PLACELESS = "_fingerprint_without_paths"
 DATA = "_data"
-_WRITTEN = (CONFIG, "summary.json", "metrics.jsonl", "report.html")
+_WRITTEN = (CONFIG, "summary.json", "metrics.jsonl", "report.html", SKIPPED)
 
 MAY_CHANGE = (
     ("training", "epochs"),
     ("training", "num_workers"),
+    *(("training", key) for key in SAVING),
     ("system", "device"),
     ("system", "compile"),
+    ("system", "memory_gb"),
+    ("system", "scratch_gb"),
     ("tracker",),
     *((key,) for key in PREDICTION_KEYS),
 )
@@ -67,10 +72,14 @@ def modules_folder(resolver: ExperimentResolver, tree: Any) -> str | None:
 
 
 class Earlier(NamedTuple):
-    """The digests of the data with which a run began, and whether that data had other paths."""
+    """The digests of the data with which a run began, and how the config has changed since.
+
+    `differs` is for new paths, test sets or hooks.
+    """
 
     data: dict[str, Any]
-    moved: bool
+    differs: bool
+    other_hooks: bool
 
 
 def refuse_another_run(
@@ -78,8 +87,8 @@ def refuse_another_run(
 ) -> Earlier | None:
     """Refuse a folder that holds a different run, or files of the same names that no run wrote.
 
-    Datasets may have new paths. With `data`, from `data_digests`, they must then be the same data.
-    Returns None if the folder has no run to continue.
+    Hooks and test sets may come and go, and datasets may have new paths. With `data`, from
+    `data_digests`, they must then be the same data. Returns None if there is no run to continue.
     """
     out, path = resolver.out, resolver.out / CONFIG
     started = has_started(out)
@@ -92,24 +101,34 @@ def refuse_another_run(
             )
         return None
     if not started:
-        return None  # That run never finished an epoch, so there is nothing of it to keep.
+        return None  # That run never saved a step, so there is nothing of it to keep.
     values, then = _completed(resolver, resolver.values), saved.get(DATA) or {}
     _drop_later_settings(resolver, values, saved)
     if _fingerprint(_essence(values)) == saved[FINGERPRINT]:
-        return Earlier(then, moved=False)
+        return Earlier(then, differs=False, other_hooks=False)
     placeless = [_without_places(resolver, tree) for tree in (saved, values)]
-    only_paths = _fingerprint(_essence(placeless[1])) == saved.get(PLACELESS)
-    if only_paths and not other_data(resolver, then, data or {}):
-        return Earlier(then, moved=True)
-    old, new = map(_essence, (saved, values) if only_paths else placeless)
+    only_paths = _continues(saved.get(PLACELESS), *placeless)
+    if _continues(saved[FINGERPRINT], saved, values) or (
+        only_paths and not other_data(resolver, then, data or {})
+    ):
+        return Earlier(then, differs=True, other_hooks=hooks_in(saved) != hooks_in(values))
+    old, new = map(_essence, without_additions(*((saved, values) if only_paths else placeless)))
     changes = [_change(*each) for each in differences(old, new)]
     listing = "\n".join(changes[:8]) or f"  an environment variable that it reads, or {path} itself"
     raise BadFileError(
         f"{out} holds a run with a different config. What has changed:\n{listing}\n"
         + "The new paths do not hold the same files as the old ones did. " * only_paths
         + "Choose a new folder with --out, or delete that one. To continue the run, change only "
-        f"{', '.join(map(dotted, MAY_CHANGE))} or the paths of data that has moved."
+        f"{', '.join(map(dotted, MAY_CHANGE))}, the test sets or the paths of data that has moved, "
+        "and add or remove hooks."
     )
+
+
+def _continues(fingerprint: str | None, saved: dict[Any, Any], values: dict[Any, Any]) -> bool:
+    """The saved config stands for the run only while it gives the run's fingerprint."""
+    trees = values, saved, *without_additions(saved, values)
+    now, then, old, new = (_fingerprint(_essence(tree)) for tree in trees)
+    return now == fingerprint or (then == fingerprint and old == new)
 
 
 def _drop_later_settings(

@@ -14,6 +14,7 @@ from srforge.dataset.base import View
 from srforge.experiment.build.editions import DEFAULTS
 from srforge.experiment.build.experiment import Experiment
 from srforge.experiment.build.resolver import ExperimentResolver, listed
+from srforge.experiment.build.run_files import model_files
 from srforge.experiment.trust.filter import TrustFilter, UntrustedModelError
 from srforge.experiment.trust.growth import Growth, largest
 from srforge.files.weights import model_file
@@ -25,7 +26,7 @@ class _UntrustedResolver(TrustFilter, ExperimentResolver):
     """It also builds datasets, their statistics and metrics."""
 
     def __init__(self, config: str | Path, overrides: Iterable[str], out: Path) -> None:
-        self.weights, self.sizes = model_file(out), dict[int, Size]()
+        self.weights, self.sizes = [*model_files(out), model_file(out)][0], dict[int, Size]()
         ExperimentResolver.__init__(self, config, overrides, out)
         # Such a refusal is raised when its value is needed, as these two are.
         self.problems = Problems(p for p in self.problems if not isinstance(p, UntrustedModelError))

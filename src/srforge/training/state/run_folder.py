@@ -87,7 +87,7 @@ class RunFolder:
                     lines[json.loads(line)["epoch"]] = line
         if lost := set(range(epochs)) - lines.keys():
             log.warning(
-                "The scores of %d earlier epochs are missing from %s. The run goes on without them.",
+                "The scores of %d earlier epochs are missing from %s. The run goes on anyway.",
                 *(len(lost), self.path / CHECKPOINT_HISTORY),
             )
         return "\n".join(lines.get(n) or json.dumps({"epoch": n} | _LOST) for n in range(epochs))

@@ -1,0 +1,80 @@
+"""One model file from the mean of several, such as a run's snapshots."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from srforge.config.tree import children
+from srforge.errors import BadFileError, BadValueError, check_whole
+from srforge.experiment.model_file.description import STEPS
+from srforge.files.overwrite import InputFiles, writing_result
+from srforge.files.weights import read_description, read_weights, save_model
+from srforge.training.state.snapshots import snapshots
+
+AVERAGE = "model_average.safetensors"
+_UNITS = ("max_value", "units", "band_units", "bands")
+
+
+def average(
+    models: str | Path | Iterable[str | Path],
+    out: str | Path | None = None,
+    *,
+    last: int | None = None,
+    overwrite: bool = False,
+) -> tuple[Path, list[Path]]:
+    """Write the mean of the weights of model files. Returns its path, and the files in it.
+
+    A run folder stands for its snapshots, or the `last` of them. The result goes beside the first
+    file unless `out` is given. Values that are not floats, such as counters, are the last file's.
+    """
+    if last is not None:
+        check_whole("average", "last", last, 1)
+    named = [models] if isinstance(models, str | Path) else list(models)
+    paths = [file for each in named for file in _files(Path(each).expanduser(), last)]
+    descriptions = list(map(read_description, paths))
+    if len(paths) < 2:
+        found = f"there is only {paths[0]}" if paths else "none was named"
+        raise BadValueError(f"An average needs at least two model files, but {found}.")
+    out = paths[0].with_name(AVERAGE) if out is None else Path(out).expanduser()
+    if out.suffix != ".safetensors":
+        raise BadValueError(f"The average is a model file, so {out} must end in .safetensors.")
+    InputFiles(paths).refuse(out)
+    totals: dict[str, Tensor] = {}
+    form = None
+    for path, description in zip(paths, descriptions, strict=True):
+        weights = read_weights(path)
+        if (form := form or _form(weights, description)) != _form(weights, description):
+            raise BadFileError(
+                f"{path} holds another model than {paths[0]}, or one for other inputs. Average "
+                "the files of one run, or of runs that started from the same weights."
+            )
+        for name, weight in weights.items():
+            if weight.is_floating_point():
+                totals[name] = totals.get(name, 0) + weight.double()
+            elif weight.is_complex():
+                totals[name] = totals.get(name, 0) + weight.cdouble()
+    weights |= {name: (total / len(paths)).to(weights[name]) for name, total in totals.items()}
+    with writing_result(out, overwrite) as temporary:
+        save_model(temporary, weights, descriptions[0])
+    return out, paths
+
+
+def _files(path: Path, last: int | None) -> list[Path]:
+    if not path.is_dir():
+        if last is not None:
+            raise BadValueError(f"--last chooses among a run's snapshots, but {path} is no folder.")
+        return [path]
+    if not (found := list(snapshots(path).values())):
+        raise BadFileError(
+            f"{path} holds no snapshots. Set training.snapshot_every, or name the model files."
+        )
+    return found[-(last or 0) :]
+
+
+def _form(weights: dict[str, Tensor], description: dict[str, Any]) -> object:
+    shapes = {name: weight.shape for name, weight in weights.items()}
+    fields = dict(children(description.get("scaling")))
+    units = {name: [dict(children(how)).get(key) for key in _UNITS] for name, how in fields.items()}
+    return shapes, units, [description.get(key) for key in ("model", *STEPS)]
