@@ -5,7 +5,6 @@ Run as `python -m benchmarks.datasets [--quick] [--large]`.
 
 import argparse
 import itertools
-import multiprocessing
 import os
 import random
 import shutil
@@ -243,18 +242,21 @@ def peak_mebibytes():
     return int(status[status.index("VmHWM:") + 1]) // 1024
 
 
-def added_peak(mebibytes, budget):
+def added_peak(mebibytes, budget, scratch_budget):
     before = peak_mebibytes()
     options = {"steps_per_epoch": mebibytes, "patch_size": PATCH, "memory_budget": budget << 20}
-    for _ in TrainingBatches(Blank(mebibytes // 3), BATCH, **options):
+    for _ in TrainingBatches(
+        Blank(mebibytes // 3), BATCH, scratch_budget=scratch_budget, **options
+    ):
         pass
     return peak_mebibytes() - before
 
 
 def memory(sizes, budget):
     for size in sizes:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            yield size, budget, fresh.submit(added_peak, size, budget).result()
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
+            peaks = [fresh.submit(added_peak, size, budget, room).result() for room in (None, 0)]
+        yield size, budget, *peaks
 
 
 def pooled_moments(data):
@@ -359,7 +361,7 @@ def main():
         header = ["Indexing", "Files", "Listing and pairing, s", "Checking every header, s"]
         print_table(header, indexing(root, 200 if quick else 100_000))
     if Path("/proc/self/status").exists():
-        header = ["Decoded images, MiB", "Budget, MiB", "Added peak memory, MiB"]
+        header = ["Decoded images, MiB", "Budget, MiB", "Added peak memory, MiB", "Without scratch"]
         print_table(header, memory([30], 6) if quick else memory([600, 2400], 256))
     entries, side = (2, 64) if quick else (40, 512)
     header = [f"{entries} entries of {side}×{side}", "Ours, ms", "Peer", "Peer, ms", "Speed-up"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from srforge.dataset import Dataset, EvaluationBatches, ImageFolders, TrainingBatches
-from srforge.dataset.threads import read_ahead
+from srforge.dataset.threads import ask_disk, read_ahead
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +27,13 @@ def test_reading_ahead_is_ordered_concurrent_and_bounded():
     assert list(itertools.islice(results, 5)) == [0, -1, -2, -3, -4]
     results.close()
     assert len(started) <= 5 + 6
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_only_a_slow_disk_is_asked_on_threads(slow, monkeypatch):
+    monkeypatch.setattr("srforge.dataset.threads._LONG_WAIT", -1e9 if slow else 1e9)
+    numbers, askers = zip(*ask_disk(lambda n: (n, threading.get_ident()), range(200)), strict=True)
+    assert numbers == tuple(range(200)) and (len(set(askers)) > 1) == slow
 
 
 def test_a_file_that_fails_to_decode_on_a_thread_is_named(png, tmp_path):

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
@@ -17,7 +17,7 @@ def read_ahead[Item, Result](
     items: Iterable[Item],
     threads: int | None = None,
     ahead: int = 0,
-) -> Iterator[Result]:
+) -> Generator[Result]:
     """`map(read, items)` on threads, by default as many as torch uses. Decoders release the GIL.
 
     At least `ahead` items are read while the caller is busy, even by one thread.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
@@ -11,9 +10,18 @@ from typing import Any
 import torch
 
 from srforge.data import Entry, FieldSpec, map_tensors, named_tensors
-from srforge.dataset.base import Dataset, Samples, check_samples, is_repeatable, stage
-from srforge.dataset.batching.cutting import Cutter, OneByOne, upload
-from srforge.dataset.batching.decoded import Budgets, Decoded
+from srforge.data.entry import upload
+from srforge.dataset.base import (
+    Dataset,
+    Samples,
+    check_samples,
+    is_fixed,
+    is_repeatable,
+    pipelines,
+    stage,
+)
+from srforge.dataset.batching.cutting import Cutter, OneByOne
+from srforge.dataset.batching.decoded import Budgets, Decoded, Use
 from srforge.dataset.batching.draws import draw_epoch, first_draws, seeded
 from srforge.dataset.batching.gather import Gatherer, Layout, common_layout
 from srforge.dataset.batching.machine import cores, local_ranks, machine_memory
@@ -21,7 +29,8 @@ from srforge.dataset.batching.store import Store, viewed
 from srforge.dataset.batching.stream import Stream
 from srforge.dataset.staged import Staged, leaves
 from srforge.dataset.threads import read_ahead
-from srforge.errors import BadValueError, check_not_negative, check_whole
+from srforge.errors import BadFileError, BadValueError, check_not_negative, check_whole
+from srforge.transform.lineage import declared
 
 
 class TrainingBatches:
@@ -43,6 +52,8 @@ class TrainingBatches:
         scratch_budget: Bytes for all of this user's files of decoded images, which lie under
             `spill_dir`; by default half of the free space. What fits in neither is decoded anew.
         image_fields: Fields to be cut as images, though they could be taken for blur kernels.
+        on_damage: Called whenever the next sample stands in for a damaged one of a large set.
+        batched_transforms: Run the last transforms on whole batches, on `device`, where they allow.
     """
 
     def __init__(
@@ -63,6 +74,8 @@ class TrainingBatches:
         spill_dir: str | Path | None = None,
         scratch_budget: float | None = None,
         image_fields: Collection[str] = (),
+        on_damage: Callable[[BadFileError], object] | None = None,
+        batched_transforms: bool = True,
     ) -> None:
         check_samples("TrainingBatches", dataset)
         _check_counts(1, batch_size=batch_size, world_size=world_size)
@@ -82,10 +95,13 @@ class TrainingBatches:
         shares = 2 * local_ranks(world_size)
         self._budgets = _budgets(memory_budget, scratch_budget, spill_dir, shares)
         self._read = partial(stage, dataset, images=image_fields)
-        self._decoded: Decoded | None = None
+        self._on_damage = on_damage
         self._source: Gatherer | OneByOne | Stream | None = None
         self._windows: dict[tuple, Any] = {}
         self._may_move = True
+        steps = (declared(step) for _, steps in pipelines(dataset) for step in steps)
+        local = [step for step in steps if step.batched and step.reach is not None]
+        self._batched = local if batched_transforms else []
 
     def __len__(self) -> int:
         return math.ceil(self._count / self.batch_size)
@@ -113,12 +129,6 @@ class TrainingBatches:
         elif isinstance(self._source, Stream) and (store := self._source.decoded.whole()):
             self._source = self._source_of(store, self.num_workers)
 
-    def list_skipped(self, path: Path) -> None:
-        """From now on, name in this text file the damaged files that batches do without."""
-        self.prepare()
-        if self._decoded is not None:
-            self._decoded.on_damage = partial(_add_line, path)
-
     def keep_on_host(self) -> bool:
         """Cut the same patches on the host from now on. True if that frees memory on a GPU."""
         self._may_move = False
@@ -131,9 +141,8 @@ class TrainingBatches:
         if not _may_keep(self.dataset):
             return self._one_by_one(self._read, None, self.num_workers)
         indices, ranks = range(len(self.dataset)), local_ranks(self.world_size)
-        self._decoded = decoded = Decoded(
-            self.dataset, self._read, indices, self._budgets, ranks, True, self.num_workers > 0
-        )
+        use = Use(ranks, True, self.num_workers > 0, self._on_damage)
+        decoded = Decoded(self.dataset, self._read, indices, self._budgets, use)
         if not decoded.is_lazy:
             decoded.fill(self.rank % ranks * len(indices) // ranks)
         if (store := decoded.whole()) is not None:
@@ -144,7 +153,10 @@ class TrainingBatches:
         source = self._tried_source(Store(map(decoded.get, tried)), 0)
         if isinstance(source, OneByOne) and self.num_workers:
             return self._one_by_one(decoded.staged, None, self.num_workers)
-        return Stream(decoded, self._source_of, self.patch_size, max(1, cores() // ranks))
+        # A batch goes the way that the whole set would, since a GPU rounds otherwise than the host.
+        gathers = isinstance(source, Gatherer) and is_fixed(self.dataset)
+        source_of = self._source_of if gathers else lambda s: self._one_by_one(s.staged, s, 0)
+        return Stream(decoded, source_of, self.patch_size, max(1, cores() // ranks))
 
     def _tried_source(self, store: Store, workers: int) -> Gatherer | OneByOne:
         if (self.patch_size or self.augment) and not (first := store.staged(0)).pending:
@@ -171,7 +183,13 @@ class TrainingBatches:
         self, read: Callable[[int], Staged], store: Store | None, workers: int
     ) -> OneByOne:
         cutter = Cutter(
-            read, store, self.patch_size, self.augment, self.channels_last, self._windows
+            read,
+            store,
+            self.patch_size,
+            self.augment,
+            self.channels_last,
+            self._windows,
+            self._batched,
         )
         return OneByOne(cutter, self.device, workers)
 
@@ -230,7 +248,7 @@ class EvaluationBatches:
     def _entries(self) -> Iterator[Entry]:
         read = partial(stage, self.dataset)
         if self.keep and self._decoded is None and _may_keep(self.dataset) and self.indices:
-            decoded = Decoded(self.dataset, read, self.indices, self._budgets)
+            decoded = Decoded(self.dataset, read, self.indices, self._budgets, Use())
             decoded.fill()
             self._decoded = decoded
         staged: Iterator[Staged]
@@ -268,14 +286,6 @@ def _budgets(
         if value not in (None, math.inf):
             check_not_negative("Batching", option, value)
     return Budgets(machine_memory() / shares if memory is None else memory, scratch, folder)
-
-
-def _add_line(path: Path, error: Exception) -> None:
-    line = f"{error}\n".encode(errors="backslashreplace")
-    with suppress(OSError), path.open("ab+") as file:  # The log has it too.
-        file.seek(0)
-        if line not in file.read():
-            file.write(line)
 
 
 def _check_counts(least: int, **options: int | None) -> None:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from srforge.data import Entry
-from srforge.dataset.batching.cutting import laid_out, patch_cells, upload
+from srforge.data.entry import upload
+from srforge.dataset.batching.cutting import laid_out, patch_cells
 from srforge.dataset.batching.draws import corners
 from srforge.dataset.batching.store import Slot, Store
 from srforge.dataset.staged import Key, Staged, dotted, leaves, nested
@@ -102,11 +103,12 @@ class _Field:
 
     def _gather(self, which: int, walks: np.ndarray, to: torch.device) -> Tensor:
         arena = self.arenas[which]
-        home = arena.pixels.device
+        pixels = arena.pixels
+        home = pixels.device
         rows, columns = (torch.arange(side, device=home) for side in (self.height, self.width))
         start, down, across = upload(torch.from_numpy(walks), home)[..., None].unbind(1)
         positions = (start + down * rows)[:, :, None] + (across * columns)[:, None, :]
-        pixels = arena.pixels if arena.pixels.shape[1] > 1 else arena.pixels[:, 0]
+        pixels = pixels if pixels.shape[1] > 1 else pixels[:, 0]
         patches = upload(pixels.index_select(0, positions.view(-1)), to)
         return arena.coding.decode(arena.images(patches, len(walks), self.height, self.width))
 

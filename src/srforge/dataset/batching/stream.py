@@ -46,6 +46,7 @@ class Stream:
                         indices = draws["index"][at : at + batch_size].tolist()
                         error.args = (f"{error}\nThese count within the samples {indices}.",)
                     raise
+                del store  # Its images would outlast the wait for the next ones.
 
     def _fetch(self, draw: np.void) -> Staged:
         """A sample. The rows of its patch are read now, so that cutting waits for no disk."""
