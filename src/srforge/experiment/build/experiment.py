@@ -1,7 +1,7 @@
 """`Experiment`: the model, the trainer and the data of a config."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +11,9 @@ from srforge.config.source import KeyPath
 from srforge.config.tree import is_object
 from srforge.dataset import Dataset, EvaluationBatches, TrainingBatches
 from srforge.dataset.base import transforms_of
+from srforge.dataset.batching.machine import local_ranks
 from srforge.distributed import World, pick_device
-from srforge.errors import BadTypeError, UserError, did_you_mean
+from srforge.errors import BadFileError, BadTypeError, UserError, did_you_mean
 from srforge.experiment.build.parts import TRAINING, VALIDATION, Parts, Split
 from srforge.experiment.build.resolver import ExperimentResolver, listed
 from srforge.metrics import Criterion, metrics_in
@@ -33,6 +34,7 @@ class Experiment:
     """
 
     resolver_class = ExperimentResolver
+    on_damage: Callable[[BadFileError], object] | None = None
 
     def __init__(
         self, config: str | Path, overrides: Iterable[str] = (), out: str | Path | None = None
@@ -129,8 +131,10 @@ class Experiment:
                 augment=settings.augment,
                 seed=self.system.seed,
                 num_workers=settings.num_workers,
+                batched_transforms=settings.batched_transforms,
                 image_fields=self.model.input_fields()[:1] if self.has_trainer else (),
-                **self._loading(),
+                on_damage=self.on_damage,
+                **self._loading(memory_share=0.8),
             )
 
     @cached_property
@@ -138,7 +142,7 @@ class Experiment:
         dataset = self.dataset(VALIDATION)
         # Whole images take far more memory than the patches that batch_size was chosen for.
         size = 1 if self.training.patch_size else self.training.batch_size
-        return EvaluationBatches(dataset, size, **self._loading())
+        return EvaluationBatches(dataset, size, **self._loading(memory_share=0.2))
 
     @contextmanager
     def noting(self, *otherwise: Any) -> Iterator[None]:
@@ -173,7 +177,12 @@ class Experiment:
         targets = [fields["y"] for fields in reads if "y" in fields and fields.get("x") == result]
         return network.input_fields() + targets * bool(getattr(network, "scale", None))
 
-    def _loading(self) -> dict[str, Any]:
+    def _loading(self, memory_share: float) -> dict[str, Any]:
         world = World.current()
         device = pick_device(self.system.device)
-        return {"rank": world.rank, "world_size": world.size, "device": device}
+        options: dict[str, Any] = {"rank": world.rank, "world_size": world.size, "device": device}
+        if (memory := self.system.memory_gb) is not None:
+            options["memory_budget"] = memory * 1e9 * memory_share / local_ranks(world.size)
+        if (scratch := self.system.scratch_gb) is not None:
+            options["scratch_budget"] = scratch * 1e9
+        return options
