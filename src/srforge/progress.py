@@ -12,7 +12,7 @@ QUIET_SECONDS, LINE_SECONDS = 2.0, 10.0
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[float, int], object] | None]:
     """Yield a callback for `(done, total)`, or None if standard error is not a terminal."""
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
         yield None
         return
     from rich import progress

@@ -66,6 +66,7 @@ def warp(x):
 LOCAL = {
     "plain": (blur(5), 3, 1),
     "dilated": (blur(3, dilation=40), 41, 1),
+    "dilated twice": (nn.Sequential(blur(3, dilation=40), blur(3, dilation=40)), 81, 1),
     "tall": (blur((41, 1)), 21, 1),
     "hidden by zeros": (lambda x: x + blur(21, gain=0)(x), 11, 1),
     "strided": (pyramid, None, 4),
@@ -90,8 +91,12 @@ def test_a_convolutional_network_gets_exact_tiles_without_declaring_anything(nam
     reach = probe_of(network).reach(512)
     assert (reach.pixels, reach.step) == (pixels or reach.pixels, step)
     tiled = Predictor(network, tile=30, device="cpu")(image)
-    assert network.shown[-1][1] < 100 and not caplog.records
+    assert network.shown[-1][1] < 170 and not caplog.records
     assert_close(tiled, network(image))
+
+
+def test_a_kernel_that_passes_over_the_first_strip_is_seen():
+    assert probe_of(Net(blur(3, dilation=150))).reach(512).pixels == 151
 
 
 def test_flipped_tiles_of_a_strided_network_are_exact_too():

@@ -91,7 +91,7 @@ def test(
     """
     from dataclasses import replace
 
-    from srforge import experiment
+    from srforge import distributed, experiment
     from srforge.evaluation.names import short_path
     from srforge.evaluation.results import MODEL
 
@@ -101,15 +101,18 @@ def test(
     folders = {path if path.is_dir() else path.parent for path in paths}
     kept = [file for folder in folders for pattern in _RUN_FILES for file in folder.glob(pattern)]
     options, alone = table.options(output, [*paths, *kept]), len(named) == 1 and not table.on
-    with progress_bar("Testing") as progress:
+    with distributed.join(device) as world, progress_bar("Testing") as progress:
         scored = experiment.compare(
             {MODEL: named[0]} if alone else named,
             overrides,
             device=device,
             trust=trust,
             progress=progress,
+            world=world,
             **options,
         )
+    if not world.is_main:
+        return
     title = f"Test of {short_path(named[0]) if len(named) == 1 else f'{len(named)} methods'}"
     table.deliver([replace(each, titled=not alone) for each in scored], output, title)
 

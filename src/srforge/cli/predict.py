@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from srforge.cli.arguments import Numbers, Whole
-from srforge.cli.output import is_main_process, show
+from srforge.cli.output import show
 from srforge.progress import progress_bar
 
 
@@ -73,7 +73,7 @@ def predict(
             progress=progress,
             world=world,
         )
-    if not is_main_process():
+    if not world.is_main:
         return
     if written.kept:
         show(f"Wrote {len(written) - written.kept} file(s); {written.kept} were already done.")

@@ -167,12 +167,12 @@ def score(
         mask_clouds: Leave out the clouds and shadows of Sentinel-2 Level-2A targets.
         allow_missing: Score only the names that every folder has.
     """
-    from srforge import evaluation
+    from srforge import distributed, evaluation
     from srforge.evaluation.names import short_path
 
     criterion = named_metrics(metrics, output, [norm] if norm else [])
     patterns = named_groups(groups)
-    with progress_bar("Scoring") as progress:
+    with distributed.join("cpu") as world, progress_bar("Scoring") as progress:
         scored = evaluation.score(
             predictions,
             target,
@@ -189,5 +189,8 @@ def score(
             mask_clouds=mask_clouds,
             allow_missing=allow_missing,
             progress=progress,
+            world=world,
         )
+    if not world.is_main:
+        return
     output.deliver(evaluation.by_group(scored, patterns), f"Scores on {short_path(scored.title)}")

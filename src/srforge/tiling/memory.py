@@ -33,11 +33,12 @@ class Watcher(TorchFunctionMode):
     Attributes:
         peak: The most bytes that their results have held at once.
         looks_up: Whether values chose positions, as in a warp or a table.
+        gaps: For the axes -2 and -1, the widest gap in a dilated kernel, as a share of the side.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak, self.looks_up = 0, False
+        self.peak, self.looks_up, self.gaps = 0, False, {-2: 0.0, -1: 0.0}
         self._alive = weakref.WeakSet[torch.UntypedStorage]()
 
     def __torch_function__(
@@ -57,6 +58,11 @@ class Watcher(TorchFunctionMode):
         indices = any(t.ndim > 1 and t.dtype in (torch.int32, torch.int64) for t in made)
         self.looks_up |= indices and bool(given) and given[0].is_floating_point()
         self.looks_up |= getattr(func, "__name__", "").startswith(_WARPS)
+        if func in (torch.conv2d, torch.conv3d):
+            dilation = args[5] if len(args) > 5 else (kwargs or {}).get("dilation", 1)
+            widest = max(dilation) if isinstance(dilation, Sequence) else dilation
+            for axis, gap in self.gaps.items():
+                self.gaps[axis] = max(gap, (widest - 1) / result.shape[axis])
         return result
 
 

@@ -72,7 +72,7 @@ class Probe:
 
     def reach(self, limit: int) -> Reach | None:
         """None if tiles could change the result, or if it looks further than about `limit`."""
-        if self._reach is None and limit > self._tried:
+        if self._reach is None and limit > self._tried and limit >= (self._model.reach or 0):
             self._tried = limit
             # Some networks take only multiples of their stride.
             for thickness, rest in (8, 1), (64, 0):
@@ -99,7 +99,7 @@ class Probe:
                 # How far such a model looks depends on the image.
                 if watcher.looks_up and self._model.reach is None:
                     return None
-                if spread := self._spread(strip, whole, axis, length):
+                if spread := self._spread(strip, whole, axis, length, watcher.gaps[axis]):
                     break
                 if room >= limit:
                     return None
@@ -114,7 +114,7 @@ class Probe:
         return Reach(farthest, max(noticeable), step)
 
     def _spread(
-        self, strip: Entry, whole: Pictures, axis: int, length: int
+        self, strip: Entry, whole: Pictures, axis: int, length: int, gap: float
     ) -> tuple[int, int] | None:
         """How far a band across the middle acts, and how far that shows. None is to the ends."""
         start, width = self._rounded(length // 2 - _BAND // 2), self._rounded(_BAND)
@@ -133,7 +133,7 @@ class Probe:
                     first = min(first, int(at[0]) * length // len(lines))
                     last = max(last, math.ceil((int(at[-1]) + 1) * length / len(lines)))
             # A dilated kernel passes over pixels, so an untouched end must be of some width.
-            if first < _BAND // 2 or last > length - _BAND // 2:
+            if min(first, length - last) < _BAND // 2 + gap * length:
                 return None
             return max(start - first, last - start - width)
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch import nn
 from srforge.data import FieldSpec, is_built_in
 from srforge.dataset.sources.options import Numbers, assuming
 from srforge.dataset.threads import read_ahead
+from srforge.distributed import World
 from srforge.errors import BadFileError, BadValueError
 from srforge.evaluation.results import BASELINE, Evaluation, Result
 from srforge.evaluation.scoring.listing import (
@@ -26,6 +28,7 @@ from srforge.evaluation.scoring.listing import (
 )
 from srforge.evaluation.scoring.problems import check_headers, problems_of, together
 from srforge.evaluation.scoring.scorer import Scorer
+from srforge.evaluation.scoring.sharing import Scored, in_turns, shared_among
 from srforge.files import full_scale
 from srforge.metrics import Criterion, Metric, MetricScores, traits_of
 
@@ -49,6 +52,7 @@ def score(
     mask_clouds: bool = True,
     allow_missing: bool = False,
     progress: Callable[[float, int], object] | None = None,
+    world: World | None = None,
 ) -> Evaluation:
     """Score one or several sets of predictions against the targets of the same names.
 
@@ -69,6 +73,7 @@ def score(
         mask_clouds: Leave out the clouds and shadows of a target that is a Level-2A product.
         allow_missing: Score the names that every place has, instead of refusing the others.
         progress: Called with the number of samples done, and their total.
+        world: The processes that share the samples. Each makes this call, and gets all the scores.
     """
     listed = [predictions] if isinstance(predictions, str | Path) else predictions
     methods = [str(each) for each in listed]
@@ -95,14 +100,24 @@ def score(
     check_headers(scorer.samples, scorer.slack, scorer.reader, scorer.read)
 
     results = {name: Result() for name in [*methods, *[BASELINE] * (lr is not None)]}
+    world = shared_among(world, min(map(len, rounds)))
+    rounds = [dict(list(each.items())[world.rank :: world.size]) for each in rounds]
     done = count(1)
-    for each in rounds:
-        with closing(_stream(scorer, each)) as stream:
-            for name, scored in zip(each, stream, strict=True):
-                for method, scores in scored.items():
-                    results[method].add(name, scores)
+
+    def score_round(named: Mapping[str, Sample]) -> list[Scored]:
+        scored = []
+        with closing(_stream(scorer, named)) as stream:
+            for each in zip(named, stream, strict=True):
+                scored.append(each)
                 if progress:
-                    progress(next(done), len(scorer.samples))
+                    progress(next(done), sum(map(len, rounds)))
+        return scored
+
+    for each in rounds:
+        for name, scored in in_turns(world, partial(score_round, each)):
+            for method, scores in scored.items():
+                results[method].add(name, scores)
+    scorer.join(world)
     baseline = None if lr is None else BASELINE
     about = scorer.describe()
     about["description"] = " ".join([about["description"], *omissions])

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from srforge.data import Entry, map_tensors, named_tensors
-from srforge.distributed import pick_device
+from srforge.distributed import World, pick_device
 from srforge.errors import BadValueError, UserError
 from srforge.evaluation.description import described
 from srforge.evaluation.results import MEAN_FRAME, MODEL, Evaluation, Result, Seeds, View
+from srforge.evaluation.scoring.sharing import Scored, in_turns, shared_among
 from srforge.evaluation.scoring.trial import Trial
 from srforge.metrics import Criterion
 
@@ -45,6 +46,7 @@ def score_methods(
     title: str,
     progress: Progress = None,
     baseline: bool = True,
+    world: World | None = None,
 ) -> Evaluation:
     """Score methods, each with a named trial for each of its seeds, on the same samples.
 
@@ -56,25 +58,36 @@ def score_methods(
     results = {name: Result() for name in trials}
     indices: dict[str, int] = {}
     sums, mixed = torch.zeros(4, dtype=torch.float64), False
-    for index, batches in enumerate(_samples(trials, title)):
-        batch = batches[id(first.dataset)]
-        name = str(batch.name[0]) if batch.name else f"sample {index}"
+    world = shared_among(world, len(first.dataset))
+
+    def score_share() -> list[Scored]:
+        nonlocal mixed
+        share: list[Scored] = []
+        for batches in _samples(trials, title, world.rank, world.size):
+            batch, index = batches[id(first.dataset)], world.rank + len(share) * world.size
+            name, scored = str(batch.name[0]) if batch.name else f"sample {index}", {}
+            mixed |= f"{first.reads.get('y')}_stored" in batch
+            for method, trial, entry in _predictions(trials, batches, baseline):
+                try:
+                    scored[method] = trial.criterion(entry).detached()
+                except UserError as error:
+                    if len(trials) == 1:
+                        raise
+                    raise BadValueError(f"Cannot score {method} on {name}:\n{error}") from error
+                if method not in trials:
+                    scored[method] = trial.comparable(scored[method])
+                    sums.add_(trial.sums(entry))
+            share.append((name, scored))
+            if progress:
+                progress(len(share), len(range(world.rank, len(first.dataset), world.size)))
+        return share
+
+    for index, (name, scored) in enumerate(in_turns(world, score_share)):
         name = f"{name} ({index})" if name in indices else name
         indices[name] = index
-        mixed |= f"{first.reads.get('y')}_stored" in batch
-        for method, trial, entry in _predictions(trials, batches, baseline):
-            try:
-                scores = trial.criterion(entry).detached()
-            except UserError as error:
-                if len(trials) == 1:
-                    raise
-                raise BadValueError(f"Cannot score {method} on {name}:\n{error}") from error
-            if method not in trials:
-                scores = trial.comparable(scores)
-                sums += trial.sums(entry)
+        for method, scores in scored.items():
             results.setdefault(method, Result()).add(name, scores)
-        if progress:
-            progress(index + 1, len(first.dataset))
+    sums, mixed = torch.stack(world.gather(sums)).sum(0), any(world.gather(mixed))
     joined = {method: _joined({n: results.pop(n) for n in seeds}) for method, seeds in rows.items()}
     if fair := _fair_baseline(results, len(indices), sums):
         joined[fair] = results[fair]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from srforge import files
 from srforge.data import FieldSpec, map_tensors
+from srforge.distributed import World
 from srforge.errors import BadValueError, UserError
 from srforge.evaluation.description import described_parts, parts_of
 from srforge.evaluation.report.views import view_of
@@ -115,6 +116,16 @@ class Scorer:
                     scored.setdefault(method, MetricScores())[metric] = entry
         return scored
 
+    def join(self, world: World) -> None:
+        """Learn what the other ranks have met in their files, for the description."""
+        met = self.masked, self.reader.remarks, [list(part.at_depth) for part in self.parts]
+        for masked, remarks, depths in world.gather(met):
+            self.masked |= masked
+            self.reader.remarks |= remarks
+            for part, dtypes in zip(self.parts, depths, strict=True):
+                for dtype in dtypes:
+                    part.fitted_to(dtype)
+
     def describe(self) -> dict[str, Any]:
         """A protocol that met files of several depths is stated for each."""
         depths = range(max(len(part.used()) for part in self.parts))
@@ -159,9 +170,11 @@ class _Part:
         """A protocol whose levels are the default takes them from the target."""
         if self.reading == "image":
             map_tensors(self._check_white if self.protocol else self._check_ranges, target)
+        return self.fitted_to(getattr(target, "dtype", None) if self.is_photographic() else None)
+
+    def fitted_to(self, dtype: torch.dtype | None) -> Criterion:
         if not isinstance(self.criterion, ScoringProtocol):
             return self.criterion
-        dtype = getattr(target, "dtype", None) if self.is_photographic() else None
         if dtype not in self.at_depth:
             self.at_depth[dtype] = self.criterion.fitted_to(replace(self.spec, dtype=dtype))
         return self.at_depth[dtype]

@@ -1,11 +1,11 @@
 """The fastest way to run a model whose result agrees with PyTorch's in float32."""
 
-import importlib.util
 import logging
 import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from srforge.data import Entry
 from srforge.inference.runtimes import pytorch
-from srforge.inference.runtimes.openvino import Graph, inputs_of
+from srforge.inference.runtimes.openvino import Graph, inputs_of, is_installed
 from srforge.models import Model
 from srforge.tiling import Pictures
 from srforge.tiling.tiles import SMALL_PIXELS
@@ -55,13 +55,7 @@ class Runtime:
     def __call__(self, batch: Entry, count: float = 1) -> Pictures:
         """The pictures for a batch. `count` batches of its shape are expected, itself included."""
         if self._half_untried:
-            self._half_untried, part = False, self._part(batch)
-            try:
-                works = _agree(self._in_torch(part, precision=self.precision), self._in_torch(part))
-            except RuntimeError:  # An operation has no kernel for it, or mixes types.
-                works = False
-            if not works:
-                self._leave_half()
+            self._try_half(batch)
         results = self._fastest(batch, count)
         if self.precision == "fp32" or not any(map(_is_blank, results.values())):
             return results
@@ -70,11 +64,27 @@ class Runtime:
             self._leave_half()
         return exact
 
+    @property
+    def is_decided(self) -> bool:
+        """Whether OpenVINO has been found faster, or is out of the question."""
+        return bool(self._gain) or not self._may_compile
+
     def release_memory(self) -> None:
         """Free what a graph holds for a large image."""
         if self._holding:
             self._holding.release_memory()
         self._holding = None
+
+    def _try_half(self, batch: Entry) -> None:
+        try:
+            exact = self._in_torch(part := self._part(batch))
+        except Exception:  # Some models take only their own size.
+            exact = self._in_torch(part := batch)
+        self._half_untried = False
+        with suppress(RuntimeError):  # An operation has no kernel for it, or mixes types.
+            if _agree(self._in_torch(part, precision=self.precision), exact):
+                return
+        self._leave_half()
 
     def _leave_half(self) -> None:
         log.warning("This model fails in %s, so it is run in float32 instead.", self.precision)
@@ -114,7 +124,7 @@ class Runtime:
         if self._always:
             self._compile(batch, checked=True)
             return
-        installed = self._gain or importlib.util.find_spec("openvino")
+        installed = self._gain or is_installed()
         if installed and not self._rate and pixels > SMALL_PIXELS and count == 1:
             part = self._part(batch)
             self._rate = _best(partial(self._in_torch, part, precision=self.precision))

@@ -1,6 +1,8 @@
 """A model compiled by OpenVINO, for inputs of one shape."""
 
 import copy
+import functools
+import importlib.util
 import io
 import logging
 import sys
@@ -21,6 +23,11 @@ from srforge.tiling import Pictures
 from srforge.tiling.probe import pictures_from
 
 _TELEMETRY = "openvino_telemetry"
+
+
+@functools.cache
+def is_installed() -> bool:
+    return importlib.util.find_spec("openvino") is not None
 
 
 def imported() -> ModuleType:
