@@ -8,11 +8,13 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from PIL import Image
 
 from srforge.cli import main
 from srforge.errors import UserError
 from srforge.evaluation import score, write_figure
+from srforge.evaluation.report.figure import draw_figure
 from srforge.files import write_image
 
 METHODS = ["$a_1$ \\b", "other"]
@@ -59,8 +61,19 @@ def test_a_pdf_has_real_text_and_lossless_crops(images):
         assert f"{scored.summaries[method]['PSNR']:.3f}" in text
     assert b"/Type3" not in Path("f.pdf").read_bytes()
     subprocess.run(["pdfimages", "-png", "f.pdf", "part"], check=True)
-    for image in images.values():
-        assert any(holds(part, image[7:30, 5:28]) for part in Path().glob("part-*"))
+    for image in images.values():  # The file has its rows from the bottom up.
+        assert any(holds(part, image[7:30, 5:28].flip(0)) for part in Path().glob("part-*"))
+
+
+def test_each_score_is_bold_only_where_it_is_the_best(images, monkeypatch):
+    write_image("flat/a:b.png", torch.full((3, 60, 90), 128, dtype=torch.uint8))
+    write_image("faint/a:b.png", images["hr"].permute(2, 0, 1) // 3)
+    scored, figures = score(["flat", "faint"], "hr"), []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    draw_figure([scored], Path("f.png"), [])
+    bold = {text.get_text().strip() for text in figures[0].texts if text.get_weight() == "bold"}
+    flat, faint = scored.summaries.values()
+    assert bold == {f"{flat['PSNR']:.3f}", f"{faint['SSIM']:.4f}"}
 
 
 def test_each_set_has_a_row_unless_one_is_chosen(images):

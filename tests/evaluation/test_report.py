@@ -17,7 +17,7 @@ from srforge.evaluation.report.curves import BOTTOM, LEFT, RIGHT, TOP, charts
 from srforge.evaluation.report.views import view_of
 from srforge.evaluation.results import History
 from srforge.files import write_image
-from srforge.metrics import L1, PSNR
+from srforge.metrics import L1, PSNR, TotalVariation
 from srforge.models import Model
 from tests.evaluation.conftest import held
 
@@ -145,7 +145,7 @@ def test_every_band_and_channel_is_drawn_on_the_same_ground():
 
 def test_the_real_frames_of_a_stack_are_drawn_with_their_masks():
     class First(Model):
-        def _forward(self, lrs):
+        def forward(self, lrs):
             return nn.functional.interpolate(lrs[:, :, 0], scale_factor=3)
 
     frames = torch.randint(256, (1, 3, 8, 8)) / 255
@@ -153,12 +153,21 @@ def test_the_real_frames_of_a_stack_are_drawn_with_their_masks():
     fields = {"lrs": frames, "lrs_mask": mask, "alphas": torch.tensor([1.0, 1, 0])}
     sample = Entry(name="a", y=torch.randint(256, (1, 24, 24)) / 255, **fields)
     model = First()
-    model.set_io({"outputs": "x"})
+    model.set_io({"inputs": {"lrs": "lrs"}, "outputs": "x"})
     (sheet,) = sheets(score_model(model, [sample], L1()))
     inputs = {each["name"]: each["place"] for each in sheet["layers"] if each["role"] == "input"}
     assert inputs == {"lrs 1": [0, 0, 24, 24], "lrs 2": [0, 0, 24, 24]}
     assert np.array_equal(sheet["input lrs 2"][..., 0], (255 * frames * mask)[0, 1].round())
     assert np.array_equal(sheet["input lrs 2"][..., 3] > 0, mask[0, 1])
+
+
+def test_without_a_target_the_methods_are_drawn_alone(folders):
+    folders("a")
+    (sheet,) = sheets(score(["near", "far"], None, metrics=[TotalVariation()]))
+    assert [(each["role"], each["name"]) for each in sheet["layers"]] == [
+        ("method", "near"),
+        ("method", "far"),
+    ]
 
 
 def test_fields_that_are_not_like_pictures_are_not_drawn():

@@ -8,6 +8,7 @@ import torch
 
 from srforge.evaluation import score, write_report
 from srforge.files import write_image
+from srforge.metrics import L1
 from tests.evaluation.browser import CHROMIUM, chromium
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
@@ -30,7 +31,8 @@ def browser(tmp_path_factory):
                 image = torch.stack([columns, rows, torch.full_like(rows, 10 * step * number)])
                 image[2, 60:140, 80:160] += step
                 write_image(f"{method}/{name}.png", image.byte())
-        write_report(score(METHODS, "hr"), "report.html")
+        metrics = [L1(name=f"{kind}_absolute_error") for kind in ("first", "second")]
+        write_report(score(METHODS, "hr", protocol="rgb", metrics=metrics), "report.html")
     finally:
         os.chdir(before)
     with chromium(folder / "profile") as page:

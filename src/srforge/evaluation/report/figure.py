@@ -31,8 +31,8 @@ _MASKED = "#6f86a8"
 class _Tile(NamedTuple):
     picture: Image.Image
     name: str
-    scores: str = ""
-    best: bool = False
+    notes: Sequence[tuple[str, bool]] = ()
+    """Up to two, each with whether it is bold."""
 
 
 class _Row(NamedTuple):
@@ -131,25 +131,36 @@ def _row(
         for layer in layers.values()
         if is_map and layer.role == "input" and layer.place == box
     ]
-    metrics = list(captions(evaluation, name, next(iter(evaluation.results)), band))
-    if scene.target is not None:
-        tiles.append(_Tile(layers["target", "target"].picture, "Target", " / ".join(metrics)))
-    lead = metrics[0]
     scores = {method: captions(evaluation, name, method, band) for method in evaluation.results}
-    sign = evaluation.metrics[lead].sign
+    metrics = [(metric, False) for metric in next(iter(scores.values()))]
+    if scene.target is not None:
+        tiles.append(_Tile(layers["target", "target"].picture, "Target", metrics))
     role = "errors" if is_map and scene.target is not None else "method"
-    ranks = {m: sign * float(s[lead]) for m, s in scores.items() if s[lead] not in ("n/a", "nan")}
+    # In all rows alike: the baseline, and then from worst to best.
     order = {method: rank for rank, method in enumerate(sets[0].ranking())}
-    for method in sorted(scores, key=lambda method: -order.get(method, len(order))):
-        best = len(ranks) > 1 and ranks.get(method) == min(ranks.values())
-        picture, text = layers[role, method].picture, " / ".join(scores[method].values())
-        tiles.append(_Tile(picture, method, text, best))
+    for method in sorted(scores, key=lambda m: (m != evaluation.baseline, -order.get(m, 0))):
+        notes = [
+            (
+                text,
+                _is_best(
+                    text, [s[metric] for s in scores.values()], evaluation.metrics[metric].sign
+                ),
+            )
+            for metric, text in scores[method].items()
+        ]
+        tiles.append(_Tile(layers[role, method].picture, method, notes))
     swatches = scene.painter.legend() + scene.painter.error_legend() if is_map else []
     legend = [(colours[0], label) for colours, label in swatches]
     legend += [(_MASKED, "masked or no data")] * (scene.valid is not None and not scene.valid.all())
     title = ", ".join(filter(None, [name, band]))
-    whole = _Tile(scene.overview(3 * _CELL), title, evaluation.title * (len(sets) > 1))
+    notes = metrics if scene.target is None else [(evaluation.title, False)] * (len(sets) > 1)
+    whole = _Tile(scene.overview(3 * _CELL), title, notes)
     return _Row(whole, (scene.width, scene.height), box, tiles, legend)
+
+
+def _is_best(score: str, scores: list[str], sign: int) -> bool:
+    losses = {each: sign * float(each) for each in scores if each not in ("n/a", "nan")}
+    return len(losses) > 1 and losses.get(score) == min(losses.values())
 
 
 def _box(scene: Scene, place: re.Match[str]) -> Box:
@@ -167,11 +178,12 @@ def _laid_out(rows: Sequence[_Row]) -> Any:
     """In whole dots from the top left, so that each pixel of a crop is a square of equal dots."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch, Rectangle
-    from matplotlib.textpath import TextPath
 
-    widths = [row.box.width for row in rows]
-    unit = math.lcm(*widths) if math.lcm(*widths) <= 2 * _CELL else max(widths)
-    cell = unit * math.ceil(_CELL / unit)
+    sides = [max(row.box[2:]) for row in rows]
+    # The width that crops of several sizes fill best.
+    cells = range(max(sides) * math.ceil(_CELL / max(sides)), 2 * _CELL + max(sides), max(sides))
+    cell = min(cells, key=lambda cell: max(cell % side for side in sides) / cell)
+    zooms = [cell // side for side in sides]
     most = max(len(row.tiles) for row in rows)
     lines = math.ceil(most / _ACROSS)
     across, gap = math.ceil(most / lines), cell // 24
@@ -179,7 +191,8 @@ def _laid_out(rows: Sequence[_Row]) -> Any:
     width = side + across * (cell + gap)
     dpi = width / _INCHES
     line = math.ceil(1.3 * _POINTS * dpi / 72)
-    pitches = [cell // row.box.width * row.box.height + 2 * line + 2 * gap for row in rows]
+    below = 2 * line + 2 * gap
+    pitches = [z * row.box.height + below for z, row in zip(zooms, rows, strict=True)]
     legend = dict.fromkeys(entry for row in rows for entry in row.legend)
     height = lines * sum(pitches) + 2 * line * bool(legend)
     figure = Figure(figsize=(_INCHES + 1e-6, height / dpi + 1e-6), dpi=dpi)
@@ -195,24 +208,19 @@ def _laid_out(rows: Sequence[_Row]) -> Any:
         how = Image.Resampling.NEAREST if size[0] >= flat.width else Image.Resampling.LANCZOS
         axes.imshow(flat.convert("RGB").resize(size, how), interpolation="none", aspect="auto")
         axes.set_axis_off()
-        for index, text in enumerate(map(printable, (tile.name, tile.scores))):
-            font = {"weight": "bold" if tile.best and index else "normal"}
-            length = (
-                TextPath((0, 0), text.replace("$", "S") + "m", _POINTS, font).get_extents().width
-            )
-            points = _POINTS * min(1, 72 * room[0] / dpi / length)
-            at = (left + room[0] / 2) / width, 1 - (top + room[1] + (index + 1) * line) / height
-            figure.text(*at, text, size=points, ha="center", **font)
+        for down, texts in enumerate([[(tile.name, False)], tile.notes], 1):
+            at = (left + room[0] / 2) / width, 1 - (top + room[1] + down * line) / height
+            _label(figure, at, texts, 72 * room[0] / dpi)
         return axes
 
     top = 0
-    for row, pitch in zip(rows, pitches, strict=True):
-        zoom, below = cell // row.box.width, 2 * line + 2 * gap
+    for row, zoom, pitch in zip(rows, zooms, pitches, strict=True):
         crop, room = (zoom * row.box.width, zoom * row.box.height), (side, lines * pitch - below)
         scale = min(room[0] / row.size[0], room[1] / row.size[1])
         size = max(1, round(scale * row.size[0])), max(1, round(scale * row.size[1]))
         x, y, *extent = (scale * length for length in row.box)
         frame = Rectangle((x - 0.5, y - 0.5), *extent, fill=False, color="#ff2a2a", linewidth=1)
+        frame.set_visible(row.box[2:] != row.size)
         put(row.whole, 0, top, size, room).add_artist(frame)
         for index, tile in enumerate(row.tiles):
             down, along = divmod(index, across)
@@ -229,3 +237,23 @@ def _laid_out(rows: Sequence[_Row]) -> Any:
             borderaxespad=0,
         )
     return figure
+
+
+def _label(
+    figure: Any, at: tuple[float, float], texts: Sequence[tuple[str, bool]], room: float
+) -> None:
+    """One text, or two either side of a slash, made smaller if `room` points do not hold them."""
+    from matplotlib.textpath import TextPath
+
+    pieces = [(printable(text), "bold" if bold else "normal", "center") for text, bold in texts]
+    if len(pieces) == 2:
+        (first, weight, _), (second, other, _) = pieces
+        pieces = [(f"{first}  ", weight, "right"), ("/", "normal", "center")]
+        pieces.append((f"  {second}", other, "left"))
+    lengths = (
+        TextPath((0, 0), text.replace("$", "S") + "l", _POINTS, {"weight": weight}).get_extents().x1
+        for text, weight, _ in pieces
+    )
+    points = _POINTS * min(1, room / max(len(texts) * max(lengths, default=0), 1))
+    for text, weight, side in pieces:
+        figure.text(*at, text, size=points, weight=weight, ha=side)

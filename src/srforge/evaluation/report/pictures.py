@@ -89,8 +89,8 @@ def _image(evaluation: Evaluation, wanted: _Wanted, share: float) -> Data | None
 
 
 def captions(evaluation: Evaluation, image: str, method: str, band: str) -> dict[str, str]:
-    """A method's first two scores on an image, of that band if they are given by band."""
-    scores = evaluation.results[method].images[image]
+    """The first two scores of a picture: of its band if given by band, and of the seed it shows."""
+    scores = evaluation.results[method].seeds[0].images[image]
     return {
         metric: evaluation.figure(metric, scores.get(f"{metric}.{band}", scores.get(metric)))
         for metric in list(evaluation.metrics)[:2]

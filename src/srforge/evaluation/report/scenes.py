@@ -73,11 +73,13 @@ class Scene:
         self.scored = torch.zeros(self.height, self.width, dtype=torch.bool)
         inner = self._inner()
         inner.of(self.scored)[:] = True if self.valid is None else inner.of(self.valid)
-        self.inputs = {
-            label: (bands[band], scale, self._input_painter(bands[band], view.classes))
-            for label, bands in view.inputs.items()
-            if band in bands and (scale := self._scale(bands[band]))
-        }
+        self.inputs: dict[str, tuple[Tensor, float, Painter]] = {}
+        for label, bands in view.inputs.items():
+            if (image := bands.get(band)) is not None and (scale := self._scale(image)):
+                # Channels that a grey image was folded into are no colours.
+                grey = len(self.reference) == 1 and len(image) != 3 and not view.classes
+                image = image[:1] if grey else image
+                self.inputs[label] = image, scale, self._input_painter(image, view.classes)
 
     def hardest(self) -> Box:
         """The square inside the scored area with the largest errors, or else differences."""
@@ -175,9 +177,9 @@ class Scene:
         return None
 
     def _input_painter(self, image: Tensor, classes: bool) -> Painter:
-        """The target's tones, unless the input is in other units or much brighter."""
+        """The target's tones, unless the input is in other units or its brightness is free."""
         own, ours = Painter(image), self.painter
-        if classes:
+        if classes or self.aligned:
             return own
         slack = (ours.high - ours.low) / 4
         inside = ours.low - slack <= own.low and own.high <= ours.high + slack

@@ -33,11 +33,13 @@ def view_of(
     for band in [band for band in every[0] if all(band in each for each in every)]:
         images, mask = [each[band] for each in every], masks.get(band, masks.get(""))
         channels = len(images[0])
+        if target is None and len({image.shape for image in images}) > 1:
+            return None
         # A target may have the few rows and columns more that the scale did not divide.
         height, width = (min(image.shape[axis] for image in images) for axis in (1, 2))
         if classes:
             images = [i.argmax(0, keepdim=True).float() if len(i) > 1 else i for i in images]
-        elif target is not None:
+        else:
             images = [to_grey(i) if (len(i), channels) == (3, 1) else i for i in images]
             if any(len(image) != channels for image in images):
                 return None

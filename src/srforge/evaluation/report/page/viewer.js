@@ -2,7 +2,7 @@
 
 const SMALLEST_SPAN = 8;
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
-const labelOf = ({ role, name }) => (role === "errors" ? `errors of ${name}` : name);
+const labelOf = ({ role, name }) => ({ errors: "errors of ", input: "input " }[role] ?? "") + name;
 const keyOf = (layer) => `${layer.role} ${layer.name}`;
 
 function element(tag, properties = {}, ...children) {
@@ -54,7 +54,7 @@ class Viewer {
 
     const role = sheet.opensOnErrors ? "errors" : "method";
     const [method, rival] = this.set.contenders.map((name) => keyOf({ role, name }));
-    const input = sheet.opensOnErrors && [...this.layers.keys()].findLast((k) => /^input/.test(k));
+    const input = sheet.opensOnErrors && this.inputs().at(-1);
     const first = this.layers.keys().next().value;
     this.sides.forEach((select, side) => {
       const options = [...this.layers].map(([key, layer]) => new Option(labelOf(layer), key));
@@ -72,10 +72,15 @@ class Viewer {
     );
     if (sheet.hatched) swatches.push(swatch(sheet.hatched, "", "hatched"));
     this.find(".legend").replaceChildren(...swatches);
+    if (!this.layers.has("target target")) this.find(".reset").textContent = "Reset";
     this.find(".aligned").hidden = !sheet.aligned;
     const [, , width, height] = sheet.window;
     this.find(".partial").hidden = width === sheet.size[0] && height === sheet.size[1];
     this.find(".partial b").textContent = `${width}×${height}`;
+  }
+
+  inputs() {
+    return this.sheet.layers.filter(({ role }) => role === "input").map(keyOf);
   }
 
   fillTiles() {
@@ -96,16 +101,14 @@ class Viewer {
         tile(`errors ${name}`),
       ]),
     ];
+    const inputs = this.inputs().map((key) => tile(key));
+    if (inputs.length && inputs.length <= 2) columns.push(inputs.splice(0));
     const across = Math.ceil(columns.length / Math.ceil(columns.length / 5));
     this.root.style.setProperty("--across", Math.max(across, 3));
     this.root.style.setProperty("--beside", `${clamp(across, 3, 4)}fr`);
     this.find(".tiles").replaceChildren(...columns.map((pair) => element("div", {}, ...pair)));
-    const inputs = [...this.layers.keys()].filter((key) => key.startsWith("input"));
-    // One or two inputs fill a column that is free.
-    const spare = columns.length < 3 && inputs.length <= 2;
-    this.find(".inputs").hidden = spare || !inputs.length;
-    this.find(".inputs div").replaceChildren(...(spare ? [] : inputs.map((key) => tile(key))));
-    if (spare) this.find(".tiles").append(element("div", {}, ...inputs.map((key) => tile(key))));
+    this.find(".inputs").hidden = !inputs.length;
+    this.find(".inputs div").replaceChildren(...inputs);
   }
 
   // The place is a square: its centre and its side, in the target's pixels.
@@ -358,7 +361,8 @@ function showSet(section, set) {
     const picture = element("img", { src: image.sheets[0].overview, alt: "" });
     const strip = section.querySelector(`.strip .${image.featured.toLowerCase()}`);
     const before = image.featured === "Best" ? strip.firstChild : strip.lastChild;
-    before.after(button(index, picture, element("span", { title: image.name }, image.name)));
+    const name = element("span", { title: image.name }, element("bdi", {}, image.name));
+    before.after(button(index, picture, name));
     strip.hidden = false;
     printed.set(index, new Viewer(set));
     printed.get(index).open(index);
