@@ -57,7 +57,7 @@ def test_a_run_that_stopped_in_its_first_epoch_gains_a_hook_and_a_test_set(proje
     assert status == 2 and "system.seed: was 0, now 1\nChoose" in errors
     shutil.rmtree("whole")
     status, _, errors = srforge("train", config, start, TEST_SET, f"hooks=[{CLIP}]")
-    assert status == 0 and "at epoch 0, after 1 steps" in errors
+    assert status == 0 and "at epoch 0, after step 1" in errors
     torch.testing.assert_close(read_weights(RUN), read_weights("tuned"), rtol=0, atol=0)
     assert scores(srforge, RUN)
 
@@ -83,6 +83,14 @@ def test_a_test_set_that_the_run_validates_on_may_not_change(project, srforge):
     assert srforge("train", config, "training.epochs=1")[0] == 0
     status, _, errors = srforge("train", config, "dataset.test.params.max_value=100")
     assert status == 2 and "dataset.test.params.max_value" in errors
+
+
+def test_a_run_that_has_lost_its_history_goes_on_and_is_reported(project, srforge):
+    assert srforge("train", project())[0] == 0
+    for path in RUN.glob("*.jsonl"):
+        path.unlink()
+    status, out, errors = srforge("train", project(), "training.epochs=3")
+    assert status == 0 and "Report:" in out and "2 earlier epochs are missing" in errors
 
 
 def test_snapshots_are_tested_predicted_and_averaged(project, srforge):

@@ -27,7 +27,7 @@ def test_it_resumes_within_its_epoch(caplog):
     caplog.set_level("INFO", "srforge")
     assert read_checkpoint("run/checkpoint_last.pth")["format_version"] == 3
     assert experiment.train("run.yaml", [ON_CPU], "run").epochs_trained == 1
-    assert "at epoch 1, after 14 steps" in caplog.text
+    assert "at epoch 1, after step 14" in caplog.text
     for now, then in zip(read_history("run"), EXPECTED["unbroken"], strict=True):
         for part in then:
             assert now[part] == pytest.approx(then[part], rel=2e-4)

@@ -64,7 +64,7 @@ def test_a_signal_saves_at_the_end_of_its_step(tmp_path, caplog, device, name):
     assert name == "SIGINT" or ended.value.code == 128 + number
     assert signal.getsignal(number) is before
     assert saved_steps(tmp_path) == 13
-    assert "its 13 steps" in caplog.text and "The same command resumes" in caplog.text
+    assert "after step 13" in caplog.text and "The same command resumes" in caplog.text
     falling(tmp_path, [steps := Steps()], device=device).train(2, TEN, TEN[:1])
     assert steps.taken == [(1, n) for n in range(3, 10)] and saved_steps(tmp_path) == 20
     assert [r["training"]["L1"] for r in read_history(tmp_path)] == pytest.approx([0.955, 0.855])
@@ -170,8 +170,13 @@ def test_a_run_that_is_stopped_at_every_step_is_bit_identical(tmp_path, loader, 
     train("broken", steps)
     assert steps.taken == whole.taken
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
-    train("saved at every step", checkpoint_minutes=0)
-    assert_same_run(tmp_path / "saved at every step", tmp_path / "whole")
+    # Two Ctrl-Cs leave what the clock has saved: all but the step that they break.
+    steps, (epoch, last) = Steps(), whole.taken[-1]
+    with pytest.raises(KeyboardInterrupt):
+        train("timed", Send(*[signal.SIGINT] * 2, epoch=epoch, batch=last), checkpoint_minutes=0)
+    train("timed", steps)
+    assert steps.taken == whole.taken[-1:]
+    assert_same_run(tmp_path / "timed", tmp_path / "whole")
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ class Supervisor(Hook):
             if (signal or failed or due) and reading.place > first:
                 self._save(ctx, reading)
                 if (signal or failed) and ctx.world.is_main:
-                    log.warning("The run is saved, with all its %d steps.", self.trainer.steps)
+                    log.warning("The run is saved after step %d.", self.trainer.steps)
             if signal:
                 leave(signal)
             if failed:

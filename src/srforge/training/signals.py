@@ -5,8 +5,9 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 _STOPS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
 _NOTICE = b"\nSaving at the end of this step. Press Ctrl-C again to stop at once.\n"
@@ -42,7 +43,8 @@ def sigterm_as_exit() -> Iterator[None]:
         yield
 
 
-class _Unheeded(NamedTuple):
+@dataclass
+class _Unheeded:
     """A program that is ending needs no traceback for the workers that its signal also ended."""
 
     usual: Callable[[int, Any], object]

@@ -221,8 +221,8 @@ class PyTorchTrainer(RunState):
         if ctx.world.is_main:
             log.info("Epoch %d was trained before, and is now validated.", self.epoch)
         criteria.follow_schedules(self._trained, self.epoch)
-        finalizers = criteria.finalizers(self._trained)
-        ctx.training_scores = EpochScores(self.epoch).recall([state["scores"]], finalizers, "cpu")
+        finalizers, device = criteria.finalizers(self._trained), self.training_epoch_runner.device
+        ctx.training_scores = EpochScores(self.epoch).recall([state["scores"]], finalizers, device)
         return json.loads(state["record"])
 
     def _finish_epoch(self, ctx: TrainerContext, record: Record) -> None:

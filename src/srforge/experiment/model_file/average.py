@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from srforge.config.tree import children
@@ -51,10 +52,9 @@ def average(
                 "the files of one run, or of runs that started from the same weights."
             )
         for name, weight in weights.items():
-            if weight.is_floating_point():
-                totals[name] = totals.get(name, 0) + weight.double()
-            elif weight.is_complex():
-                totals[name] = totals.get(name, 0) + weight.cdouble()
+            if weight.is_floating_point() or weight.is_complex():
+                exact = weight.to(torch.promote_types(weight.dtype, torch.float64))
+                totals[name] = totals.get(name, 0) + exact
     weights |= {name: (total / len(paths)).to(weights[name]) for name, total in totals.items()}
     with writing_result(out, overwrite) as temporary:
         save_model(temporary, weights, descriptions[0])

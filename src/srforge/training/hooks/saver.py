@@ -133,7 +133,7 @@ class PyTorchModelSaver(Hook):
     def on_training_began(self, ctx: TrainerContext) -> None:
         if ctx.epoch or ctx.trainer.steps:
             place = self.folder.path, ctx.epoch, ctx.trainer.steps
-            log.info("Resuming the run in %s at epoch %d, after %d steps.", *place)
+            log.info("Resuming the run in %s at epoch %d, after step %d.", *place)
         storable(ctx.trainer.state_dict())  # Refused now, it does not cost an epoch.
 
         @ctx.cleanup.push

@@ -86,7 +86,10 @@ class EpochScores:
         if anew:
             # A hook may have added scores that no criterion knows.
             own = {name: entry.finalize for name, entry in scores if entry.finalize}
-            self.scores = MetricScores.from_states([s for s, _ in outcomes], finalizers | own)
+            states = [state for state, _ in outcomes]
+            if world.size == 1:  # A metric may finish with tensors of its own device.
+                states = [{n: _moved(states[0][n], entry.device) for n, entry in scores}]
+            self.scores = MetricScores.from_states(states, finalizers | own)
         return self.scores
 
     def state_dict(self) -> dict[str, Any]:
@@ -98,11 +101,10 @@ class EpochScores:
         self._steps, self._faults = state["steps"], state["faults"]
 
     def recall(
-        self, states: Sequence[Mapping[str, Any]], finalizers: dict[str, Any], device: Any
+        self, states: Sequence[Mapping[str, Any]], finalizers: dict[str, Any], device: torch.device
     ) -> MetricScores:
         """Begin with stored scores, of any number of processes."""
-        joined = MetricScores.from_states(states, {}).state()
-        self._recalled = map_tensors(lambda tensor: tensor.to(device), joined)
+        self._recalled = _moved(MetricScores.from_states(states, {}).state(), device)
         self._revive(finalizers)
         return self.scores
 
@@ -127,3 +129,7 @@ class EpochScores:
         named = isinstance(batch.names, list) and any(batch.names)
         names = f" ({', '.join(map(str, batch.names))})" if named else ""
         return f"batch {batch.batch_index} of epoch {self.epoch}{names}"
+
+
+def _moved(state: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    return map_tensors(lambda tensor: tensor.to(device), state)
