@@ -24,7 +24,7 @@ _CROP = re.compile(
 _MAKER = "SR-Forge's figure of crops"
 _INCHES, _POINTS = 7, 8  # The width of a page's text, and the size of the labels.
 _CELL = 384  # The fewest dots across a crop.
-_ACROSS = 5
+_ACROSS, _SWATCHES = 5, 6  # The most in a line.
 _MASKED = "#6f86a8"
 
 
@@ -123,7 +123,7 @@ def _row(
     one_of(f"The crop of {name}", "band", band, scenes)
     scene = scenes[band]
     box = _box(scene, place) if place else scene.hardest()
-    layers = {(layer.role, layer.name): layer for layer in scene.layers(box)}
+    layers = {(str(layer.role), layer.name): layer for layer in scene.layers(box)}
     is_map = scene.painter.opens_on_errors
     # Inputs of a map's own size show what was looked at. Others only repeat the baseline.
     tiles = [
@@ -190,11 +190,12 @@ def _laid_out(rows: Sequence[_Row]) -> Any:
     side = cell if lines == 1 else 9 * cell // 4  # Of the whole image's place.
     width = side + across * (cell + gap)
     dpi = width / _INCHES
-    line = math.ceil(1.3 * _POINTS * dpi / 72)
+    points = min(_POINTS, 72 * cell / dpi / 10)
+    line = math.ceil(1.3 * points * dpi / 72)
     below = 2 * line + 2 * gap
     pitches = [z * row.box.height + below for z, row in zip(zooms, rows, strict=True)]
     legend = dict.fromkeys(entry for row in rows for entry in row.legend)
-    height = lines * sum(pitches) + 2 * line * bool(legend)
+    height = lines * sum(pitches) + 2 * line * math.ceil(len(legend) / _SWATCHES)
     figure = Figure(figsize=(_INCHES + 1e-6, height / dpi + 1e-6), dpi=dpi)
 
     def put(tile: _Tile, left: int, top: int, size: tuple[int, int], room: tuple[int, int]) -> Any:
@@ -210,7 +211,7 @@ def _laid_out(rows: Sequence[_Row]) -> Any:
         axes.set_axis_off()
         for down, texts in enumerate([[(tile.name, False)], tile.notes], 1):
             at = (left + room[0] / 2) / width, 1 - (top + room[1] + down * line) / height
-            _label(figure, at, texts, 72 * room[0] / dpi)
+            _label(figure, at, texts, points, 72 * room[0] / dpi)
         return axes
 
     top = 0
@@ -231,8 +232,8 @@ def _laid_out(rows: Sequence[_Row]) -> Any:
         figure.legend(
             handles=patches,
             loc="lower center",
-            ncols=len(legend),
-            fontsize=_POINTS,
+            ncols=_SWATCHES,
+            fontsize=points,
             frameon=False,
             borderaxespad=0,
         )
@@ -240,9 +241,14 @@ def _laid_out(rows: Sequence[_Row]) -> Any:
 
 
 def _label(
-    figure: Any, at: tuple[float, float], texts: Sequence[tuple[str, bool]], room: float
+    figure: Any,
+    at: tuple[float, float],
+    texts: Sequence[tuple[str, bool]],
+    points: float,
+    room: float,
 ) -> None:
     """One text, or two either side of a slash, made smaller if `room` points do not hold them."""
+    from matplotlib.font_manager import FontProperties
     from matplotlib.textpath import TextPath
 
     pieces = [(printable(text), "bold" if bold else "normal", "center") for text, bold in texts]
@@ -251,9 +257,11 @@ def _label(
         pieces = [(f"{first}  ", weight, "right"), ("/", "normal", "center")]
         pieces.append((f"  {second}", other, "left"))
     lengths = (
-        TextPath((0, 0), text.replace("$", "S") + "l", _POINTS, {"weight": weight}).get_extents().x1
+        TextPath((0, 0), text.replace("$", "S") + "l", points, FontProperties(weight=weight))
+        .get_extents()
+        .x1
         for text, weight, _ in pieces
     )
-    points = _POINTS * min(1, room / max(len(texts) * max(lengths, default=0), 1))
+    size = points * min(1, room / max(len(texts) * max(lengths, default=0), 1))
     for text, weight, side in pieces:
-        figure.text(*at, text, size=points, weight=weight, ha=side)
+        figure.text(*at, text, size=size, weight=weight, ha=side)

@@ -43,14 +43,14 @@ class Painter:
     opens_on_errors = False
 
     def __init__(self, reference: Tensor, valid: Tensor | None = None) -> None:
-        self.top = 0.0
+        self.low, self.high, self.top = 0.0, 1.0, 0.0
         step = max(1, max(reference.shape[1:]) // 256)
         some = reference[:3, ::step, ::step]
         some = some if valid is None else some[:, valid[::step, ::step]]
         some = some[some.isfinite()]
         self.stretched = not torch.allclose(to_stored(some, torch.uint8) / 255, some, atol=1e-6)
-        ends = torch.tensor([0.005, 0.995])
-        self.low, self.high = some.quantile(ends).tolist() if self.stretched else (0, 1)
+        if self.stretched:
+            self.low, self.high = some.quantile(torch.tensor([0.005, 0.995])).tolist()
 
     def picture(self, image: Tensor, mask: Tensor | None) -> Image.Image:
         tones = (image[: 3 if len(image) >= 3 else 1] - self.low) / (self.high - self.low or 1)
