@@ -271,7 +271,7 @@ def test_float_files_that_are_taken_to_plus_and_minus_one_lose_no_decibels(proje
 
 def as_edition_1(run):
     saved = run.folder / "config.yaml"
-    saved.write_text(saved.read_text().replace("edition: 2", "edition: 1"))
+    saved.write_text(saved.read_text().replace("edition: 3", "edition: 1"))
 
 
 def test_a_run_of_the_release_keeps_the_factor_that_says_what_white_is(project):

@@ -15,6 +15,7 @@ PREDICTIONS = {
     "change": ("", (1, 64, 64)),
     "uncertainty": ("synthetic_00.png", (3, 192, 192)),
     "gan": ("synthetic_00.png", (3, 192, 192)),
+    "realworld": ("synthetic_00.png", (3, 384, 384)),
 }
 
 

@@ -17,13 +17,35 @@ SHORT = ["training={epochs: 2, steps_per_epoch: 3, batch_size: 2}", "system.devi
 # Rounding decides SOAP's first eigenvectors, so its losses differ between processors.
 ADAMW = "optimizer={_target: default_optimizer, params: {kind: adamw}}"
 RATES = {"sisr": 3e-3, "multiframe": 7e-4, "multispectral": 2e-3, "gan": 2e-4}
+# The parts with which a template's figures were taken, where it now has others.
+THEN = {
+    "multiframe": [
+        "register={_target: ChooseClearestImages, params: {count: 4}}",
+        "model=null",
+        "model={_target: HighResNet, params: {scale: 3, features: 16, blocks: 1}, "
+        "io: {inputs: {lrs: lrs, alphas: alphas}, outputs: sr}}",
+    ]
+}
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
-def test_the_losses_of_a_template_have_not_moved(template, tmp_path):
+def short_history(template, folder):
     overrides = [*SHORT, ADAMW, f"training.lr={RATES.get(template, 1e-3)}"]
-    history = read_history(train(init(template, tmp_path), overrides, tmp_path / "run").folder)
-    for now, then in zip(history, SNAPSHOT[template], strict=True):
+    overrides += THEN.get(template, [])
+    return read_history(train(init(template, folder), overrides, folder / "run").folder)
+
+
+def test_the_losses_of_the_realworld_template_have_not_moved(tmp_path):
+    # JPEG turns a processor's rounding into whole levels, so these have more slack than the rest.
+    first, second = short_history("realworld", tmp_path)
+    assert first["training"] == pytest.approx({"L1": 0.13079}, rel=5e-3)
+    expected = {"L1": 0.1393, "GANGeneratorLoss": 0.6768, "GANDiscriminatorLoss": 0.6934}
+    assert second["training"] == pytest.approx(expected, rel=5e-3)
+    assert second["validation"]["PSNR"] == pytest.approx(16.213, abs=0.05)
+
+
+@pytest.mark.parametrize("template", [name for name in TEMPLATES if name != "realworld"])
+def test_the_losses_of_a_template_have_not_moved(template, tmp_path):
+    for now, then in zip(short_history(template, tmp_path), SNAPSHOT[template], strict=True):
         assert now["training"] == pytest.approx(then["training"], rel=2e-4)
         # Processors round differently, and a pixel of a change map may then cross the threshold.
         slack = 2 if template == "change" else 0

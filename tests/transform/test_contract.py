@@ -29,6 +29,12 @@ OF_FIELDS = [
     t.GaussianBlur(1.0),
     t.GaussianNoise(0),
     t.JpegCompression(50),
+    t.PoissonNoise(0),
+    t.RandomBlur(1.0, {"isotropic": 1}, size=5),
+    t.SincFilter(2.0, size=7),
+    t.Sharpen(sigma=1),
+    t.RandomResize(0.5, reduce_by=3, methods="bicubic"),
+    t.RandomChoice([[t.GaussianBlur(1.0), t.Clamp()], []], [1, 0]),
     t.Inverse(t.Standardize(mean=[1, 2, 3], std=2)),
 ]
 OF_ENTRIES = [
@@ -39,8 +45,10 @@ OF_ENTRIES = [
     t.SelectBands("bands", ["nir"]),
     t.StackBands("bands"),
     t.ChooseClearestImages(2),
+    t.RegisterFrames(),
     t.RandomCrop(8),
     t.RandomFlipRotate(),
+    t.RealWorldDegradation(2, sharpen=True).set_io({"inputs": {"image": "image"}}),
 ]
 EVERY = OF_FIELDS + OF_ENTRIES
 
@@ -92,7 +100,15 @@ def test_a_batch_gets_what_its_samples_would(transform):
     same(transform(Entry.collate(samples)), Entry.collate(list(map(transform, samples))))
 
 
-@over([each for each in EVERY if each.reach is not None])
+@over([each for each in EVERY if each.batched])
+def test_a_batched_step_draws_from_its_generator_alone(transform):
+    batch, state = Entry.collate([sample("a"), sample("b")]), torch.get_rng_state()
+    same(*(transform.drawing_from(torch.Generator().manual_seed(1))(batch) for _ in range(2)))
+    assert torch.equal(torch.get_rng_state(), state) and transform.generator is None
+
+
+# That one states the margin that it wants, since its rarest draws reach across a patch.
+@over([e for e in EVERY if e.reach is not None and not isinstance(e, t.RealWorldDegradation)])
 def test_nothing_beyond_the_stated_reach_matters(transform):
     entry, other = sample(), sample()
     near = slice(0, 24 + transform.reach)

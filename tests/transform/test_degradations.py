@@ -17,6 +17,8 @@ def test_blur_matches_scikit_image_even_under_autocast(shape, device):
     expected = gaussian(image.numpy(), 2, mode="reflect", truncate=3, channel_axis=0)
     with torch.autocast(device.type, torch.bfloat16):
         assert_close(GaussianBlur(2)(image.to(device)).cpu(), torch.from_numpy(expected))
+    batched = GaussianBlur(2).drawing_from(torch.Generator())
+    assert_close(batched(image.to(device)).cpu(), torch.from_numpy(expected))
 
 
 def test_each_image_draws_its_own_blur_from_the_range():

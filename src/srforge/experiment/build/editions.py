@@ -17,7 +17,7 @@ from srforge.config.options import Options
 from srforge.config.tree import children
 from srforge.errors import BadFileError
 
-LATEST_EDITION = 2
+LATEST_EDITION = 3
 DEFAULTS = "_defaults"
 _PLAIN = float | int | str | list | None
 

@@ -17,6 +17,7 @@ TEMPLATES = {
     "change": "image_pairs",
     "uncertainty": "photographs",
     "gan": "photographs",
+    "realworld": "photographs",
 }
 
 _NOTE = """\

@@ -9,7 +9,6 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from srforge.ops.cpu import simd

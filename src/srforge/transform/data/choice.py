@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from functools import reduce
 from itertools import compress
 from typing import Self
@@ -31,10 +32,11 @@ class RandomChoice(Degradation):
         every = [step for way in self._ways for step in way]
         for step in every:
             self._require(isinstance(step, DataTransform), "steps", "transforms of one field")
-            if any(call.inputs or call.outputs[1:] for call in step.binding.calls):
+            calls = step.binding.calls
+            if calls != copy(step).set_io({}).binding.calls or calls[0].outputs[1:]:
                 raise BadValueError(
-                    f"{step.label} is one of several steps that work on one image, so it takes no "
-                    "io. Give the io to the transform that holds it."
+                    f"{step.label} is one of several steps that turn one image into one other, "
+                    "so it takes no io and has one result. Give the io to the transform around it."
                 ).at(step, "io")
         self.weights = [1.0] * len(steps) if weights is None else list(weights)
         self._require_weights("weights", self.weights, len(steps))
@@ -46,9 +48,9 @@ class RandomChoice(Degradation):
             self.role, self.keeps_units = None, False
 
     def drawing_from(self, generator: torch.Generator) -> Self:
-        copy = super().drawing_from(generator)
-        copy._ways = [[step.drawing_from(generator) for step in way] for way in self._ways]
-        return copy
+        twin = super().drawing_from(generator)
+        twin._ways = [[step.drawing_from(generator) for step in way] for way in self._ways]
+        return twin
 
     def grown(self, size: Size) -> Size:
         ends = (reduce(lambda each, step: step.grown(each), way, size) for way in self._ways)

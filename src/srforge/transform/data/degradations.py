@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,11 +14,12 @@ from srforge.data.entry import upload
 from srforge.errors import BadValueError
 from srforge.files import to_float
 from srforge.ops.color import round_half_up
+from srforge.ops.degrade.filters import filtered_on_cpu
 from srforge.ops.degrade.jpeg import like_libjpeg, through_libjpeg
 from srforge.ops.degrade.poisson import QUANTILES, shot_noise
 from srforge.ops.precision import working_dtype
 from srforge.ops.resize import mirrored
-from srforge.transform.base import DataTransform
+from srforge.transform.base import DataTransform, Role
 
 Range = float | Sequence[float]
 
@@ -40,7 +42,7 @@ class Degradation(DataTransform):
 
     per_frame = True
     batched = True
-    role = "degrade"
+    role: Role | None = "degrade"
     keeps_units = True
     probability: float = 1.0
 
@@ -149,6 +151,13 @@ class GaussianBlur(Degradation):
         sigmas = between((self._low, self._high), draws).clamp(min=1e-6)
         offsets = torch.arange(-self.reach, self.reach + 1)
         taps = (-0.5 * (offsets / sigmas[:, None]) ** 2).softmax(1)
+        if self.generator and images.is_cpu and not images.requires_grad:
+            # Faster on a batch, but it rounds otherwise than runs that go sample by sample did.
+            widths = [(0, 0), *[(self.reach, self.reach)] * 2]
+            mirrors = [torch.from_numpy(np.pad(e, widths, "symmetric")) for e in images.numpy()]
+            inside = slice(self.reach, -self.reach or None)
+            blurred = filtered_on_cpu(mirrors, taps[:, None] * taps[..., None])
+            return torch.stack([each[:, inside, inside] for each in blurred])
         taps = upload(taps.repeat_interleave(images.shape[1], 0).to(images.dtype), images.device)
         planes = images.flatten(0, 1)[None]
         with torch.autocast(images.device.type, enabled=False):
