@@ -1,5 +1,6 @@
 """Each task on real data, as it is laid out, from a config alone."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,10 @@ from sklearn.metrics import f1_score
 from srforge.cli import main
 from srforge.data import Entry
 from srforge.experiment import Experiment, load_model, train
+from srforge.files import read_image
+from srforge.metrics import protocol
 from srforge.models import Bicubic
+from srforge.transform import frames
 
 CONFIGS = Path(__file__).parent / "configs"
 
@@ -43,6 +47,25 @@ def test_the_example_for_photographs_runs_within_its_budget():
     assert patches * settings.patch_size**2 <= 500_000_000
     run = train(example, [*data, "training={epochs: 1, steps_per_epoch: 12, batch_size: 8}"])
     assert run.summary["best_losses"]["raw"]["PSNR"] > 28.42  # Bicubic, as published.
+
+
+def test_the_example_for_probav_registers_once_and_again_in_prediction(monkeypatch):
+    calls, find = [], frames.find_shifts
+    monkeypatch.setattr(frames, "find_shifts", lambda *args: calls.append(1) or find(*args))
+    for scene in "RED/imgset0057", "NIR/imgset0654":
+        shutil.copytree(f"data/probav_scenes/val/{scene}", f"scenes/{scene}")
+    example = Path(__file__).parents[2] / "examples" / "probav.yaml"
+    data = ["train_data=scenes", "validation_data=scenes", "norm=data/probav_scenes/norm.csv"]
+    run = train(example, [*data, "training={epochs: 2, steps_per_epoch: 10, batch_size: 2}"])
+    assert len(calls) < 12  # Of 40 patches.
+    scores = run.summary["best_losses"]["raw"]
+    assert scores["score"] < 0.99
+
+    assert main(["predict", str(run.folder), "scenes/NIR/imgset0654", "out.png"]) == 0
+    paths = "out.png", "scenes/NIR/imgset0654/HR.png", "scenes/NIR/imgset0654/SM.png"
+    x, y, mask = (read_image(path).pixels[None] for path in paths)
+    saved = protocol("probav")(x=x, y=y, y_mask=mask != 0)["cPSNR"].raw.item()
+    assert saved == pytest.approx(scores["NIR/cPSNR"], abs=0.01)
 
 
 def test_frames_with_masks_train_with_a_corrected_loss():

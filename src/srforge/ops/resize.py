@@ -200,3 +200,22 @@ def _enlarge(image: Tensor, axis: int, factor: int, edges: Edges) -> Tensor:
             total = total.add(shifted[start + tap], alpha=weight)
         phases.append(total)
     return torch.stack(phases, axis).flatten(axis - 1, axis)
+
+
+def lanczos_taps(shifts: Tensor, lobes: int) -> Tensor:
+    """`[..., 2 * lobes + 1]`: the weights that read a row at each shift from the middle tap."""
+    distances = torch.arange(-lobes, lobes + 1, device=shifts.device) - shifts[..., None]
+    taps = distances.sinc() * (distances / lobes).sinc() * (distances.abs() < lobes)
+    return taps / taps.sum(-1, keepdim=True)
+
+
+def filtered(images: Tensor, taps: Tensor) -> Tensor:
+    """`[N, C, H, W]` images, each through its own `[2, K]` taps down and across. Edges go on."""
+    result = functional.pad(images, [taps.shape[-1] // 2] * 4, mode="replicate")
+    for axis, weights in zip((2, 3), taps.unbind(1), strict=True):
+        first, *others = weights[..., None, None, None].unbind(1)
+        source, side = result, images.shape[axis]
+        result = source.narrow(axis, 0, side) * first
+        for start, weight in enumerate(others, 1):
+            result = torch.addcmul(result, source.narrow(axis, start, side), weight)
+    return result

@@ -115,6 +115,12 @@ class InputSteps:
             node = self._node_of(step)
             options = step.options_for({link.result: self.sources[link.result] for link in needed})
             self.nodes.append(node | {"params": node.get("params", {}) | options})
+        # A field that is made beside its source, as shifts are beside frames, needs no image.
+        in_place = {link.result for link in needed if link.result == link.sources[0]}
+        for link in [link for link in needed if link.changes and link.result not in in_place]:
+            if link.sources[0] in in_place:
+                needed.remove(link)
+                del self.sources[link.result]
         self._move({link.sources[0]: link.result for link in needed})
         self.sources |= {field: field for field in others}
 

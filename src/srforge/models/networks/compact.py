@@ -47,7 +47,7 @@ class Compact(Model):
         self.scale, self.channels, self.reach = scale, channels, depth + 2
         self.body = nn.Sequential(_edge_filters(channels, features), nn.ReLU(inplace=True))
         if gated:
-            self.body[1] = _GatedBlocks(features, depth // 2)
+            self.body[1] = GatedBlocks(features, depth // 2)
         for _ in range(depth % 2 if gated else depth):
             self.body.extend([_near_identity(features), nn.ReLU(inplace=True)])
         self.detail = zeroed(conv(features, channels * scale**2))
@@ -76,7 +76,7 @@ class Compact(Model):
         return base.contiguous(memory_format=torch.channels_last)
 
 
-class _GatedBlocks(nn.Module):
+class GatedBlocks(nn.Module):
     """Residual blocks, each let through as far as a gate on its input says."""
 
     def __init__(self, features: int, count: int) -> None:

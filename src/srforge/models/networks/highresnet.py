@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from srforge.data import FieldSpec
-from srforge.errors import BadValueError
 from srforge.models.checks import check_images, check_sizes
+from srforge.models.frames import median, per_frame, real_frames
 from srforge.models.model import Model
 from srforge.models.networks.layers import Residual, conv, zeroed
 from srforge.ops.resize import resize
@@ -40,12 +40,7 @@ class HighResNet(Model):
         check_sizes("HighResNet", scale=scale, channels=channels, features=features)
         check_sizes("HighResNet", blocks=blocks, minimum=0)
         self.scale, self.channels, self.residual = scale, channels, residual
-        self.encode = nn.Sequential(
-            conv(2 * channels, features),
-            nn.PReLU(),
-            *(_block(features) for _ in range(blocks)),
-            conv(features, features),
-        )
+        self.encode = encoder(channels, features, blocks)
         self.fuse = nn.Sequential(_block(2 * features), conv(2 * features, features), nn.PReLU())
         last = conv(features, channels, 1)
         self.decode = nn.Sequential(
@@ -60,13 +55,13 @@ class HighResNet(Model):
     def forward(self, lrs: Tensor, alphas: Tensor | None = None) -> Tensor:
         check_images(self, lrs, self.channels, "BCTHW")
         frames, real = self._real_frames_first(lrs.transpose(1, 2), alphas)
-        reference = _median(frames, real)
-        states = _per_frame(self.encode, torch.cat([frames, reference.expand_as(frames)], 2))
+        reference = median(frames, real)
+        states = per_frame(self.encode, torch.cat([frames, reference.expand_as(frames)], 2))
         while states.shape[1] > 1:
             # Fusing neighbours keeps the padding at the end, where it cannot change the pairs.
             paired = states.shape[1] // 2 * 2
             left, right = states[:, 0:paired:2], states[:, 1:paired:2]
-            fused = left + _per_frame(self.fuse, torch.cat([left, right], 2))
+            fused = left + per_frame(self.fuse, torch.cat([left, right], 2))
             fused = torch.where(real[:, 1:paired:2], fused, left)
             states, real = torch.cat([fused, states[:, paired:]], 1), real[:, ::2]
         sharp = self.decode(states[:, 0])
@@ -74,31 +69,24 @@ class HighResNet(Model):
 
     def _real_frames_first(self, frames: Tensor, alphas: Tensor | None) -> tuple[Tensor, Tensor]:
         """`[B, T, C, H, W]` frames with the padding last and zeroed, and which are real."""
-        batch, count = frames.shape[:2]
+        real, count = real_frames(self, frames, alphas), frames.shape[1]
         if alphas is None:
-            return frames, frames.new_ones(batch, count, 1, 1, 1, dtype=torch.bool)
-        if alphas.shape != (batch, count):
-            raise BadValueError(
-                f"HighResNet needs one alpha for each frame, {[batch, count]}, "
-                f"not {list(alphas.shape)}."
-            ).at(self, "io.inputs.alphas")
-        ranks = torch.arange(count, device=frames.device) + count * (alphas == 0).long()
-        ranks, order = ranks[..., None, None, None].sort(1)
+            return frames, real
+        ranks = torch.arange(count, device=frames.device).view(-1, 1, 1, 1) + count * (~real).long()
+        ranks, order = ranks.sort(1)
         real = ranks < count
         return torch.where(real, frames.gather(1, order.expand_as(frames)), 0), real
 
 
+def encoder(channels: int, features: int, blocks: int) -> nn.Sequential:
+    """The features of a frame that is stacked on a reference frame."""
+    return nn.Sequential(
+        conv(2 * channels, features),
+        nn.PReLU(),
+        *(_block(features) for _ in range(blocks)),
+        conv(features, features),
+    )
+
+
 def _block(features: int) -> Residual:
     return Residual(conv(features, features), nn.PReLU(), conv(features, features), nn.PReLU())
-
-
-def _per_frame(layers: nn.Module, frames: Tensor) -> Tensor:
-    return layers(frames.flatten(0, 1)).unflatten(0, (frames.shape[0], frames.shape[1]))
-
-
-def _median(frames: Tensor, real: Tensor) -> Tensor:
-    """The lower median of the real frames, as a stack of one."""
-    ranked = torch.where(real, frames, torch.inf).sort(1).values
-    count = real.sum(1, keepdim=True)
-    middle = (count - 1).clamp(min=0) // 2
-    return torch.where(count > 0, ranked.gather(1, middle.expand_as(frames[:, :1])), 0)
