@@ -1,6 +1,6 @@
 """Real-world degradations against BasicSR's: their speed, and the statistics of their results.
 
-    pip download --no-deps --no-binary :all: basicsr    # or clone XPixelGroup/BasicSR
+    git clone --branch v1.4.2 https://github.com/XPixelGroup/BasicSR
     python -m benchmarks.degradation --basicsr BasicSR --photographs FOLDER
 
 BasicSR's own dataset and `feed_data` run, with the published settings. Its files are loaded from

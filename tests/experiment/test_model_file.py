@@ -363,7 +363,7 @@ def test_a_run_of_the_release_keeps_an_undeclared_step_that_the_target_passes_to
     Path("own.py").write_text(OWN)
     step = "{_target: own.Darken, io: {inputs: [{image: lr}, {image: hr}]}}"
     both = [f"dataset.{s}.params.transforms={step}" for s in ("training", "validation")]
-    saved = train(project(), both).folder / "config.yaml"
+    saved = train(project(), [*both, "training.batched_transforms=false"]).folder / "config.yaml"
     saved.write_text(saved.read_text().replace("edition: 3", "edition: 1"))
     back = "prediction_postprocessing={_target: own.Brighten, io: {inputs: {image: sr}}}"
     loaded = load_model(train(project(), [*both, back]).folder, trust=True)

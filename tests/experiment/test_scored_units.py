@@ -269,6 +269,9 @@ def test_float_files_that_are_taken_to_plus_and_minus_one_lose_no_decibels(proje
     assert run.summary["best_losses"]["raw"]["PSNR"] == pytest.approx(expected, abs=0.01)
 
 
+AS_THEN = "training.batched_transforms=false"
+
+
 def as_edition_1(run):
     saved = run.folder / "config.yaml"
     saved.write_text(saved.read_text().replace("edition: 3", "edition: 1"))
@@ -277,7 +280,7 @@ def as_edition_1(run):
 def test_a_run_of_the_release_keeps_the_factor_that_says_what_white_is(project):
     as_16_bit()
     overrides = [*transformed(TIMES.format(6.5535)), validated("{_target: PSNR}"), TEST]
-    as_edition_1(train(project(), overrides))
+    as_edition_1(train(project(), [*overrides, AS_THEN]))
     run = train(project(), [*overrides, "training.epochs=3"])
     expected = saved_psnr(run, 10000)
     assert run.summary["best_losses"]["raw"]["PSNR"] == pytest.approx(expected, abs=0.2)
@@ -292,7 +295,7 @@ def test_a_run_of_the_release_with_metrics_in_two_units_still_works(project, mon
     overrides = [*transformed(STANDARDIZE), validated(ranged(5), "{_target: SSIM}"), TEST]
     with monkeypatch.context() as then:
         then.setattr("srforge.experiment.checks.check._validate_in_file_units", as_released)
-        run = train(project(), overrides)
+        run = train(project(), [*overrides, AS_THEN])
     with pytest.raises(UserError, match="cannot have both"):
         evaluate_run(run.folder)
     as_edition_1(run)
@@ -320,6 +323,6 @@ def test_a_run_of_the_release_with_a_feature_loss_on_standardised_targets_resume
         check(project(), overrides)
     with monkeypatch.context() as then:
         then.setattr(metrics.VGGFeatureLoss, "_checks_range", False)
-        run = train(project(), overrides)
+        run = train(project(), [*overrides, AS_THEN])
     as_edition_1(run)
     assert train(project(), [*overrides, "training.epochs=3"]).epochs_trained == 1
