@@ -204,4 +204,6 @@ def test_large_blocks_are_reused_and_then_given_back():
     with keeping_memory():
         faults()
         kept = faults()
+        with keeping_memory(False):
+            assert kept < faults() / 4
     assert kept < faults() / 4

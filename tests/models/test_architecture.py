@@ -184,12 +184,12 @@ def test_span_folds_once_in_a_block_and_follows_its_weights_afterwards():
         assert_close(model(image), model.train()(image))
 
 
-def test_span_folds_once_for_all_tiles(monkeypatch):
+def test_span_does_not_fold_for_each_tile(monkeypatch):
     model, image, folds = tiny("span"), torch.rand(1, 3, 40, 40), []
     layer, fold = model.network.conv_1, type(model.network.conv_1).update_params
     monkeypatch.setattr(type(layer), "update_params", lambda self: folds.append(self) or fold(self))
     result = Predictor(model, tile=16, device="cpu")(image)
-    assert folds.count(layer) == 1
+    assert not folds
     assert_close(result, model(image), atol=1e-4, rtol=0)  # In training mode nothing is folded.
 
 

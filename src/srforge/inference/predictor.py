@@ -23,6 +23,7 @@ from srforge.transform.geometry import Grid, crop, flip_rotate, map_pictures, sp
 from srforge.transform.pictures import is_kernel, turning
 
 Step = Callable[[Entry], Entry]
+_PLAIN = type, int, float, str
 
 
 class Predictor:
@@ -246,10 +247,8 @@ class _Learnt:
 
 def _checksum(model: nn.Module) -> int:
     """Of its weights and its layers' plain options. A version would miss a change to `.data`."""
-    options = [v for part in model.modules() for v in (type(part), *vars(part).values())]
-    total = zlib.crc32(
-        repr([v for v in options if isinstance(v, type | int | float | str)]).encode()
-    )
+    options = (v for part in model.modules() for v in (type(part), *vars(part).values()))
+    total = zlib.crc32(repr([v for v in options if isinstance(v, _PLAIN)]).encode())
     for tensor in (*model.parameters(), *model.buffers()):
         total = zlib.crc32(tensor.detach().contiguous().flatten().view(torch.uint8).numpy(), total)
     return total

@@ -15,10 +15,10 @@ from srforge.errors import BadFileError, BadValueError, UserError, is_out_of_mem
 from srforge.models.checks import check_images
 from srforge.models.model import Model
 from srforge.ops.precision import full_precision
+from srforge.torch_internals import is_traced
 
 # spandrel promises only batches of one image. These architectures and variants fail on more.
 ONE_AT_A_TIME = {"DRUNet", "FDnCNN", "IPT", "SeemoRe"}
-CHANNELS_LAST = {"Compact", "SPAN", "ESRGAN"}
 # How these pad to their windows. Done for them, an ONNX export takes a third of the time.
 _WINDOW_PADDING = {
     "SwinIR": "reflect",
@@ -49,7 +49,6 @@ class SpandrelModel(Model):
         # the steps that some architectures need around it, such as DRUNet's noise map.
         self._call, self._needs = descriptor._call_fn, descriptor.size_requirements
         self._one_at_a_time = bool({descriptor.architecture.id, *descriptor.tags} & ONE_AT_A_TIME)
-        self._channels_last = descriptor.architecture.id in CHANNELS_LAST
         # Attention windows must fall on the same pixels in every tile.
         window, needed = options_of(network).get("window_size"), self._needs.multiple_of
         self.size_multiple = math.lcm(needed, window) if isinstance(window, int) else needed
@@ -69,20 +68,7 @@ class SpandrelModel(Model):
             ).at(self, "params")
         height, width = image.shape[-2:]
         image = self._padded(image)
-        # A CPU convolves channels-last images without reordering them, as a GPU does in half.
-        last = self._channels_last and not self.training and not torch.compiler.is_exporting()
-        last = last and (image.is_cpu or torch.is_autocast_enabled(image.device.type))
-        layout = torch.channels_last if last else torch.contiguous_format
-        # It gets copies, since RCAN multiplies its input by 255 in place.
-        if self._one_at_a_time:
-            sharp = torch.cat(
-                [
-                    self._call(self.network, one.clone(memory_format=layout))
-                    for one in image.split(1)
-                ]
-            )
-        else:
-            sharp = self._call(self.network, image.clone(memory_format=layout))
+        sharp = self._enlarged(image)
         if sharp.shape[-1] != image.shape[-1] * self.scale:
             raise BadValueError(
                 f"With these options {self.title} turns a width of {image.shape[-1]} into "
@@ -121,6 +107,23 @@ class SpandrelModel(Model):
         # Tensors of integers are never learnt. They follow from the options, such as the scale.
         return {f"network.{name}": w for name, w in weights.items() if w.is_floating_point()}
 
+    def _enlarged(self, image: Tensor) -> Tensor:
+        def call(layout: torch.memory_format) -> Tensor:
+            # It gets copies, since RCAN multiplies its input by 255 in place.
+            parts = image.split(1) if self._one_at_a_time else [image]
+            made = [self._call(self.network, part.clone(memory_format=layout)) for part in parts]
+            return torch.cat(made) if self._one_at_a_time else made[0]
+
+        # A CPU convolves channels-last images without reordering them, as a GPU does in half.
+        faster = image.is_cpu or torch.is_autocast_enabled(image.device.type)
+        if faster and not (self.training or is_traced()):
+            try:
+                return call(torch.channels_last)
+            except RuntimeError as error:  # `Tensor.view` may refuse that layout.
+                if is_out_of_memory(error):
+                    raise
+        return call(torch.contiguous_format)
+
     def _padded(self, image: Tensor) -> Tensor:
         """Mirrored as far as the image allows and repeated beyond, as spandrel pads."""
         needs, (height, width) = self._needs, image.shape[-2:]
@@ -142,16 +145,25 @@ class SpandrelModel(Model):
 @contextmanager
 def _folded(layer: Any) -> Iterator[None]:
     """In eval mode SPAN folds its branches anew in every call, which also crashes tracing."""
-    fused = layer.eval_conv
-    before = fused.weight.data, fused.bias.data, layer.weight_concat, layer.bias_concat
-    with full_precision(True):
-        layer.update_params()
+    fused, (first, middle, last) = layer.eval_conv, layer.conv
+    before = fused.weight.data, fused.bias.data
+    # As products of matrices, which take a tenth of the time of its own convolutions.
+    with (
+        full_precision(True),
+        torch.no_grad(),
+        torch.autocast(fused.weight.device.type, enabled=False),
+    ):
+        into, out = first.weight.flatten(1), last.weight.flatten(1)
+        weight = torch.einsum("obhw,bi->oihw", torch.tensordot(out, middle.weight, 1), into)
+        bias = out @ (middle.weight.sum((2, 3)) @ first.bias + middle.bias) + last.bias
+        fused.weight.data = (weight + functional.pad(layer.sk.weight, (1, 1, 1, 1))).contiguous()
+        fused.bias.data = bias + layer.sk.bias
     layer.update_params = lambda: None
     try:
         yield
     finally:  # A model that has predicted keeps its fingerprint.
         del layer.update_params
-        fused.weight.data, fused.bias.data, layer.weight_concat, layer.bias_concat = before
+        fused.weight.data, fused.bias.data = before
 
 
 def options_of(network: nn.Module) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import ctypes
 import os
 import platform
 import re
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -22,7 +21,8 @@ from srforge.distributed import World
 # Options of glibc's `mallopt`, and the values that it arrives at by itself.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536}
-_keeping = threading.Lock()
+_KEPT = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
+_requests: dict[object, bool] = {}
 
 _WARPS = ("grid_sample", "deform_conv")
 
@@ -90,23 +90,34 @@ def _kilobytes(path: str, name: str) -> int:
 
 
 @contextmanager
-def keeping_memory() -> Iterator[None]:
+def keeping_memory(wanted: bool = True) -> Iterator[None]:
     """Inside the block, a layer's result reuses the memory of those before it.
 
     glibc takes each block above 32 MB afresh from the system, which clears it page by page. On a
-    large image that takes a third of a network's time. A user's own settings are left alone.
+    large image that takes a third of a network's time. The innermost block decides.
     """
-    tuned = any(name.startswith(("MALLOC_M", "MALLOC_T", "GLIBC_TUNABLES")) for name in os.environ)
-    if tuned or platform.libc_ver()[0] != "glibc" or not _keeping.acquire(blocking=False):
-        yield
-        return
-    libc = ctypes.CDLL(None)
+    before, token = _is_kept(), object()
+    _requests[token] = wanted
     try:
-        libc.mallopt(_MMAP_MAX, 0)
-        libc.mallopt(_TRIM_THRESHOLD, -1)
+        _switch(before)
         yield
     finally:
-        for option, value in _USUAL.items():
-            libc.mallopt(option, value)
+        before = _is_kept()
+        del _requests[token]
+        _switch(before)
+
+
+def _is_kept() -> bool:
+    return [False, *_requests.values()][-1]
+
+
+def _switch(before: bool) -> None:
+    if _is_kept() == before or platform.libc_ver()[0] != "glibc":
+        return
+    if any(name.startswith(("MALLOC_M", "MALLOC_T", "GLIBC_TUNABLES")) for name in os.environ):
+        return  # The user has settings of their own.
+    libc = ctypes.CDLL(None)
+    for option, value in (_USUAL if before else _KEPT).items():
+        libc.mallopt(option, value)
+    if before:
         libc.malloc_trim(0)
-        _keeping.release()

@@ -4,7 +4,7 @@ import logging
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -32,12 +32,15 @@ TILE_STEP = 256
 GPU_TILE = 768
 """The least side that keeps a GPU busy."""
 MEMORY_SHARE = 0.6
-"""Of the host's free memory, what the layers' results may take. The heap has gaps between them."""
-KEEP_MEMORY_PIXELS = 128 * 128
-"""Above this, freed memory is kept for the next layer."""
+"""Of the host's free memory, what the layers' results may take."""
+KEEP_PIXELS, KEEP_SHARE = 128 * 128, 0.2
+"""Freed memory is kept for the next layer from so many pixels, up to this share of what is free.
+It has gaps, which can triple it."""
 MAX_REACH = 512
 CHEAP_MARGIN = 128
 BLENDED_MARGIN, LARGEST_BLENDED_TILE, SMALLEST_TILE = 32, 1024, 32
+_FEWEST_PIXELS = (SMALLEST_TILE + 2 * BLENDED_MARGIN) ** 2
+_MOST_BYTES_PER_PIXEL = 16 << 10
 # An input this much coarser than the finest is no band of the same scene, but a kernel or a code.
 _COARSEST_INPUT = 8
 
@@ -84,25 +87,30 @@ class Tiler:
         samples: int = 1,
     ) -> Iterator[tuple[Window, Pictures]]:
         """The finished pieces of `compute(window, count)`, where `count` tiles have that size."""
-        most, large = math.inf, _pixels(grid) * frames * samples > KEEP_MEMORY_PIXELS
-        with keeping_memory() if large and self.device.type == "cpu" else nullcontext():
-            while True:
-                tiling = self.tiling(grid, read, frames, samples, most)
+        most = math.inf
+        while True:
+            tiling = self.tiling(grid, read, frames, samples, most)
+            side = tiling.tile + 2 * tiling.margin
+            seen = min(side, grid.height) * min(side, grid.width) * grid.finest**2
+            with self._memory_for(read, seen * samples, frames):
                 pieces = stitched(compute, grid.height, grid.width, tiling)
                 try:
                     first = next(pieces)
-                    break
                 except Exception as error:
-                    seen = tiling.tile + 2 * tiling.margin
-                    most = min(seen, grid.height) * min(seen, grid.width) * grid.finest**2 / 2
-                    small = most < (SMALLEST_TILE + 2 * BLENDED_MARGIN) ** 2
-                    if not is_out_of_memory(error) or self.tile is not None or small:
+                    most = seen / 2
+                    if (
+                        not is_out_of_memory(error)
+                        or self.tile is not None
+                        or most < _FEWEST_PIXELS
+                    ):
                         raise
-            if tiling.fade and tiling.splits(max(grid.height, grid.width)):
-                self._warn(tiling.tile * grid.finest)
-            yield first
-            del first
-            yield from pieces
+                    continue
+                if tiling.fade and tiling.splits(max(grid.height, grid.width)):
+                    self._warn(tiling.tile * grid.finest)
+                yield first
+                del first
+                yield from pieces
+                return
 
     def tiling(
         self, grid: Grid, read: Reader, frames: int = 1, samples: int = 1, most: float = math.inf
@@ -120,7 +128,7 @@ class Tiler:
         cost = max(1, probe.bytes_per_pixel * samples)
         # A GPU that runs out can be given less, whereas the host ends the process.
         free = (self._free or free_memory(self.device)) * (MEMORY_SHARE if on_cpu else 1)
-        most = min(most, max(free / cost, (SMALLEST_TILE + 2 * BLENDED_MARGIN) ** 2))
+        most = min(most, max(free / cost, _FEWEST_PIXELS))
         fits = pixels <= most
         if fits and pixels * cost <= WHOLE_BYTES:
             return whole
@@ -139,6 +147,13 @@ class Tiler:
         while tile > SMALLEST_TILE and (tile + 2 * _blended_margin(tile)) ** 2 > most:
             tile //= 2
         return self._in_cells(grid, tile, None)
+
+    def _memory_for(self, read: Reader, pixels: int, frames: int) -> AbstractContextManager[None]:
+        if self.device.type != "cpu" or pixels * frames <= KEEP_PIXELS:
+            return nullcontext()
+        room = KEEP_SHARE * (self._free or free_memory(self.device)) / pixels
+        ample = room >= _MOST_BYTES_PER_PIXEL * frames or room >= self.probe(read).bytes_per_pixel
+        return keeping_memory(ample)
 
     def _in_cells(self, grid: Grid, tile: int, reach: Reach | None) -> Tiling:
         step = math.lcm(reach.step if reach else self.model.size_multiple, grid.finest)

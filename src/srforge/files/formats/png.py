@@ -122,7 +122,9 @@ def write(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) 
     # Unlike `ascontiguousarray`, this resets the strides of axes of length 1, as libpng needs.
     pixels = pixels.ravel().reshape(pixels.shape)
     # Run-length matching packs filtered photographs about as well as a full search.
-    encoded = memoryview(imagecodecs.png_encode(pixels, strategy=imagecodecs.PNG.STRATEGY.RLE))
+    # Paeth's filter alone does as well as trying all five on each row, in a third of the time.
+    how = {"strategy": imagecodecs.PNG.STRATEGY.RLE, "filter": imagecodecs.PNG.FILTER.PAETH}
+    encoded = memoryview(imagecodecs.png_encode(pixels, **how))
     with path.open("wb") as file:
         file.write(encoded[:_END_OF_HEADER])
         file.writelines(_chunk(*each) for each in png_metadata.chunks_of(info.metadata))
