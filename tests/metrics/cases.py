@@ -191,7 +191,7 @@ class SquaredMap(torch.nn.Module):
 
 
 _WINDOWED, _ONE_CHANNEL = (3, 16, 17), (1, 12, 13)
-_RATIOS = (m.Precision, m.Recall, m.F1Score, m.IoU, m.TverskyIndex, m.MCC)
+_RATIOS = (m.Precision, m.Recall, m.F1Score, m.IoU, m.TverskyIndex, m.MCC, m.Accuracy, m.Kappa)
 _COUNTS = (m.TruePositives, m.FalsePositives, m.FalseNegatives, m.TrueNegatives)
 _SHIFTED = {"shape": _WINDOWED, "moves_mask": True}
 
@@ -224,6 +224,11 @@ BUILT_IN = [
     Case(m.CrossEntropy, _given(class_weights=[1, 2, 3]), _indices),
     Case(m.CrossEntropy, _given(from_logits=True), _indices, label="-logits"),
     Case(m.CrossEntropy, _given(from_logits=True), _distributions, label="-soft"),
+    Case(m.CrossEntropy, _given(ignore=3), _indices, label="-ignoring"),
+    *(Case(kind, _given(classes=3), _indices, label="-classes") for kind in (m.IoU, m.Accuracy)),
+    Case(m.DiceLoss, _given(classes=3, smooth=0), _indices, label="-classes"),
+    Case(m.DiceLoss, _given(classes=3, from_logits=True), _indices, label="-softmax", counts=True),
+    *(Case(kind, data=_with_log_var(images)) for kind in (m.Coverage, m.AUSE)),
     Case(m.GANDiscriminatorLoss, data=_discriminated),
     Case(m.GANGeneratorLoss, data=_discriminated),
     Case(m.RaGANDiscriminatorLoss, data=_discriminated, couples_samples=True),

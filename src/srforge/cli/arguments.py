@@ -27,3 +27,8 @@ def named_groups(words: list[str] | None) -> dict[str, str] | None:
     if not words:
         return None
     return {w.partition("=")[0] or w: w.partition("=")[2] or w for w in words}
+
+
+def named_classes(words: list[str] | None) -> int | list[str] | None:
+    """The classes of `--classes 6` or of `--classes land water road`."""
+    return int(words[0]) if words and len(words) == 1 and words[0].isdecimal() else words

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from srforge.cli.arguments import Numbers, Whole, Words, named_groups
+from srforge.cli.arguments import Numbers, Whole, Words, named_classes, named_groups
 from srforge.cli.output import show
 from srforge.errors import BadValueError, check_positive
 from srforge.progress import progress_bar
@@ -134,6 +134,8 @@ def score(
     scale: Whole = None,
     metrics: Annotated[list[str] | None, Parameter(consume_multiple=True, json_list=False)] = None,
     norm: Path | None = None,
+    classes: Words = None,
+    ignore: Whole = None,
     groups: Words = None,
     mask: str | None = None,
     lr: str | None = None,
@@ -151,11 +153,13 @@ def score(
         predictions: Folders or files.
         target: The true images: a folder, a file, a pattern such as 'scenes/*/HR.png', or
             Sentinel-2 products. Metrics such as TBE need none.
-        protocol: rgb (the default), sr-y, sr-y-float, probav, multispectral or binary.
+        protocol: rgb (the default), sr-y, sr-y-float, probav, multispectral, binary or classes.
         scale: The factor of enlargement, which sr-y crops from each border.
         metrics: Names such as PSNR L1, nodes in YAML, or a YAML file. They follow the metrics of
             --protocol, or stand alone.
         norm: A baseline's PSNR on each image, such as PROBA-V's norm.csv. Adds the metric score.
+        classes: For the protocol classes: their number, or their names in order.
+        ignore: For the protocol classes: a label whose pixels are left out, such as 255.
         groups: Also give figures for the images with each of these words in their names or
             folders, such as RED NIR, or for those that fit NAME=PATTERN.
         mask: Masks that are zero where nothing is to be scored.
@@ -180,6 +184,8 @@ def score(
             scale=scale,
             metrics=criterion,
             norm=norm,
+            classes=named_classes(classes),
+            ignore=ignore,
             mask=mask,
             lr=lr,
             max_value=max_value,

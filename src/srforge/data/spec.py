@@ -29,6 +29,7 @@ class FieldSpec:
         band_ratios: The pixels of each band along one pixel of the coarsest.
         nodata: Whether its files have no-data, which is read as 0.
         label_map: The class of each stored value that is not its own class.
+        classes: The name of each class, in order, and `colours` how its files show them.
         pattern: What picks its files in the folder of a sample.
         folder: The folder that holds a file for each sample: its name, and those above it that
             tell it from the folders of other fields.
@@ -65,6 +66,8 @@ class FieldSpec:
     alpha: bool | None = None
     clouds: bool = False
     bare: bool = False
+    classes: tuple[str, ...] | None = None
+    colours: ColourTable | None = None
 
     @property
     def is_scaled(self) -> bool:
@@ -149,7 +152,8 @@ class FieldSpec:
         try:
             known = {f.name: saved[f.name] for f in fields(cls) if saved.get(f.name) is not None}
             known["label_map"] = {int(k): int(v) for k, v in known.get("label_map", {}).items()}
-            known |= {key: tuple(known[key]) for key in known.keys() & {"bands", "channel_names"}}
+            lists = known.keys() & {"bands", "channel_names", "classes"}
+            known |= {key: tuple(known[key]) for key in lists}
             if "dtype" in known:
                 known["dtype"] = _DTYPES[known["dtype"]]
             if "units" in known:

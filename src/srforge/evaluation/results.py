@@ -8,6 +8,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from srforge.evaluation.capped import Capped
@@ -16,7 +17,7 @@ from srforge.metrics.core.metric_entry import MetricEntry
 from srforge.metrics.core.traits import Traits
 
 Values = dict[str, float | None]
-"""Scores under `metric` and `metric.band`. None stands where nothing was valid to score."""
+"""Scores under `metric`, `metric.band` and `metric.class`. None: nothing was there to score."""
 
 Bands = dict[str, Tensor]
 """`[C, H, W]` floats under the name of each band, or under "" if the field is a single image."""
@@ -54,6 +55,15 @@ class Result:
     @property
     def summary(self) -> Values:
         return _values(self.scores)
+
+    @property
+    def matrix(self) -> Tensor | None:
+        """The pooled confusion matrix, with a row for each actual class, if a metric keeps one."""
+        for name, entry in self.scores:
+            if "matrix" in entry.pooled_parts():
+                each = [run.scores[name].pooled_parts()["matrix"] for run in self.seeds]
+                return torch.stack(each).mean(0)
+        return None
 
 
 class Seeds(Result):
@@ -271,5 +281,6 @@ def _values(scores: MetricScores) -> Values:
             values[name] = float(entry.raw_batch().detach()) if entry.scored_samples() else None
             continue
         values[name] = float(entry.final_value()) if entry.left_out < entry.size else None
-        values |= {f"{name}.{band}": float(value) for band, value in entry.band_values().items()}
+        parts = (entry.class_values() | entry.band_values()).items()
+        values |= {f"{name}.{key}": None if value is None else float(value) for key, value in parts}
     return values

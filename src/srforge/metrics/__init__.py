@@ -9,6 +9,7 @@ from srforge.metrics.adversarial import (
 )
 from srforge.metrics.classification import (
     MCC,
+    Accuracy,
     BinaryCrossEntropy,
     ConfusionCount,
     ConfusionMetric,
@@ -21,6 +22,7 @@ from srforge.metrics.classification import (
     FalsePositives,
     IoU,
     JaccardLoss,
+    Kappa,
     Precision,
     Recall,
     TrueNegatives,
@@ -52,10 +54,12 @@ from srforge.metrics.image import (
 from srforge.metrics.protocols import PHOTOGRAPHIC_PROTOCOLS, PROTOCOLS, ScoringProtocol, protocol
 from srforge.metrics.regression import L1, MSE, PSNR, Charbonnier
 from srforge.metrics.regularization import Regularizer
+from srforge.metrics.uncertainty import AUSE, Coverage
 from srforge.metrics.wrappers import CorrectedLoss, UncertaintyLoss
 from srforge.ops.masking import erode_mask
 
 __all__ = [
+    "AUSE",
     "DISTS",
     "ERGAS",
     "L1",
@@ -71,6 +75,7 @@ __all__ = [
     "SAM",
     "SSIM",
     "TBE",
+    "Accuracy",
     "BinaryCrossEntropy",
     "Charbonnier",
     "ConfusionCount",
@@ -78,6 +83,7 @@ __all__ = [
     "ConfusionRatio",
     "CorrectedLoss",
     "Counts",
+    "Coverage",
     "Criterion",
     "CrossEntropy",
     "DiceLoss",
@@ -90,6 +96,7 @@ __all__ = [
     "GANGeneratorLoss",
     "IoU",
     "JaccardLoss",
+    "Kappa",
     "LossAdapter",
     "LossCombiner",
     "LossScheduler",

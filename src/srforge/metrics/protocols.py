@@ -1,6 +1,7 @@
 """Named, fixed sets of metrics, so that two people who quote one mean the same number."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,13 +11,14 @@ from torch import Tensor
 from srforge.data.spec import LUMA, FieldSpec
 from srforge.errors import BadValueError, check_whole, one_of
 from srforge.files import full_scale
-from srforge.metrics.classification import MCC, F1Score, IoU, Precision, Recall
+from srforge.metrics.classification import MCC, Accuracy, F1Score, IoU, Kappa, Precision, Recall
+from srforge.metrics.classification.classes import Classes, check_ignore, class_names
 from srforge.metrics.containers import LossCombiner, metrics_in
 from srforge.metrics.core.calls import fields_of_call
 from srforge.metrics.core.metric import Metric
 from srforge.metrics.core.scores import MetricScores
 from srforge.metrics.image import ERGAS, SAM, SSIM
-from srforge.metrics.preparation import AsSaved, Binarized, UnitRange
+from srforge.metrics.preparation import AsSaved, Binarized, Prepared, UnitRange
 from srforge.metrics.regression import PSNR
 from srforge.metrics.wrappers.corrected import CorrectedLoss
 from srforge.metrics.wrappers.normalised import NormalisedScore, NormTable
@@ -34,7 +36,7 @@ Recipe = tuple[list[Metric], Any, str, dict[str, Any]]
 """The metrics, the preparation of their inputs, the method in words, and the settings."""
 
 PHOTOGRAPHIC_PROTOCOLS = tuple(_LUMA)
-PROTOCOLS = (*PHOTOGRAPHIC_PROTOCOLS, "probav", "multispectral", "binary")
+PROTOCOLS = (*PHOTOGRAPHIC_PROTOCOLS, "probav", "multispectral", "binary", "classes")
 
 
 class ScoringProtocol(LossCombiner):
@@ -47,15 +49,20 @@ class ScoringProtocol(LossCombiner):
         levels: int | None,
         is_luma: bool = False,
         norms: NormTable | None = None,
+        classes: Any = None,
+        ignore: int | None = None,
     ) -> None:
-        build = {"probav": _probav, "multispectral": _multispectral, "binary": _binary}.get(name)
+        build: Any = {"probav": _probav, "multispectral": _multispectral, "binary": _binary}.get(
+            name
+        )
+        build = partial(_classes, classes, ignore) if name == "classes" else build
         recipe = build(scale, levels) if build else _photographic(name, scale, levels, is_luma)
         metrics, preparation, method, _ = recipe
         members = [ProtocolMetric(m, preparation, method, float(m is metrics[0])) for m in metrics]
         super().__init__([*members, NormalisedScore(members[0], norms)] if norms else members)
         self.name, self._scale, self._given_levels = name, scale, levels
         self._preparation, self._method, self._facts = recipe[1:]
-        self._is_luma, self._norms = is_luma, norms
+        self._is_luma, self._norms, self._classes, self._ignore = is_luma, norms, classes, ignore
 
     def forward(self, *args: Any, **keywords: Any) -> MetricScores:
         fields = fields_of_call("A protocol", args, keywords)
@@ -83,7 +90,8 @@ class ScoringProtocol(LossCombiner):
     def fitted_to(self, target: FieldSpec) -> "ScoringProtocol":
         """A protocol like this one, with the levels of the target's files unless they were given.
 
-        A `max_value` of None stands for the largest value of their type.
+        A `max_value` of None stands for the largest value of their type. Classes that were given
+        only by their number get the target's names.
         """
         levels = round(target.max_value) if target.max_value else None
         if self.name in _LUMA:
@@ -92,15 +100,18 @@ class ScoringProtocol(LossCombiner):
             levels = white if white > 1 else 0
         levels = levels if self._given_levels is None else self._given_levels
         is_luma = target.channel_names == LUMA
-        fitted = ScoringProtocol(self.name, self._scale, levels, is_luma, self._norms)
+        named = target.classes and self._classes == len(target.classes)
+        classes = target.classes if named else self._classes
+        options = self._scale, levels, is_luma, self._norms, classes, self._ignore
+        fitted = ScoringProtocol(self.name, *options)
         fitted.weight, fitted._given_levels = self.weight, self._given_levels
         for new, own in zip(metrics_in(fitted), metrics_in(self), strict=True):
             new.name, new.weight, new.binding = own.name, own.weight, own.binding
         return fitted
 
     def fit_to(self, target: FieldSpec) -> None:
-        """Become `fitted_to(target)`, for a dataset's floats: only rounding follows the files."""
-        if self.name in _LUMA:
+        """Become `fitted_to(target)`, for a dataset's floats: only rounding and names follow it."""
+        if self.name in _LUMA or (self._classes and target.classes):
             fitted = self.fitted_to(replace(target, max_value=target.max_value or 1))
             self.members, self._members = fitted.members, fitted._members
             self._preparation, self._method = fitted._preparation, fitted._method
@@ -128,7 +139,12 @@ class ScoringProtocol(LossCombiner):
 
 
 def protocol(
-    name: str, scale: int | None = None, levels: int | None = None, norm: str | Path | None = None
+    name: str,
+    scale: int | None = None,
+    levels: int | None = None,
+    norm: str | Path | None = None,
+    classes: Classes | None = None,
+    ignore: int | None = None,
 ) -> ScoringProtocol:
     """The metrics of a protocol. The first has weight 1, and the others are only watched.
 
@@ -137,6 +153,7 @@ def protocol(
     0 for no rounding), so that a prediction scores as its saved file does. `scale` is the border
     that the `sr-y` protocols crop, and the resolution ratio in ERGAS. `norm` is a file of a
     baseline's PSNR on each sample, such as PROBA-V's `norm.csv`, and adds the metric `score`.
+    `classes`, their number or names, and the label to `ignore` are for the protocol `classes`.
 
     >>> print(protocol("sr-y-float", scale=2).describe()["description"].replace("; ", "\\n"))
     PSNR and SSIM on unrounded BT.601 limited-range luma, also of grey files
@@ -148,11 +165,17 @@ def protocol(
         check_whole(f"The protocol {name}", "scale", scale, minimum=1)
     if levels is not None:
         check_whole(f"The protocol {name}", "levels", levels, minimum=0)
-    if norm is not None and name == "binary":
+    if norm is not None and name in ("binary", "classes"):
         raise BadValueError(
-            "A norm is divided by each image's PSNR, which the protocol binary lacks. Leave it out."
+            f"A norm is divided by each image's PSNR, which the protocol {name} lacks. "
+            "Leave it out."
         ).at(None, "params.norm")
-    return ScoringProtocol(name, scale, levels, norms=None if norm is None else NormTable(norm))
+    if name != "classes" and (classes, ignore) != (None, None):
+        raise BadValueError(
+            f"The protocol {name} has no classes and ignores no label. Choose the protocol classes."
+        ).at(None, "params.name")
+    norms = None if norm is None else NormTable(norm)
+    return ScoringProtocol(name, scale, levels, False, norms, classes, ignore)
 
 
 def _photographic(name: str, scale: int | None, given_levels: int | None, is_luma: bool) -> Recipe:
@@ -198,3 +221,22 @@ def _binary(scale: int | None, levels: int | None) -> Recipe:
     metrics: list[Metric] = [F1Score(), IoU(), Precision(), Recall(), MCC()]
     method = "of the positive class, pooled over all pixels; positive from half the full scale"
     return metrics, Binarized(levels or 0), method, {"levels": levels or None}
+
+
+def _classes(classes: Any, ignore: int | None, scale: int | None, levels: int | None) -> Recipe:
+    if classes is None:
+        raise BadValueError(
+            "The protocol classes needs the number of classes or their names, as in classes: 6 "
+            "in a config, or --classes 6."
+        ).at(None, "params.classes")
+    names = class_names("The protocol classes", classes)
+    check_ignore("The protocol classes", ignore)
+    kinds = {"mIoU": IoU, "OA": Accuracy, "Kappa": Kappa}
+    kinds |= {"mF1": F1Score, "mPrecision": Precision, "mRecall": Recall}
+    metrics: list[Metric] = [k(classes=names, ignore=ignore, name=n) for n, k in kinds.items()]
+    method = (
+        f"of {len(names)} classes, pooled over all pixels"
+        f"{'' if ignore is None else f' but those labelled {ignore}'}; "
+        "means are over the classes that the target or the prediction has"
+    )
+    return metrics, Prepared, method, {"classes": list(names), "ignore": ignore}

@@ -93,11 +93,14 @@ def as_planes(x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor
     return planes(x), planes(y), None if mask is None else planes(mask)
 
 
-def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleType | None:
+def kernel_for(
+    name: str, x: Tensor, y: Tensor, mask: Tensor | None, any_type: bool = False
+) -> ModuleType | None:
     """The kernel for these tensors, or None where only the PyTorch definition will do.
 
     That is for float64, a mask that wants a gradient, a device without kernels, a kernel that has
     failed, and wherever PyTorch traces or transforms the computation, since it cannot see into one.
+    A kernel of `any_type` also takes float64 and wide integers.
     """
     if (
         is_traced_or_transformed()
@@ -105,7 +108,7 @@ def kernel_for(name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> ModuleTy
         or type(y) not in _PLAIN_TENSORS
         or (mask is not None and (type(mask) is not Tensor or mask.requires_grad))
         or (
-            not (x.dtype in _NARROW_FLOATS and y.dtype in _NARROW_FLOATS)
+            not (any_type or (x.dtype in _NARROW_FLOATS and y.dtype in _NARROW_FLOATS))
             and working_dtype(x, y) != torch.float32
         )
         or x.numel() == 0

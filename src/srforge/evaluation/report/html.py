@@ -83,6 +83,7 @@ def _section(evaluation: Evaluation) -> dict[str, Any]:
         "summary": tables.summary_table(evaluation),
         "differences": tables.difference_table(evaluation),
         "bands": tables.band_table(evaluation),
+        "classes": tables.class_table(evaluation),
         "images": tables.image_table(evaluation),
         "ranked_by": f"{next(iter(evaluation.metrics))} of {evaluation.contenders()[0]}",
         "seeded": any(result.runs for result in evaluation.results.values()),

@@ -92,7 +92,8 @@ def _prefixed(listed: list[Evaluation]) -> list[tuple[str, Evaluation]]:
 
 
 def _record(result: Result) -> dict[str, Any]:
-    return {"summary": result.summary, "images": result.images}
+    record: dict[str, Any] = {"summary": result.summary, "images": result.images}
+    return record if (matrix := result.matrix) is None else record | {"matrix": matrix.tolist()}
 
 
 def _cell(text: str) -> str:

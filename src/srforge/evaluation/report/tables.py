@@ -48,6 +48,23 @@ def band_table(evaluation: Evaluation) -> Table | None:
     return Table(f"Each band of {evaluation.title}.", list(columns), _rows(columns.values()))
 
 
+def class_table(evaluation: Evaluation) -> Table | None:
+    """A row for each class, if any metric is a mean over classes."""
+    named = {name: list(entry.class_values()) for name, entry in evaluation.metrics.items()}
+    metrics = [name for name in named if named[name]]
+    if not metrics:
+        return None
+    # Several methods side by side leave room for one metric.
+    shown = _columns(evaluation, metrics[:1] if len(evaluation.results) > 1 else metrics)
+    classes = list(dict.fromkeys(each for metric, _ in shown.values() for each in named[metric]))
+    columns = [
+        score_column(evaluation, metric, [(f"{metric}.{each}", method) for each in classes])
+        for metric, method in shown.values()
+    ]
+    caption = f"Each class of {evaluation.title}: the scores of which the means are taken."
+    return Table(caption, ["Class", *shown], _rows([classes, *columns]))
+
+
 def difference_table(evaluation: Evaluation) -> Table | None:
     """The paired differences, if there is more than one method."""
     found, short, rows = differences(evaluation), short_names(evaluation), []
@@ -135,12 +152,13 @@ def verdicts(evaluation: Evaluation) -> list[tuple[bool, str]]:
 
 
 def as_table(evaluations: Evaluations, style: str = "text", per_image: bool = False) -> str:
-    """The summary, the bands and the differences as `text`, `markdown` or `latex`."""
+    """The summary, bands, classes and differences as `text`, `markdown` or `latex`."""
     one_of("A table", "style", style, STYLES)
     parts = []
     for each in several(evaluations):
         images = image_table(each) if per_image else None
-        tables = images, summary_table(each), band_table(each), difference_table(each)
+        parted = band_table(each), class_table(each)
+        tables = images, summary_table(each), *parted, difference_table(each)
         parts += [STYLES[style](table) for table in tables if table]
         if style == "text":
             parts += [printable(sentence) for wins, sentence in verdicts(each) if not wins]

@@ -43,6 +43,8 @@ def score(
     scale: int | None = None,
     metrics: Criterion | Sequence[Any] | None = None,
     norm: Place | None = None,
+    classes: int | Sequence[str] | None = None,
+    ignore: int | None = None,
     mask: Place | None = None,
     lr: Place | None = None,
     max_value: int | None = None,
@@ -66,6 +68,7 @@ def score(
         metrics: Metrics to use instead, or after those of `protocol`. They read `x`, `y` and
             `y_mask`, with white as 1. Those that declare `labels` get the stored class numbers.
         norm: A file of a baseline's PSNR on each image, which adds the protocol's `score`.
+        classes, ignore: For the protocol `classes`: their number or names; a label to leave out.
         mask: Masks that are zero where nothing is to be scored, as the targets' no-data is not.
         lr: The low-resolution inputs, which add a result for bicubic enlargement.
         max_value: The stored integer that stands for 1, if not the largest of its type.
@@ -84,7 +87,7 @@ def score(
     full_scale(torch.uint8, max_value)
     spec = FieldSpec(max_value=max_value, clouds=mask_clouds)
     spec = assuming(spec, value_scale, value_offset, nodata)
-    scorer = Scorer(protocol, scale, metrics, spec, norm)
+    scorer = Scorer(protocol, scale, metrics, spec, norm=norm, classes=classes, ignore=ignore)
     if lr is not None and "classes" in scorer.readings:
         raise BadValueError("Class numbers cannot be enlarged by bicubic. Leave --lr out.")
     extra = {key: place for key, place in ((MASK, mask), (LR, lr)) if place is not None}

@@ -28,6 +28,7 @@ from srforge.metrics import (
     traits_of,
 )
 from srforge.metrics import protocol as named_protocol
+from srforge.metrics.classification.classes import Classes
 from srforge.metrics.fidelity import LARGEST_UNIT_VALUE
 from srforge.metrics.protocols import ScoringProtocol
 
@@ -43,7 +44,7 @@ class Scorer:
         scale: int | None,
         metrics: Any,
         spec: FieldSpec,
-        norm: str | Path | None = None,
+        **options: Any,
     ) -> None:
         if scale is not None and metrics is not None and protocol is None:
             raise BadValueError(
@@ -52,7 +53,7 @@ class Scorer:
                 "'{_target: ERGAS, params: {scale: 4}}'."
             )
         max_value: Any = spec.max_value
-        self.criterion = combined(protocol, scale, metrics, norm)
+        self.criterion = combined(protocol, scale, metrics, **options)
         self.parts = [_Part(*each, spec) for each in parts_of(self.criterion)]
         self.readings = list(dict.fromkeys(part.reading for part in self.parts))
         stated = (p.protocol.get("levels") for p in self.parts if p.reading == "binary")
@@ -230,17 +231,27 @@ class _Part:
 
 
 def combined(
-    protocol: str | None, scale: int | None, metrics: Any, norm: str | Path | None = None
+    protocol: str | None,
+    scale: int | None,
+    metrics: Any,
+    norm: str | Path | None = None,
+    classes: Classes | None = None,
+    ignore: int | None = None,
 ) -> Criterion:
     """What the options of `score` stand for."""
     if norm is not None and protocol is None:
         raise BadValueError("A norm belongs to a protocol. Add one, such as --protocol probav.")
+    if protocol is None and (classes, ignore) != (None, None):
+        raise BadValueError(
+            "Classes and a label to ignore belong to a protocol. Add --protocol classes, or give a "
+            "metric its own, as in '{_target: IoU, params: {classes: 6, ignore: 255}}'."
+        )
     if metrics is None:
-        return named_protocol(protocol or "rgb", scale, norm=norm)
+        return named_protocol(protocol or "rgb", scale, None, norm, classes, ignore)
     own = metrics if isinstance(metrics, Criterion) else LossCombiner(list(metrics))
     if protocol is None:
         return own
-    first = named_protocol(protocol, scale, norm=norm)
+    first = named_protocol(protocol, scale, None, norm, classes, ignore)
     for name in sorted({m.name for m in metrics_in(first)} & {m.name for m in metrics_in(own)}):
         raise BadValueError(
             f"The protocol {protocol} already has a metric named {name}. Leave yours out, or give "

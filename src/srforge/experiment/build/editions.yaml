@@ -34,9 +34,9 @@ options:
   BinaryCrossEntropy: {class_weights: null, eps: 1.0e-07, from_logits: false}
   Charbonnier: {epsilon: 0.001}
   ConfusionMetric: {threshold: null, from_logits: false}
-  ConfusionRatio: {smooth: null, soft: false}
+  ConfusionRatio: {smooth: null, soft: false, classes: null, ignore: null}
   CorrectedLoss: {border: 3, do_correction: true}
-  CrossEntropy: {class_weights: null, eps: 1.0e-12, from_logits: false}
+  CrossEntropy: {class_weights: null, eps: 1.0e-12, from_logits: false, ignore: null}
   LossCombiner: {weight: 1.0}
   LossScheduler: {start_epoch: 0, weight: 1.0}
   Metric: {weight: 1.0, name: null, reduction: mean, aggregate: null}
@@ -45,7 +45,7 @@ options:
   TverskyIndex: {alpha: 0.5, beta: 0.5}
   UncertaintyLoss: {family: laplace, logvar_clamp: [-14.0, 14.0]}
   VGGFeatureLoss: {net: vgg19, layers: null, criterion: l1, weights: null}
-  protocol: {scale: null, levels: null, norm: null}
+  protocol: {scale: null, levels: null, norm: null, classes: null, ignore: null}
   EDSR: {channels: 3, features: 64, blocks: 16, residual_scale: 1.0}
   FSRCNN: {channels: 3, features: 56, shrunk: 12, depth: 4}
   Bicubic: {levels: null}
@@ -75,10 +75,10 @@ options:
   ToFloat: {max_value: null}
   ToLuma: {data_range: 1.0, rounded: false}
   Dataset: {transforms: null, cache_dir: null}
-  ImageFolders: {scale: null, masks: [], labels: [], label_map: null, max_value: null, channels: null,
+  ImageFolders: {classes: null, ignore_colours: false, scale: null, masks: [], labels: [], label_map: null, max_value: null, channels: null,
     always_mask: [], include: null, exclude: null, allow_missing: false, aligned: true,
     value_scale: null, value_offset: null, nodata: null, region: null, gap: 0, window: null}
-  LazyDataset: {depth: 0, masks: [], labels: [], label_map: null, max_value: null, channels: null,
+  LazyDataset: {classes: null, ignore_colours: false, depth: 0, masks: [], labels: [], label_map: null, max_value: null, channels: null,
     always_mask: [], include: null, exclude: null, aligned: true,
     value_scale: null, value_offset: null, nodata: null, region: null, gap: 0, window: null}
   SubsetDataset: {indices: null, start: null, stop: null}

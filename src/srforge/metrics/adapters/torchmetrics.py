@@ -107,6 +107,9 @@ class TorchMetricAdapter(Adapter):
         )
         if self._squash == "Sigmoid" or not _is_from(self.inner, _OF_CLASSES):
             return tensors
+        # Floats with one channel can only be indices. Any fraction is left for it to refuse.
+        if type(self.inner).__name__.startswith("Multiclass"):
+            tensors = tuple(t.long() if _holds_indices(t) else t for t in tensors)
         return tuple(map(self._as_classes, tensors))
 
     def _as_classes(self, tensor: Tensor) -> Tensor:
@@ -197,6 +200,10 @@ class TorchMetricAdapter(Adapter):
 
 def _is_from(metric: Any, domains: tuple[str, ...]) -> bool:
     return any(base.__module__.startswith(domains) for base in type(metric).mro())
+
+
+def _holds_indices(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.shape[1:-2] == (1,) and not tensor.frac().any()
 
 
 def _takes_classes(metric: Any) -> bool:

@@ -11,11 +11,13 @@ from srforge.metrics.classification.counts import (
 from srforge.metrics.classification.cross_entropy import BinaryCrossEntropy, CrossEntropy
 from srforge.metrics.classification.ratios import (
     MCC,
+    Accuracy,
     ConfusionRatio,
     DiceLoss,
     F1Score,
     IoU,
     JaccardLoss,
+    Kappa,
     Precision,
     Recall,
     TverskyIndex,
@@ -24,6 +26,7 @@ from srforge.metrics.classification.ratios import (
 
 __all__ = [
     "MCC",
+    "Accuracy",
     "BinaryCrossEntropy",
     "ConfusionCount",
     "ConfusionMetric",
@@ -36,6 +39,7 @@ __all__ = [
     "FalsePositives",
     "IoU",
     "JaccardLoss",
+    "Kappa",
     "Precision",
     "Recall",
     "TrueNegatives",

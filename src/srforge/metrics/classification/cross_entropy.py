@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from srforge.errors import BadValueError, check_not_negative, check_positive
+from srforge.metrics.classification.classes import check_ignore
 from srforge.metrics.classification.probabilities import check_probabilities
 from srforge.metrics.constant import Constant
 from srforge.metrics.core.checks import Check, check_range, extremes
@@ -103,7 +104,7 @@ class CrossEntropy(_CrossEntropy, task="classes"):
     """`−Σ w_k·y_k·log(max(x_k, eps))` over the classes, which are the channels of `x`.
 
     `y` is a distribution shaped like `x`, or class indices shaped `[B, ...]` or `[B, 1, ...]`.
-    The mean is over the valid pixels, whatever their weights. Mask the pixels to ignore.
+    The mean is over the valid pixels, whatever their weights, without those labelled `ignore`.
     """
 
     labels = ("y",)
@@ -113,18 +114,23 @@ class CrossEntropy(_CrossEntropy, task="classes"):
         class_weights: Sequence[float] | None = None,
         eps: float = 1e-12,
         from_logits: bool = False,
+        ignore: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(class_weights, eps, from_logits, **kwargs)
-        self._weights = Constant(self.class_weights or ())
+        check_ignore(type(self).__name__, ignore)
+        self._weights, self.ignore = Constant(self.class_weights or ()), ignore
 
     def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         super()._fit_inputs(inputs | {MASK: None})
         x, mask = inputs["x"], inputs.get(MASK)
-        self._target(x, inputs["y"])
-        if mask is None:
-            return inputs
-        return inputs | {MASK: across_channels(fit_mask(mask, x.shape, self.name, x.ndim - 2))}
+        target = self._target(x, inputs["y"])
+        if mask is not None:
+            mask = across_channels(fit_mask(mask, x.shape, self.name, x.ndim - 2))
+        if self.ignore is not None and target.shape != x.shape:
+            kept = (target if target.is_floating_point() else target.long()) != self.ignore
+            mask = kept if mask is None else mask * kept
+        return inputs if mask is None else inputs | {MASK: mask}
 
     def pointwise(self, x: Tensor, y: Tensor) -> Tensor:
         y = self._target(x, y)
@@ -179,7 +185,7 @@ class CrossEntropy(_CrossEntropy, task="classes"):
             return super()._check_target(x, y) + self._check_class_axis(y)
         message = (
             f"{self.name} takes whole class indices from 0 to {x.shape[1] - 1}, but y has other "
-            "values. To ignore a label such as 255, bind a y_mask that is 0 there."
+            "values. To leave out a label such as 255, name it in ignore, or bind a y_mask."
         )
         checks = check_range(extremes(y).float(), 0, x.shape[1] - 1, message)
         if y.is_floating_point():

@@ -10,6 +10,7 @@ from srforge.errors import BadTypeError, BadValueError
 from srforge.metrics.core.checks import Check, condense, enforce, host_can_read
 from srforge.metrics.core.tally import (
     FOLD_EVERY,
+    ByClass,
     Chunk,
     Rules,
     Tally,
@@ -175,13 +176,27 @@ class MetricEntry:
         """The per-sample scores of each band of a macro entry."""
         return self._by_band(lambda tally: tally.samples().scores()) if self.bands else {}
 
-    def scalar_parts(self) -> dict[str, Tensor]:
-        """The collapsed parts of an unbanded micro or custom entry that are single numbers."""
+    def class_values(self) -> dict[str, Tensor | None]:
+        """The score of each class, if the entry is their pooled mean. An absent class has None."""
+        if self.bands or self.aggregate != "micro" or self.finalize is None:
+            return {}
+        if self._columns or self.reductions != "sum" or not host_can_read():
+            return {}
+        if not isinstance(scores := self.finalize(collapse([self._first()])[0]), ByClass):
+            return {}
+        each = zip(scores.names, scores.values, scores.present.tolist(), strict=True)
+        return {name: value if present else None for name, value, present in each}
+
+    def pooled_parts(self) -> dict[str, Tensor]:
+        """The collapsed parts of an unbanded micro or custom entry."""
         if self.bands or self.aggregate == "macro":
             return {}
         parts = self._first().totals().parts
-        parts = self._named(*parts.values()) if self._columns else parts
-        return {name: value for name, value in parts.items() if name and value.ndim == 0}
+        return self._named(*parts.values()) if self._columns else parts
+
+    def scalar_parts(self) -> dict[str, Tensor]:
+        """Those of the pooled parts that are single numbers."""
+        return {name: part for name, part in self.pooled_parts().items() if name and not part.ndim}
 
     def enforce_checks(self) -> None:
         """Raise if a value that was scored on a GPU turned out to be out of range."""
@@ -303,6 +318,8 @@ def _chunk(raw: Any, support: Tensor | None, size: int | None) -> Chunk:
 
 
 def _as_tensor(value: Any) -> Tensor:
+    if isinstance(value, ByClass):
+        return value.mean()
     # torch.as_tensor would move a tensor to the default device.
     return value if isinstance(value, Tensor) else torch.as_tensor(value)
 

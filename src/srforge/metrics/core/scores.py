@@ -105,11 +105,12 @@ class MetricScores:
     def as_raw_flat_dict(
         self, reduce_batch: bool = True, include_metric_totals: bool = True
     ) -> dict[str, Tensor]:
-        """Values under `name` and `name.band`, and a pooled metric's parts under `name.part`."""
+        """Values under `name`, `name.band` and `name.class`, and pooled parts under `name.part`."""
         flat: dict[str, Tensor] = {}
         for name, entry in self:
             flat |= _flat(name, entry, reduce_batch, include_metric_totals)
-            flat |= {f"{name}.{part}": value for part, value in entry.scalar_parts().items()}
+            parts = (entry.class_values() | entry.scalar_parts()).items()
+            flat |= {f"{name}.{part}": value for part, value in parts if value is not None}
         return flat
 
     def as_weighted_flat_dict(

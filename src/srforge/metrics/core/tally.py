@@ -67,6 +67,23 @@ class Totals(NamedTuple):
     scored: Tensor | int
 
 
+class ByClass(NamedTuple):
+    """A score of each class, along the last axis, which stands for the mean of the `present` ones.
+
+    A metric's `finalize` may return it.
+    """
+
+    names: tuple[str, ...]
+    values: Tensor
+    present: Tensor
+
+    def mean(self) -> Tensor:
+        return divide_or_zero(blank(self.values, self.present).sum(-1), self.present.sum(-1))
+
+    def __float__(self) -> float:
+        return float(self.mean())
+
+
 def checked_rules(reductions: Rules | None, aggregate: str) -> Rules:
     """The rules of a micro or custom score, whose metric may have declared none."""
     if reductions == "sum" and aggregate == "micro":

@@ -15,6 +15,7 @@ class Traits:
 
     Attributes:
         task: What it scores: an `image`, a `binary` map, or a map of `classes`.
+        classes: The names of the classes that it tells apart, if it has been given them.
         unit: Of the score, if it has one of its own.
         decimals: How many a table prints.
         cap: The score that stands in for infinity at a perfect match.
@@ -29,6 +30,7 @@ class Traits:
     """
 
     task: Literal["image", "binary", "classes"] = "image"
+    classes: tuple[str, ...] = ()
     unit: str = ""
     decimals: int = 4
     cap: float | None = None

@@ -22,6 +22,7 @@ class ProtocolMetric(Metric):
         super().__init__(weight=weight, name=base.name, aggregate=base.aggregate)
         self.base_metric, self.preparation, self.method = base, preparation, method
         self.best_min, self.differentiable = base.best_min, base.differentiable
+        self.labels = base.labels
         self.reductions, self._part_columns = base.reductions, base._part_columns
         self._score_base = base._score_band  # Looking up a child module is slow.
         self._declare_inputs(Inputs(base.binding.parameters, base._whole_inputs))

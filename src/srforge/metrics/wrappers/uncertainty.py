@@ -16,7 +16,8 @@ from srforge.metrics.core.traits import MASK
 from srforge.metrics.core.units import Pair
 
 LOG_VAR = "log_var"
-_FACTORS = {"laplace": 1.0, "gauss": 0.5}
+FAMILIES = {"laplace": 1.0, "gauss": 0.5}
+"""The distributions of errors, each with its factor in the loss."""
 
 
 class UncertaintyLoss(Metric, any_inputs=True, uncertainty=True):
@@ -37,7 +38,7 @@ class UncertaintyLoss(Metric, any_inputs=True, uncertainty=True):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        one_of("UncertaintyLoss", "family", family, _FACTORS)
+        one_of("UncertaintyLoss", "family", family, FAMILIES)
         self.base_metric = base = _checked_base(adapt(base_metric))
         self.family, self.logvar_clamp = family, _checked_bounds(logvar_clamp)
         self.labels, self.differentiable = base.labels, base.differentiable
@@ -80,26 +81,10 @@ class UncertaintyLoss(Metric, any_inputs=True, uncertainty=True):
     def pointwise(self, **inputs: Any) -> Tensor:
         log_var = inputs.pop(LOG_VAR)
         errors = self.base_metric.pointwise(**inputs, **self._no_mask)
-        confidence = (-self._clipped(self._aligned(log_var, errors))).exp()
+        confidence = (-self._clipped(aligned_log_var(self, log_var, errors))).exp()
         if errors.ndim > 1 and errors.shape[1] < confidence.shape[1]:
             confidence = confidence.mean(1, keepdim=True)  # The base spans the channels.
-        return errors * (confidence if self.family == "laplace" else confidence * _FACTORS["gauss"])
-
-    def _aligned(self, log_var: Any, errors: Tensor) -> Tensor:
-        """`log_var` with the axes of the map, so that broadcasting cannot mix samples."""
-        if isinstance(log_var, Tensor) and log_var.shape[:1] == errors.shape[:1]:
-            missing = max(errors.ndim - log_var.ndim, 0)
-            shape = (len(log_var), *[1] * missing, *log_var.shape[1:])
-            sizes = list(zip(shape, errors.shape, strict=False))
-            if len(shape) == errors.ndim and all(
-                own in (1, full) or (axis, full) == (1, 1) for axis, (own, full) in enumerate(sizes)
-            ):
-                return log_var.reshape(shape)
-        found = list(log_var.shape) if isinstance(log_var, Tensor) else "a dict of bands"
-        raise BadValueError(
-            f"{self.name} needs log_var in the shape of its base's map, {list(errors.shape)}, or "
-            f"with one channel, but got {found}."
-        ).at(self, "io")
+        return errors * (confidence if self.family == "laplace" else confidence * FAMILIES["gauss"])
 
     def _clipped(self, log_var: Tensor) -> Tensor:
         if self.logvar_clamp is None:
@@ -110,6 +95,23 @@ class UncertaintyLoss(Metric, any_inputs=True, uncertainty=True):
         # Without a gradient from here, the regulariser would push a low value down for ever.
         capped = log_var.clamp_max(high)
         return capped.detach().clamp_min(low) + (capped - capped.detach())
+
+
+def aligned_log_var(metric: Metric, log_var: Any, errors: Tensor) -> Tensor:
+    """`log_var` with the axes of the map, so that broadcasting cannot mix samples."""
+    if isinstance(log_var, Tensor) and log_var.shape[:1] == errors.shape[:1]:
+        missing = max(errors.ndim - log_var.ndim, 0)
+        shape = (len(log_var), *[1] * missing, *log_var.shape[1:])
+        sizes = list(zip(shape, errors.shape, strict=False))
+        if len(shape) == errors.ndim and all(
+            own in (1, full) or (axis, full) == (1, 1) for axis, (own, full) in enumerate(sizes)
+        ):
+            return log_var.reshape(shape)
+    found = list(log_var.shape) if isinstance(log_var, Tensor) else "a dict of bands"
+    raise BadValueError(
+        f"{metric.name} needs log_var in the shape of the errors, {list(errors.shape)}, or "
+        f"with one channel, but got {found}."
+    ).at(metric, "io")
 
 
 def _without_log_var(inputs: dict[str, Any]) -> dict[str, Any]:
