@@ -36,8 +36,14 @@ def bands():
 CASES = {
     **{name: (lambda _, build=build: build(2), images) for name, build in SMALL.items()},
     "HighResNet": (lambda _: m.HighResNet(2, features=4), lambda: images("lrs", channels=(1, 3))),
+    "TRMISR": (
+        lambda _: m.TRMISR(2, features=4, blocks=0, depth=1, heads=2),
+        lambda: images("lrs", channels=(1, 3)),
+    ),
+    "FrameFusion": (lambda _: m.FrameFusion(2, features=4), lambda: images("lrs", channels=(1, 3))),
     "DSen2": (lambda _: small_dsen2(), bands),
     "ChangeUNet": (lambda _: m.ChangeUNet(features=2), lambda: images("before", "after")),
+    "UNet": (lambda _: m.UNet(classes=3, features=2), images),
     "Architecture": (architecture, images),
     "Pretrained": (pretrained, images),
     "SequentialModel": (

@@ -31,9 +31,12 @@ class Builder:
     If `typos` is set, a misspelt option or `params` is noted there and then read as the nearest
     name, so that it hides no other mistake.
     A `stored` tree, of a run or a model file, may name a built-in by a file that it has since left.
+    With `has_weights`, stored weights will replace those that a model starts with, so its class's
+    `with_stored_weights` options apply, which spare it a download.
     """
 
     stored = False
+    has_weights = False
 
     def __init__(self, tree: dict[Any, Any], source: Source, folders: Sequence[Path] = ()) -> None:
         self.tree, self.source, self.folders = tree, source, folders
@@ -56,6 +59,8 @@ class Builder:
 
     def construct(self, path: KeyPath, target: Callable[..., Any], params: dict[str, Any]) -> Any:
         """Call a node's target with its finished options."""
+        if self.has_weights:
+            params = params | getattr(target, "with_stored_weights", {})
         return _call(target, getattr(target, "__name__", str(target)), params)
 
     def origin(self, *path: Any) -> KeyPath:

@@ -49,6 +49,7 @@ class ExperimentResolver(ConfigResolver):
         self.given_keys = set(given)
         # A run's own config.yaml, and any config that resumes a run, keep that run's defaults.
         self.resumes = (earlier := started_config(out)) is not None
+        self.has_weights |= self.resumes
         earlier = plain(given) if FINGERPRINT in self.given_keys else earlier
         self.stored = earlier is not None
         self.edition = Edition() if earlier is None else Edition.of_run(earlier)

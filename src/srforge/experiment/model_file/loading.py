@@ -101,7 +101,7 @@ def _checked_inputs(fields: Any, scaling: dict[str, Any]) -> Size:
 
 
 class _FileBuilder(Builder):
-    stored = True
+    stored = has_weights = True
 
     def __init__(self, description: dict[str, Any], path: Path, folders: list[Path]) -> None:
         super().__init__(description, Source(str(path)), folders)

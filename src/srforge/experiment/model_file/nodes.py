@@ -40,6 +40,8 @@ def _frozen(builder: Builder, path: KeyPath, prefixes: Mapping[int, str]) -> Any
     if getattr(built, "built_from_weights", False):
         # The model file will stand in for the checkpoint.
         node["params"] = {"path": "", "prefix": prefixes.get(id(built), "")}
+    if options := getattr(built, "with_stored_weights", None):
+        node["params"] = (node.get("params") or {}) | options
     return node
 
 

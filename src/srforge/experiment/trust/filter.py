@@ -40,6 +40,7 @@ class TrustFilter(Builder):
     """
 
     weights: Path
+    has_weights = True
 
     def accepts(self, target: Any) -> bool:
         """Whether this kind of built-in may be built."""

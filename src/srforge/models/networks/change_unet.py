@@ -1,7 +1,5 @@
 """FC-Siam-diff: Daudt et al., "Fully Convolutional Siamese Networks for Change Detection", 2018."""
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -10,7 +8,7 @@ from srforge.data.growth import Size
 from srforge.errors import BadValueError
 from srforge.models.checks import check_images, check_sizes
 from srforge.models.model import Model
-from srforge.models.networks.layers import conv
+from srforge.models.networks.layers import conv, normalised_convs, padded
 
 
 class ChangeUNet(Model):
@@ -44,9 +42,11 @@ class ChangeUNet(Model):
         for level, depth in enumerate([2, 2, 3, 3]):
             width = features * 2**level
             finer = [width // 2] if level else []
-            self.encoder.append(_layers((finer or [channels]) + [width] * depth, dropout))
+            self.encoder.append(normalised_convs((finer or [channels]) + [width] * depth, dropout))
             self.enlarge.append(nn.ConvTranspose2d(width, width, 3, 2, 1, output_padding=1))
-            self.decoder.append(_layers([2 * width] + [width] * (depth - 1) + finer, dropout))
+            self.decoder.append(
+                normalised_convs([2 * width] + [width] * (depth - 1) + finer, dropout)
+            )
         self.classify = conv(features, classes)
 
     def grown(self, size: Size) -> Size:
@@ -61,9 +61,7 @@ class ChangeUNet(Model):
                 f"and {list(after.shape)} after."
             ).at(self, "io.inputs")
         batch, _, height, width = before.shape
-        tall, wide = (height + 15) // 16 * 16, (width + 15) // 16 * 16
-        padding = (0, wide - width, 0, tall - height)
-        both = functional.pad(torch.cat([before, after]), padding, mode="replicate")
+        both = padded(torch.cat([before, after]), self.size_multiple)
         differences = []
         for layers in self.encoder:
             both = layers(both)
@@ -74,11 +72,3 @@ class ChangeUNet(Model):
             joined = torch.cat([self.enlarge[level](features), differences[level]], 1)
             features = self.decoder[level](joined)
         return self.classify(features)[..., :height, :width]
-
-
-def _layers(widths: list[int], dropout: float) -> nn.Sequential:
-    layers = nn.Sequential()
-    for inputs, outputs in pairwise(widths):
-        layers.extend([conv(inputs, outputs), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)])
-        layers.append(nn.Dropout2d(dropout))
-    return layers
