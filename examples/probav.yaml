@@ -31,4 +31,4 @@ validation_metrics:
   params: {name: probav, norm: "${norm}"}
   io: {inputs: {x: sr, y: hr, y_mask: hr_mask}}
 # With all 1,160 scenes or a GPU, raise epochs first, then features, blocks and patch_size.
-training: {epochs: 3, steps_per_epoch: 1000, batch_size: 8, patch_size: 96, lr: 0.008}
+training: {epochs: 5, steps_per_epoch: 1000, batch_size: 4, patch_size: 144, lr: 0.008, ema: 0.995}

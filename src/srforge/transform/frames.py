@@ -8,15 +8,13 @@ from torch import Tensor
 
 from srforge.data import Entry
 from srforge.errors import BadValueError, check_whole
-from srforge.ops.fill import continued
 from srforge.ops.resize import filtered, lanczos_taps
 from srforge.transform.base import EntryTransform, Link
-from srforge.transform.registration import find_shifts, moved
+from srforge.transform.registration import LOBES, blurred, find_shifts, moved
 
 __all__ = ["RegisterFrames"]
 
 KERNELS = "shift_kernels"
-_LOBES = 4
 _LARGEST_SHIFT = 256
 
 
@@ -45,7 +43,7 @@ class RegisterFrames(EntryTransform):
         frames: str = "lrs",
         masks: str | None = "qms",
         reference: int | None = None,
-        max_shift: int = 8,
+        max_shift: int = 16,
         subpixel: bool = True,
         alphas: str = "alphas",
     ) -> None:
@@ -98,9 +96,9 @@ class RegisterFrames(EntryTransform):
             shifts = shifts - shifts[self.reference].nan_to_num()
         whole = shifts.nan_to_num().round()
         fraction = (shifts.nan_to_num() - whole) * self.subpixel
-        frames = moved(frames, whole, repeat_edges=True)
+        frames = moved(frames, whole, "replicate")
         if self.subpixel:
-            frames = _resampled(frames, moved(clear, whole, repeat_edges=True), fraction)
+            frames = _resampled(frames, moved(clear, whole), fraction)
         results = {name: moved(fields[name].transpose(0, 1)[real], whole) for name in masks}
         results[self.frames] = frames
         taps = (1 - (torch.arange(-1, 2, device=stack.device) - fraction[..., None]).abs()).relu()
@@ -118,6 +116,6 @@ def _fits(mask: Any, stack: Tensor) -> bool:
 
 def _resampled(frames: Tensor, clear: Tensor, shifts: Tensor) -> Tensor:
     """Frames moved back by less than a pixel. What is not clear stays, and reaches nothing else."""
-    filled, gaps = frames.clone(), ~clear.flatten(1).all(1)
-    filled[gaps] = continued(frames[gaps], clear[gaps], _LOBES).to(frames)
-    return torch.where(clear, filtered(filled, lanczos_taps(shifts, _LOBES).to(frames)), frames)
+    values, weights = frames.nan_to_num(0, 0, 0) * clear, clear.to(frames)
+    filled = values.lerp(blurred(values, weights)[0], 1 - weights)
+    return torch.where(clear, filtered(filled, lanczos_taps(shifts, LOBES).to(frames)), frames)

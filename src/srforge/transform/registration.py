@@ -1,127 +1,145 @@
-"""Find how far the frames of a stack lie apart, to a fraction of a pixel."""
+"""Find how far the frames of a stack, `[T, C, H, W]`, lie apart, to a fraction of a pixel."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, fft
+from torch.nn import functional
 
+from srforge.ops.resize import lanczos_taps
+
+LOBES = 4
 # The band that is compared, as two blurs. Finer detail is aliased, and coarser is haze and light.
 _FINE, _COARSE = 1.0, 1.6
-_PADDING = 8
 _STEPS, _SETTLED = 12, 0.005
-# The clearest frame may be under a cloud that no mask shows, so the best of a few is taken.
-_CANDIDATES = 3
+_CANDIDATES, _PLENTY = 3, 10_000
 _LEAST, _SURE = 0.1, 0.3  # Correlations.
 _TINY = 1e-12
 
 
-def find_shifts(frames: Tensor, clear: Tensor, max_shift: int = 8) -> Tensor:
+def find_shifts(frames: Tensor, clear: Tensor, max_shift: int = 16) -> Tensor:
     """`[T, 2]`: the rows and columns by which each frame's content lies beyond their median.
 
     Cross-correlation finds whole pixels, and Gauss-Newton steps the rest. Both compare band-passed
-    images over clear pixels, with a gain for each band. A frame that matches none gets NaN.
-
-    Args:
-        frames: `[T, C, H, W]`.
-        clear: Boolean, `[T, C, H, W]` or `[T, 1, H, W]`.
+    images where they are `clear`, with a gain for each band. A frame that matches none gets NaN.
     """
-    height, width = frames.shape[-2:]
-    if min(height, width) < 3:
+    if min(frames.shape[-2:]) < 3:
         return torch.full((len(frames), 2), math.nan, device=frames.device)
-    margin = max(_PADDING, max_shift)  # Keeps the transforms from wrapping around.
-    size = [-(-(side + margin) // 16) * 16 for side in (height, width)]
-    down = 2 * math.pi * fft.fftfreq(size[0], device=frames.device)[:, None]
-    across = 2 * math.pi * fft.rfftfreq(size[1], device=frames.device)
-    detail, trust = _band_passed(frames, clear, size, down**2 + across**2)
-    spectra = fft.rfft2(detail, size)
+    detail, trust = _band_passed(frames.float(), clear.expand_as(frames))
     # Bounded values keep a bright cloud that no mask shows from deciding the peak.
-    bounded = detail.tanh() * trust
-    clearest = trust.sum((1, 2, 3)).argsort(descending=True, stable=True)[:_CANDIDATES]
-    trials = _peaks(bounded, bounded[clearest], size, max_shift)
-    likeness, shifts = max(trials, key=lambda trial: trial[0].sum())
-    if (unsure := likeness < _SURE).any() and not unsure.all():
-        # These may share more clear ground with the other frames than with the clearest.
-        mosaic = moved(bounded[~unsure], shifts[~unsure]).sum(0, True).tanh()
-        likeness[unsure], shifts[unsure] = next(_peaks(bounded[unsure], mosaic, size, max_shift))
+    likeness, whole = _whole_shifts(detail.clamp(-1, 1).mul_(trust), trust, max_shift)
     found = likeness > _LEAST
-    start, trust = shifts.clone(), moved(trust, shifts) * found.view(-1, 1, 1, 1)
-    shared, gains = trust * (trust.sum(0) > 1), torch.ones_like(trust[..., :1, :1])
-    for _ in range(_STEPS):
-        rows, columns = (1j * shifts)[:, :, None, None, None].unbind(1)
-        aligned = fft.irfft2(spectra * ((rows * down).exp() * (columns * across).exp()), size)
-        aligned, weights = aligned[..., :height, :width], trust * gains
-        template = (aligned * weights).sum(0) / (weights * gains).sum(0).clamp(min=_TINY)
-        weights = shared * template
-        gains = (_total(weights * aligned) / _total(weights * template).clamp(min=_TINY)).relu()
-        step = _step(aligned, template, gains, shared)
-        shifts = (shifts + step.clamp(-0.75, 0.75)).clamp(start - 1.5, start + 1.5)
-        if step.abs().max() < _SETTLED:
-            break
+    trust = moved(trust, whole) * found.view(-1, 1, 1, 1)
+    shifts = whole + _fractions(moved(detail, whole), trust)
     shifts[~found] = math.nan
     return shifts - shifts.nanmedian(0).values
 
 
-def moved(frames: Tensor, shifts: Tensor, repeat_edges: bool = False) -> Tensor:
-    """`[T, C, H, W]` frames, each moved back by its whole shift. Zeros come in, or the edge."""
-    results = []
-    for frame, shift in zip(frames, shifts.long().tolist(), strict=True):
-        for axis, by in zip((-2, -1), shift, strict=True):
-            if by:
-                wanted = torch.arange(frame.shape[axis], device=frame.device) + by
-                taken = wanted.clamp(0, frame.shape[axis] - 1)
-                frame = frame.index_select(axis, taken)
-                if not repeat_edges:
-                    frame = frame * (taken == wanted).view(-1, *[1] * (-1 - axis))
-        results.append(frame)
-    return torch.stack(results)
+def moved(frames: Tensor, shifts: Tensor, edges: str = "constant") -> Tensor:
+    """Each frame moved back by its whole shift. Zeros come in, or with `replicate` its edge."""
+    result, (height, width) = frames.clone(), frames.shape[-2:]
+    for index, (down, across) in enumerate(shifts.long().tolist()):
+        if reach := max(abs(down), abs(across)):
+            padded = functional.pad(frames[index], [reach] * 4, mode=edges)
+            result[index] = padded.narrow(1, reach + down, height).narrow(2, reach + across, width)
+    return result
+
+
+def blurred(values: Tensor, weights: Tensor, sigma: float = _FINE) -> tuple[Tensor, Tensor]:
+    """The Gaussian mean of values that are 0 where their weights are, and that of the weights."""
+    taps = torch.arange(-LOBES, LOBES + 1, device=values.device).div(sigma).square().div(-2)
+    taps = taps.softmax(0).expand(len(values), 2, -1)
+    share = _convolved(weights, taps)
+    return _convolved(values, taps).div_(share.clamp(min=_TINY)), share
+
+
+def _convolved(frames: Tensor, taps: Tensor, stride: int = 1) -> Tensor:
+    """Each frame through its `[2, K]` taps. With frames as the last axis, this is vectorised."""
+    down, across = taps.to(frames).repeat_interleave(frames.shape[1], 0).unbind(1)
+    planes = frames.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
+    planes = functional.conv2d(
+        planes, down[:, None, :, None], None, (stride, 1), (LOBES, 0), 1, len(down)
+    )
+    planes = functional.conv2d(
+        planes, across[:, None, None], None, (1, stride), (0, LOBES), 1, len(down)
+    )
+    return planes[0].unflatten(0, frames.shape[:2])
 
 
 def _total(pictures: Tensor) -> Tensor:
     return pictures.sum((-2, -1), keepdim=True)
 
 
-def _band_passed(
-    frames: Tensor, clear: Tensor, size: list[int], frequencies: Tensor
-) -> tuple[Tensor, Tensor]:
+def _band_passed(frames: Tensor, clear: Tensor) -> tuple[Tensor, Tensor]:
     """The detail of each band at a typical size of 1, and 1 where no cloud or edge is near."""
-    height, width = frames.shape[-2:]
     weights = clear.float()
-    values = torch.where(clear, frames.float(), 0)
+    values = frames.nan_to_num(0, 0, 0) * weights
     level = _total(values) / _total(weights).clamp(min=1)
-    spectra = fft.rfft2((values - level) * weights, size), fft.rfft2(weights, size)
-    blurs = []
-    for sigma in _COARSE, _FINE:
-        gain = torch.exp(-0.5 * sigma**2 * frequencies)
-        total, share = (fft.irfft2(each * gain, size)[..., :height, :width] for each in spectra)
-        blurs.append(total / share.clamp(min=0.01))
+    values.addcmul_(level, weights, value=-1)
+    detail, share = blurred(values, weights)
+    detail -= blurred(values, weights, _COARSE)[0]
     # It fades out before a gap, where an edge would ring once it is shifted.
-    detail, trust = (blurs[1] - blurs[0]) * (4 * share - 2.8).clamp(0, 1), (share > 0.98).float()
-    typical = _total(detail.abs() * trust) / _total(trust).clamp(min=1)
+    detail = detail.mul_(share.mul(4).sub_(2.8).clamp_(0, 1)).contiguous()
+    trust = share.add_(0.02).floor_().contiguous()
+    typical = _total(detail.abs().mul_(trust)) / _total(trust).clamp(min=1)
     varies = typical > 1e-6 * level.abs()
-    return detail * varies / typical.clamp(min=_TINY), trust * varies
+    return detail.mul_(varies / typical.clamp(min=_TINY)), trust.mul_(varies.float())
 
 
-def _peaks(
-    frames: Tensor, references: Tensor, size: list[int], max_shift: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each reference, the best correlation of each frame with it, and at which whole shift."""
-    lags = torch.arange(-max_shift, max_shift + 1, device=frames.device)
-    spectra, norms = fft.rfft2(frames, size), frames.flatten(1).norm(dim=1)
-    for reference in references:
-        products = (spectra * fft.rfft2(reference, size).conj()).sum(1)
-        peak, best = fft.irfft2(products, size)[:, lags][:, :, lags].flatten(1).max(1)
-        shifts = torch.stack([lags[best // len(lags)], lags[best % len(lags)]], 1)
-        yield peak / (norms * reference.norm()).clamp(min=_TINY), shifts.float()
+def _whole_shifts(frames: Tensor, trust: Tensor, max_shift: int) -> tuple[Tensor, Tensor]:
+    """How well each frame correlates with a clear one, and at which whole shift."""
+    size = frames.shape[-2:]
+    reaches = (min(max_shift, (side - 1) // 2) for side in size)
+    rows, columns = (torch.arange(-reach, reach + 1, device=frames.device) for reach in reaches)
+    spectra, norms = fft.rfft2(frames), frames.flatten(1).norm(dim=1)
+
+    def peaks(reference: Tensor, of: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+        scores = fft.irfft2((spectra[of] * fft.rfft2(reference).conj()).sum(1), size)
+        peak, best = scores[:, rows[:, None], columns].flatten(1).max(1)
+        shifts = torch.cartesian_prod(rows, columns)[best].float()
+        return peak / (norms[of] * reference.norm()).clamp(min=_TINY), shifts
+
+    trials = []
+    # The clearest frame may be under a cloud that no mask shows.
+    for index in trust.sum((1, 2, 3)).argsort(descending=True, stable=True)[:_CANDIDATES]:
+        trials.append(peaks(frames[index]))
+        if trials[-1][0].median() > _SURE:
+            break
+    likeness, shifts = max(trials, key=lambda trial: trial[0].sum())
+    if (unsure := likeness < _SURE).any() and not unsure.all():
+        # These may share more clear ground with the other frames than with the clearest.
+        mosaic = moved(frames[~unsure], shifts[~unsure]).sum(0).tanh()
+        likeness[unsure], shifts[unsure] = peaks(mosaic, unsure)
+    return likeness, shifts
 
 
-def _step(aligned: Tensor, template: Tensor, gain: Tensor, weight: Tensor) -> Tensor:
-    """Solves `aligned = gain × (template − step · gradient)`, with little weight on outliers."""
-    slopes = torch.stack(torch.gradient(template, dim=(-2, -1))).flatten(1)
-    error = gain * template - aligned
-    typical = _total(error.abs() * weight) / _total(weight).clamp(min=1)
-    weight = weight * gain / (1 + (error / (2 * typical + 1e-3)).square())
-    products = (slopes[:, None] * slopes).flatten(0, 1)
-    normal = ((weight * gain).flatten(1) @ products.T).view(-1, 2, 2)
-    damping = 1e-3 * torch.eye(2, device=normal.device)
-    return torch.linalg.solve(normal + damping, (weight * error).flatten(1) @ slopes.T)
+def _fractions(detail: Tensor, trust: Tensor) -> Tensor:
+    """Solves `frame = gain × (mean − step · gradient)` in turns, with little weight on outliers."""
+    cover = trust.sum(0)
+    gradient = torch.gradient((detail * trust).sum(0) / cover.clamp(min=1), dim=(1, 2))
+    # Where pixels are plenty, every second row and column holds enough of this band.
+    stride = 2 if cover[0].numel() > _PLENTY else 1
+    slopes = torch.stack(gradient)[..., ::stride, ::stride].flatten(1)
+    trust, products = (
+        trust[..., ::stride, ::stride].contiguous(),
+        (slopes[:, None] * slopes).flatten(0, 1),
+    )
+    shared, gains = trust * (cover[:, ::stride, ::stride] > 1), torch.ones_like(trust[..., :1, :1])
+    shifts, area = detail.new_zeros(len(detail), 2), _total(shared).clamp(min=1)
+    detail = detail.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)
+    for _ in range(_STEPS):
+        aligned = _convolved(detail, lanczos_taps(shifts, LOBES), stride).contiguous()
+        weights = trust * gains
+        mean = (aligned * weights).sum(0) / (weights * gains).sum(0).clamp(min=_TINY)
+        weights = shared * mean
+        gains = (_total(weights * aligned) / _total(weights * mean).clamp(min=_TINY)).relu()
+        error = gains * mean - aligned
+        typical = 2 * _total(error.abs() * shared) / area + 1e-3
+        weights = shared * gains / (1 + (error / typical).square())
+        normal = ((weights * gains).flatten(1) @ products.T).view(-1, 2, 2)
+        normal += 1e-3 * torch.eye(2, device=normal.device)
+        step = torch.linalg.solve(normal, (weights * error).flatten(1) @ slopes.T)
+        shifts = (shifts + step.clamp(-0.75, 0.75)).clamp(-1.5, 1.5)
+        if step.abs().max() < _SETTLED:
+            break
+    return shifts

@@ -156,7 +156,7 @@ class FrameFusion(Model):
             weighed = self.weigh(states)
         weighed = weighed.unflatten(0, fine.shape[:2]).to(fine).contiguous()
         share, trust, corrections = weighed.split([1, 1, self.channels], 2)
-        share = (2 * share + (ratings + 100 * (clear - 1))).softmax(1)
+        share = (2 * share + (ratings + 1000 * (clear - 1))).softmax(1)
         trust = (2 * trust).clamp(-8, 8).exp() * clear
         fit, support = _regression(fine + corrections, trust, terms, self.log_ridge.exp())
 
