@@ -158,11 +158,26 @@ def test_a_loss_of_one_number_is_scored_by_image_and_refuses_a_mask(pair):
     with pytest.raises(ValueError, match="Peak gives no value for each pixel"):
         combined(x=x, y=y, y_mask=y > 0.5)
 
-    classes, weights = torch.randint(3, (1, 1, 12, 15), dtype=torch.uint8), x.new_tensor([1, 2, 5])
-    expected = F.cross_entropy(x[:1], classes[:, 0].long(), weights)
-    assert value(m.LossAdapter(nn.CrossEntropyLoss(weights)), x[:1], classes) == approx(expected)
+    class Optional(nn.Module):
+        def forward(self, prediction, target=None):
+            return prediction.mean() if target is None else F.l1_loss(prediction, target)
+
+    assert value(m.LossAdapter(Optional()), x, y) == approx(F.l1_loss(x, y))
     with pytest.raises(TypeError, match="at most a target"):
         m.LossAdapter(nn.TripletMarginLoss())
+
+
+def test_a_loss_of_classes_has_pytorchs_value_with_an_unlabelled_image_and_a_mask(pair):
+    x, classes = pair[0].clone().requires_grad_(), torch.randint(3, (2, 1, 12, 15)).byte()
+    classes[0, :, :5] = 255
+    loss = nn.CrossEntropyLoss(x.new_tensor([1, 2, 5]), ignore_index=255, label_smoothing=0.1)
+    mask, metric = torch.rand(2, 1, 12, 15) < 0.5, m.LossAdapter(loss)
+    expected = loss(x, classes.masked_fill(~mask, 255)[:, 0].long())
+    assert value(metric, x, classes.masked_fill(~mask, 9), mask) == approx(expected.item())
+    classes[0] = 255
+    both = metric(x=x, y=classes)["CrossEntropyLoss"].final_value(), loss(x, classes[:, 0].long())
+    assert_close(*both)
+    assert_close(*(torch.autograd.grad(each, x) for each in both))
 
 
 OWN = """\
