@@ -14,9 +14,14 @@ from scipy import stats
 
 from srforge import experiment
 from srforge.cli import main
+from srforge.data import Entry
 from srforge.dataset.sources import file_dataset
+from srforge.evaluation.scoring.networks import score_methods
+from srforge.evaluation.scoring.trial import Trial
 from srforge.experiment.comparison.methods import rows_of
 from srforge.files import read_image, write_image
+from srforge.metrics import L1
+from srforge.models import as_model
 from tests.evaluation.conftest import photograph
 
 sweeping = import_module("srforge.experiment.comparison.sweep")
@@ -103,12 +108,59 @@ def test_seeds_are_one_row_and_each_file_is_read_once(srforge, project, monkeypa
     reads.clear()
     status, out, _ = srforge("test", *runs, "--on", "A=data/hr", "--on", "B=data/train")
     assert (status, len(reads), out.count("Method")) == (0, 6, 1)
-    assert "over 2 seeds" in " ".join(out.split()) and "over images and seeds" in out
+    assert "over 2 seeds" in " ".join(out.split()) and "over images and the seeds of l1:" in out
 
     shutil.copytree(runs[0], "copy")
     last = [f"{run}/model_last.safetensors" for run in runs[:2]]
-    rows, _ = rows_of([*runs[:2], "copy", *last])
-    assert {row: len(seeds) for row, seeds in rows.items()} == {"l1": 2, "copy": 1, "l1:last": 2}
+    assert rows(*runs[:2], "copy", *last) == {"l1": 2, "copy": 1, "l1:last": 2}
+
+
+def rows(*runs):
+    return {row: len(seeds) for row, seeds in rows_of(runs)[0].items()}
+
+
+def test_only_runs_of_one_experiment_are_seeds(project, monkeypatch, caplog):
+    project()
+    shutil.copytree("data", "moved")
+    runs = []
+    for name, seed, rate, *more in [
+        ("slow/seed0", 0, "0.01"),
+        ("slow/seed1", 1, "0.01", "dataset.training.params.folders.hr=moved/train", TESTED),
+        ("fast/seed2", 2, "0.02"),
+    ]:
+        monkeypatch.setenv("RATE", rate)
+        from_outside = "training.lr=${oc.decode:${oc.env:RATE}}"
+        runs.append(trained(name, from_outside, f"system.seed={seed}", *more))
+    assert rows(*runs) == {"slow": 2, "fast/seed2": 1}
+
+    done, begun = trained("s0", "training.epochs=2"), trained("s1", "system.seed=1")
+    config = Path(begun, "config.yaml")
+    config.write_text(config.read_text().replace("{epochs: 1,", "{epochs: 2,"))
+    assert rows(done, begun) == {"s0": 1, "s1": 1} and "1 of its 2 epochs" in caplog.text
+    trained(begun, "system.seed=1", "training.epochs=2")
+    assert list(rows(done, begun).values()) == [2]
+
+
+def test_methods_of_one_table_have_one_scale_and_one_mask():
+    class Enlarge(torch.nn.Module):
+        def forward(self, lr):
+            return torch.nn.functional.interpolate(lr, (8, 8))
+
+    def scored(*samples):
+        model = as_model(Enlarge()).set_io({"outputs": "sr"})
+        trials = {}
+        for name, (side, valid) in zip("ab", samples, strict=True):
+            sample = Entry("one", lr=torch.ones(1, side, side), hr=torch.ones(1, 8, 8))
+            sample["valid"] = torch.arange(64).view(1, 8, 8) < valid
+            metric = L1().set_io({"inputs": {"x": "sr", "y": "hr", "y_mask": "valid"}})
+            trials[name] = {name: Trial(model, [sample], metric, [], torch.device("cpu"), False)}
+        return score_methods(trials, "set", baseline=False)
+
+    assert list(scored((4, 64), (8, 64)).results) == ["a", "b"]  # The second's input is enlarged.
+    with pytest.raises(ValueError, match="2 of a, 4 of b"):
+        scored((4, 64), (2, 64))
+    with pytest.raises(ValueError, match="different targets or masks"):
+        scored((4, 64), (4, 60))
 
 
 def test_runs_that_prepare_their_sets_differently_keep_their_scores(srforge, project):
@@ -136,6 +188,7 @@ def test_runs_that_prepare_their_sets_differently_keep_their_scores(srforge, pro
         ("l1", trained("elsewhere", elsewhere)): "have different targets",
         ("l1", "./l1/model_best.safetensors"): "each only once",
         ("l1", "typo"): "typo does not exist",
+        ("l1", "grid/loss=L1/seed7"): "seed7 does not exist",
         ("l1", "--on", "data/hr"): "NAME=HR_FOLDER",
         ("l1", "--on", "A=data/hr", "--scale", 3): "3 of --scale, 2 of l1",
         ("l1", "--on", "A=data/hr", "training.lr=1"): "would change nothing",
@@ -173,7 +226,8 @@ def test_a_sweep_checks_first_resumes_and_ends_with_the_table(srforge, project, 
         status, _, errors = srforge(*command, *options)
         assert (status, Path("grid").exists()) == (2, False) and problem in errors
 
-    command += "--vary", "loss=[{_target: L1}, {_target: Charbonnier, params: {epsilon: 0.1}}]"
+    l1 = "{_target: L1, io: {inputs: {x: sr, y: hr}}}"
+    command += "--vary", f"loss=[{l1}, " + "{_target: Charbonnier, params: {epsilon: 0.1}}]"
     assert "±" not in srforge(*command)[1]
     swept = results(srforge, *command, "--seeds", 2)
     assert started == [f"loss={v}/seed{n}" for n in (0, 1) for v in ("L1", "Charbonnier+0.1")]
@@ -185,6 +239,8 @@ def test_a_sweep_checks_first_resumes_and_ends_with_the_table(srforge, project, 
     assert swept["validation/loss=L1"]["runs"]["loss=L1/seed1"] == alone
     assert "different config" in srforge(*command, "training.batch_size=1")[2]
     assert len(started) == 4
+    trained("grid/loss=L1/seed1", "system.seed=1", "training.epochs=2")
+    assert "seed1 has trained 2 epochs, more than the 1" in srforge(*command, "--seeds", 2)[2]
 
 
 def test_a_copy_takes_the_free_runs_and_then_that_of_a_killed_one(project, started, monkeypatch):

@@ -11,7 +11,15 @@ from scipy import stats
 from torch import nn
 
 from srforge.data import Entry
-from srforge.evaluation import Evaluation, Result, as_json, as_paper_table, as_table, difference
+from srforge.evaluation import (
+    Evaluation,
+    Result,
+    as_json,
+    as_paper_table,
+    as_table,
+    difference,
+    write_csv,
+)
 from srforge.evaluation.report.tables import difference_table, image_table
 from srforge.evaluation.results import Cost, Seeds
 from srforge.evaluation.scoring.costs import cost_of
@@ -127,6 +135,19 @@ def test_a_column_has_one_notation_and_short_headings():
     scored = Evaluation(ABOUT, {"/long/way/ours/x4": ours, "/long/way/theirs/x4": theirs}, "set")
     assert [row[3] for row in difference_table(scored).rows] == ["0.00", "+0.00011", "+0.0050"]
     assert image_table(scored).header[-2:] == ["B ours/x4", "S theirs/x4 - ours/x4"]
+
+
+def test_a_seed_and_a_row_of_one_name_are_both_in_the_csv(tmp_path):
+    write_csv(seeded(a=[[1], [2]], a0=[[3]]), tmp_path / "all.csv")
+    assert [row[-3:] for row in (tmp_path / "all.csv").read_text().split()[1:]] == [
+        *("1.0", "2.0", "3.0")
+    ]
+
+
+def test_costs_on_different_inputs_say_whose_they_are():
+    costs = {"a": Cost(1, 1, 1, "a frame"), "b": Cost(1, 1, 1, "a sample")}
+    table = as_paper_table(replace(seeded(a=[[1]], b=[[2]]), costs=costs), "markdown")
+    assert "are for a frame (a) or a sample (b)." in table
 
 
 def test_flops_are_those_worked_out_by_hand():

@@ -1,6 +1,7 @@
 """`srforge test` and `srforge sweep`."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -95,7 +96,8 @@ def test(
     from srforge.evaluation.names import short_path
     from srforge.evaluation.results import MODEL
 
-    overrides = [each for each in methods[1:] if "=" in each and not _exists(each)]
+    # The folders of a sweep have = in their names too.
+    overrides = [m for m in methods[1:] if re.match(r"[^/\\=]*=", m) and not _exists(m)]
     named = [*methods[:1], *(each for each in methods[1:] if each not in overrides)]
     paths = [Path(each).expanduser() for each in named]
     folders = {path if path.is_dir() else path.parent for path in paths}

@@ -49,7 +49,7 @@ class Output:
     def check(self, inputs: list[Path]) -> None:
         """Before the work, which may be long."""
         from srforge.evaluation.report.figure import checked_figure
-        from srforge.evaluation.report.tables import checked_destination
+        from srforge.evaluation.report.records import checked_destination
         from srforge.files.overwrite import InputFiles
 
         check_positive("The report", "--report-size", self.report_size)

@@ -51,6 +51,11 @@ class Capped:
             return []
         return self.means(method, self._below(*self._rivals))
 
+    @property
+    def ranks_on_rest(self) -> bool:
+        """Whether one set of images without exact matches decides the whole ranking."""
+        return bool(self.rests(next(iter(self.scores))))
+
     def rest(self, method: str) -> float | None:
         return float(np.mean(rests)) if (rests := self.rests(method)) else None
 

@@ -9,19 +9,22 @@ from typing import Any
 from srforge.evaluation.results import Evaluation, View
 
 _LONG = 24
+_ONLY_A_NUMBER = re.compile(r"(seed[-_=]?)?\d+(:.*)?")
 
 
 def distinct_ends(paths: Sequence[str]) -> list[str]:
-    """The last part of each path, with as many of those before it as tell all of them apart.
+    """The last part of each path, with as many of those before it as tell it from the others.
 
-    >>> distinct_ends(["/results/edsr/x4", "/results/span/x4", "bicubic"])
-    ['edsr/x4', 'span/x4', 'bicubic']
+    >>> distinct_ends(["/results/edsr/x4", "/results/span/x4", "/runs/ours", "/runs/l1/seed0"])
+    ['edsr/x4', 'span/x4', 'ours', 'l1/seed0']
     """
-    parts = [Path(path).parts for path in paths]
-    for depth in range(1, max(map(len, parts), default=0) + 1):
-        if len(set(ends := [Path(*each[-depth:]).as_posix() for each in parts])) == len(ends):
-            return ends
-    return list(paths)
+    parts, ends = [Path(path).parts for path in paths], []
+    for own in parts:
+        depth = 2 if own and _ONLY_A_NUMBER.fullmatch(own[-1]) else 1
+        while depth < len(own) and sum(each[-depth:] == own[-depth:] for each in parts) > 1:
+            depth += 1
+        ends.append(Path(*own[-depth:]).as_posix())
+    return ends if len(set(ends)) == len(ends) else list(paths)
 
 
 def short_path(path: str) -> str:

@@ -178,19 +178,10 @@ class Evaluation:
                     found[key] = capped
         return found
 
-    def figure(self, metric: str, value: float | None, sign: str = "") -> str:
-        """A score with the decimals that its metric declares."""
-        if value is None or math.isnan(value):
-            return "n/a" if value is None else "nan"
-        decimals = self.protocol.get("decimals", {}).get(metric, 4)
-        small = decimals > 3 and 0 < abs(value) < 10.0 ** (1 - decimals)
-        return f"{value:{sign}.3e}" if small else f"{value:{sign}z.{decimals}f}"
-
     def compared(self, metric: str, method: str, rival: str) -> tuple[float | None, float | None]:
         """The figures that decide between two methods: without exact matches, if any are left."""
-        return _mean(self.by_seed(metric, method, rival)), _mean(
-            self.by_seed(metric, rival, method)
-        )
+        ours, theirs = self.by_seed(metric, method, rival), self.by_seed(metric, rival, method)
+        return _mean(ours), _mean(theirs)
 
     def by_seed(self, metric: str, method: str, rival: str | None = None) -> Sequence[Any]:
         """The score of each run of a method; with a `rival`, as the two are `compared`."""

@@ -69,13 +69,16 @@ def _caption(evaluations: Sequence[Evaluation]) -> str:
             remarks += f" {empty} of {each.title} had nothing valid to score."
         for metric in (metric for metric in each.metrics if metric in each.capped):
             capped = each.capped[metric]
-            apart = capped.rest(next(iter(capped.scores))) is not None
+            verb = "leaves out" if capped.ranks_on_rest else "includes"
             remarks += (
-                f" {metric} on {each.title} {'leaves out' if apart else 'includes'} exact matches,"
-                f" which score {capped.cap:g}."
+                f" {metric} on {each.title} {verb} exact matches, which score {capped.cap:g}."
             )
     first = evaluations[0]
-    if cost := next(iter(first.costs.values()), None):
-        remarks += f" FLOPs (two for a multiply-add) and time are for {cost.conditions}."
+    measured: dict[str, list[str]] = {}
+    for method, cost in first.costs.items():
+        measured.setdefault(cost.conditions, []).append(method)
+    if measured:
+        whose = (f"{c} ({', '.join(m)})" if len(measured) > 1 else c for c, m in measured.items())
+        remarks += f" FLOPs (two for a multiply-add) and time are for {' or '.join(whose)}."
     sets = " ".join(f"{', '.join(names)}. {statement}" for statement, names in stated.items())
     return sets + on_seeds(first) + remarks

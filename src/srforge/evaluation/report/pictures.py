@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jinja2.utils import htmlsafe_json_dumps
 from PIL import Image
 
+from srforge.evaluation.report.numbers import column
 from srforge.evaluation.report.scenes import Box, Scene, scenes_of
 from srforge.evaluation.report.styles import printable
 from srforge.evaluation.results import Evaluation
@@ -92,7 +93,7 @@ def captions(evaluation: Evaluation, image: str, method: str, band: str) -> dict
     """The first two scores of a picture: of its band if given by band, and of the seed it shows."""
     scores = evaluation.results[method].seeds[0].images[image]
     return {
-        metric: evaluation.figure(metric, scores.get(f"{metric}.{band}", scores.get(metric)))
+        metric: column(evaluation, metric, [scores.get(f"{metric}.{band}", scores.get(metric))])[0]
         for metric in list(evaluation.metrics)[:2]
     }
 

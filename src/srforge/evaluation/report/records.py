@@ -49,20 +49,20 @@ def write_csv(evaluations: Evaluations, path: str | Path, *, overwrite: bool = F
 
     Without `overwrite`, only an unchanged file that SR-Forge wrote is replaced.
     """
-    results = {
-        prefix + name: run
+    results = [
+        (prefix + name, run)
         for prefix, each in _prefixed(several(evaluations))
         for method, result in each.results.items()
         for name, run in (result.runs or {method: result}).items()
-    }
-    columns = list({key: None for r in results.values() for key in r.summary})
+    ]
+    columns = list({key: None for _, r in results for key in r.summary})
     with (
         writing_result(checked_destination(path, overwrite), overwrite) as temporary,
         temporary.open("w", newline="", encoding="utf-8") as file,
     ):
         rows = csv.writer(file)
         rows.writerow(["method", "image", *map(_cell, columns)])
-        for method, result in results.items():
+        for method, result in results:
             for name, values in result.images.items():
                 rows.writerow([_cell(method), _cell(name), *map(values.get, columns)])
 

@@ -9,7 +9,6 @@ from srforge.evaluation.names import distinct_ends
 from srforge.evaluation.report.numbers import column, notation, score_column, written
 from srforge.evaluation.report.paper import on_seeds, paper_table, placed
 from srforge.evaluation.report.records import Evaluations, several
-from srforge.evaluation.report.records import checked_destination as checked_destination
 from srforge.evaluation.report.styles import STYLES, Table, printable
 from srforge.evaluation.results import MODEL, Evaluation
 
@@ -140,9 +139,7 @@ def verdicts(evaluation: Evaluation) -> list[tuple[bool, str]]:
         wins = entry.sign * ours < entry.sign * base
         subject = "The model" if each.method == MODEL else each.method
         verb = "beats" if wins else "only ties with" if ours == base else "loses to"
-        figures = f"{metric} " + " against ".join(
-            evaluation.figure(metric, v) for v in (ours, base)
-        )
+        figures = f"{metric} " + " against ".join(column(evaluation, metric, (ours, base)))
         if metric in evaluation.capped and not math.isnan(each.value):
             figures += ", without the images at the cap"
         unsure = each.interval is not None and each.interval[0] < 0 < each.interval[1]
@@ -185,7 +182,8 @@ def _lead(evaluation: Evaluation) -> list[str]:
         return []
     form = notation(evaluation, metric, [gap.value], "+", fixed=True)
     value, *ends = (written(each, form) for each in (gap.value, *(gap.interval or ())))
-    over = "images and seeds" if gap.seed_interval else "images"
+    seeded = [name for name in ranking[:2] if evaluation.results[name].runs]
+    over = f"images and the seeds of {' and '.join(seeded)}" if seeded else "images"
     interval = f" (95% interval over {over}: {' to '.join(ends)})" * bool(ends)
     return [f"{gap.method} leads {gap.reference}, {metric} {value}{interval}."]
 
@@ -200,7 +198,7 @@ def _score_columns(
     plain = score_column(evaluation, metric, cells)
     capped = [(evaluation.capped.get(key), method) for key, method in cells]
     counts = {" at cap": [str(each.count(method) if each else 0) for each, method in capped]}
-    if not any(each and each.rests(next(iter(each.scores))) for each, _ in capped):
+    if not any(each and each.ranks_on_rest for each, _ in capped):
         return {"": plain} | (counts if any(each for each, _ in capped) else {})
     rest = score_column(evaluation, metric, cells, rest=True)
     rest = ["n/a" if c and not c.rests(m) else r for r, (c, m) in zip(rest, capped, strict=True)]
@@ -230,7 +228,7 @@ def _on_caps(evaluation: Evaluation) -> str:
                 f" An exact match has a {metric} of {capped.cap:g}; 'at cap' counts the images"
                 f"{' with such a band' * entry.bands or ' that have it'}."
             )
-            if capped.rest(next(iter(capped.scores))) is not None:
+            if capped.ranks_on_rest:
                 text += f" Methods are ranked on the rest: the {unit} where no method is at the cap"
                 always = any(not capped.kept(method).any() for method in capped.scores)
                 text += ", except one that always is." if always else "."

@@ -113,7 +113,7 @@ def _view(trials: Mapping[str, Trial], index: int, baseline: bool) -> View | Non
     first = next(iter(trials.values()))
     (batches,) = _samples(trials, "", index, len(first.dataset))
     made = list(_predictions(trials, batches, baseline))
-    predictions = {method: entry[trial.reads["x"]] for method, trial, entry in made}
+    predictions = {method: trial.shown(entry) for method, trial, entry in made}
     return first.view(batches[id(first.dataset)], made[0][2], predictions)
 
 
@@ -133,19 +133,33 @@ def _predictions(
     trials: Mapping[str, Trial], batches: Mapping[int, Entry], baseline: bool
 ) -> Iterator[tuple[str, Trial, Entry]]:
     """What each method makes of one sample, one at a time."""
-    (leader, first), target = next(iter(trials.items())), None
+    (leader, first), scales = next(iter(trials.items())), dict[int, str]()
     for method, trial in trials.items():
         batch = batches[id(trial.dataset)]
         if len(trials) > 1:  # A model or a step may work in place.
             batch = Entry(map_tensors(Tensor.clone, batch))
+        source = batch.get(trial.model.input_fields()[0])
         entries = trial.predictions(batch, baseline and trial is first)
-        own = entries[MODEL].get(trial.reads.get("y", ""))
+        target, mask = (entries[MODEL].get(trial.reads.get(key, "")) for key in ("y", "y_mask"))
+        own = target, None if all(t.all() for _, t in named_tensors({"": mask})) else mask
         if trial is first:
-            target = own
-        elif not _same(own, target):
-            raise _unlike(f"{method} and {leader} have different targets for {batch.name}.")
+            scored = own
+        elif not all(map(_same, own, scored)):
+            raise _unlike(
+                f"{method} and {leader} have different targets or masks for {batch.name}."
+            )
+        if (scale := _scale(source, target)) > 1:
+            scales.setdefault(scale, method)
+        if len(scales) > 1:
+            raise several_scales({name: scale for scale, name in scales.items()})
         for kind, entry in entries.items():
             yield method if kind == MODEL else kind, trial, entry
+
+
+def _scale(source: Any, target: Any) -> int:
+    """A network need not state its own. One whose input is already enlarged seems to have 1."""
+    pictures = all(isinstance(each, Tensor) and each.ndim > 3 for each in (source, target))
+    return target.shape[-1] // source.shape[-1] if pictures else 1
 
 
 def _same(ours: Any, theirs: Any) -> bool:
@@ -159,6 +173,11 @@ def _same(ours: Any, theirs: Any) -> bool:
     return [t.shape for t in one] == [t.shape for t in other] and all(
         a.equal(b) or close(a, b) for a, b in zip(one, other, strict=True)
     )
+
+
+def several_scales(scales: Mapping[str, int]) -> UserError:
+    found = ", ".join(f"{scale} of {name}" for name, scale in scales.items())
+    return BadValueError(f"One table is for one scale, not for {found}. Take them in turn.")
 
 
 def _unlike(problem: str) -> UserError:

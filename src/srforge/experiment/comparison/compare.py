@@ -155,8 +155,8 @@ def _on_own_sets(
     device: str,
 ) -> Sets:
     """Each run reads the sets as its config says. Other methods borrow those of one run."""
-    lender = next((name for name, run in runs.items() if run.reads_plain_images), None)
-    if not runs or (predictors and lender is None):
+    lender = next((name for name, run in runs.items() if run.reads_plain_images), "")
+    if not runs or (predictors and not lender):
         raise BadValueError(
             "No run has test sets of plain images for "
             f"{next(iter(predictors), BASELINE)} to read. Name the sets: --on Set5=FOLDER."
@@ -169,7 +169,10 @@ def _on_own_sets(
                 f"{', '.join(run.splits)}. Name the sets of all: --on Set5=FOLDER."
             )
     criteria = {name: run.parts.validation_metrics for name, run in runs.items()}
-    if unbound is None and len({described(c)["description"] for c in criteria.values()}) > 1:
+    ways = {
+        (described(c)["description"], "y_mask" in runs[n].compared) for n, c in criteria.items()
+    }
+    if unbound is None and len(ways) > 1:
         log.warning(
             "The runs have different validation metrics, so all are scored with those of %s. "
             "Choose others with --protocol or --metrics.",
@@ -186,9 +189,9 @@ def _on_own_sets(
             trials[name], caption = run.trial(title, dataset, criterion, device)
             captions.append(caption)
         for name, predictor in predictors.items():
-            lent, specs = trials[lender or ""], specs_of(trials[lender or ""].dataset)
+            lent = trials[lender]
             fields = lent.model.input_fields()[0], lent.model.output_fields()[0], lent.reads["y"]
-            model = Enlarger(name, predictor, specs, fields)
+            model = Enlarger(name, predictor, specs_of(lent.dataset), fields)
             trials[name] = Trial(
                 model, lent.dataset, lent.criterion, lent.postprocessing, lent.device, tiled=False
             )

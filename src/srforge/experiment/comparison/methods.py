@@ -1,8 +1,8 @@
 """What the paths of a comparison are: their names, their runs, and which are seeds of one row."""
 
+import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,9 +15,12 @@ from srforge.errors import BadFileError, BadValueError, UserError
 from srforge.evaluation.names import distinct_ends, shared_name
 from srforge.evaluation.results import BASELINE, MEAN_FRAME
 from srforge.experiment.build.run_files import CONFIG, FINGERPRINT, model_files, plain
-from srforge.experiment.run.saved_config import MAY_CHANGE
-from srforge.files.weights import BEST_MODEL, read_description
-from srforge.training.state.run_folder import SUMMARY
+from srforge.experiment.run.saved_config import MAY_CHANGE, SEEDLESS
+from srforge.experiment.run.training import has_finished
+from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_description
+from srforge.training.state.run_folder import SUMMARY, RunFolder
+
+log = logging.getLogger(__name__)
 
 Place = str | Path
 Methods = Place | Sequence[Place] | Mapping[str, Place | Sequence[Place]]
@@ -69,11 +72,13 @@ def rows_of(methods: Methods) -> tuple[dict[str, dict[str, Method]], bool]:
         given = {str(index): [place] for index, place in enumerate(methods)}
     found = {name: [*map(Method.at, each)] for name, each in given.items() if each != [BASELINE]}
     every = [method for each in found.values() for method in each]
-    counts = Counter(method.file.resolve() for method in every)
-    if not given or not all(given.values()) or max(counts.values(), default=1) > 1:
-        raise BadValueError("Name at least one method to test, and each only once.")
+    if not given or not all(given.values()):
+        raise BadValueError("Name at least one method to test.")
+    files = [method.file.resolve() for method in every]
+    for file in (file for file in files if files.count(file) > 1):
+        raise BadValueError(f"Two of the methods are {file}. Name each only once.")
     names = dict(zip(every, _short(every, [method.label for method in every]), strict=True))
-    rows = found if isinstance(methods, Mapping) else _named(_by_recipe(every))
+    rows = found if isinstance(methods, Mapping) else _named(_by_experiment(every))
     for name in rows.keys() & {BASELINE, MEAN_FRAME}:
         raise BadValueError(
             f"{name} is the name of the baseline. Give {rows[name][0].file} another."
@@ -100,38 +105,57 @@ def _named(rows: list[list[Method]]) -> dict[str, list[Method]]:
     return dict(zip(_short([row[0] for row in rows], labels), rows, strict=True))
 
 
-def _by_recipe(methods: Sequence[Method]) -> list[list[Method]]:
-    """Runs whose configs and data differ in the seed alone. A seed that repeats is a row apart."""
-    rows: list[tuple[Any, dict[Any, Method]]] = []
+def _by_experiment(methods: Sequence[Method]) -> list[list[Method]]:
+    """Runs that differ in the seed alone. A seed that repeats is a row apart."""
+    rows: list[tuple[list[Any], dict[Any, Method]]] = []
     for method in methods:
-        recipe, seed = _recipe(method) if len(methods) > 1 else (None, None)
-        alike = (runs for known, runs in rows if recipe and known == recipe and seed not in runs)
+        marks, seed = _marks(method.run, method.file) if method.run and methods[1:] else ([], None)
+        alike = (
+            runs for known, runs in rows if any(m in known for m in marks) and seed not in runs
+        )
         if (runs := next(alike, None)) is None:
-            rows.append((recipe, runs := {}))
+            rows.append((marks, runs := {}))
         runs[seed] = method
     return [list(runs.values()) for _, runs in rows]
 
 
-def _recipe(method: Method) -> tuple[Any, Any]:
-    """A run's config as written, which reads no environment, without its seed; and that seed."""
-    if method.run is None:
-        return None, None
-    tree = plain(load(method.run / CONFIG))
-    fingerprint = tree.get(FINGERPRINT)
+def _marks(run: Path, file: Path) -> tuple[list[Any], Any]:
+    """Marks of which any one shows a model to be another seed of this one, and this one's seed.
+
+    One is the saved fingerprint. The other is the config as written, in which `${seed}` may also
+    stand in a path. It shows nothing if it reads the environment, which is not saved.
+    """
+    tree = plain(load(run / CONFIG))
 
     def taken(path: Sequence[Any]) -> Any:
         with suppress(LookupError, TypeError, AttributeError):
             return at(tree, tuple(path[:-1])).pop(path[-1])
         return None
 
-    seed = taken(("system", "seed"))
-    while isinstance(seed, str) and (alias := re.fullmatch(r"\$\{([\w.]+)\}", seed)):
-        seed = taken(names_in(alias[1]))
-    written = [(key,) for key in tree if str(key).startswith(FINGERPRINT)]
-    for path in {*MAY_CHANGE, *written} - {("training", "epochs")}:
+    def setting(key: str) -> Any:
+        value = taken(names_in(key))
+        alias = re.fullmatch(r"\$\{([\w.]+)\}", str(value))
+        return setting(alias[1]) if alias else value
+
+    seed, epochs = setting("system.seed"), setting("training.epochs")
+    fingerprints = {key: tree.pop(key) for key in list(tree) if str(key).startswith(FINGERPRINT)}
+    for path in MAY_CHANGE:
         taken(path)
+    written = None if "oc.env" in str((tree, epochs)) else (tree, epochs)
+    stage = file.name, _unfinished(run, epochs) if file.name in (BEST_MODEL, LAST_MODEL) else None
+    marks = [(mark, stage) for mark in (fingerprints.get(SEEDLESS), written) if mark]
     # A seed from the environment shows only in the fingerprint.
-    return (tree, method.file.name), seed if type(seed) is int else fingerprint
+    return marks, seed if type(seed) is int else fingerprints.get(FINGERPRINT)
+
+
+def _unfinished(run: Path, epochs: Any) -> int | None:
+    """The epochs done, if the run has more to do."""
+    with suppress(BadFileError):  # It may have been sent without its checkpoints.
+        state = RunFolder(run).checkpoint()
+        if state and type(epochs) is int and not has_finished(state, epochs):
+            log.warning("%s has trained %d of its %d epochs.", run, state["epochs_done"], epochs)
+            return int(state["epochs_done"])
+    return None
 
 
 def _belongs(file: Path, run: Path) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from srforge.dataset import ImageFolders
 from srforge.dataset.base import specs_of
 from srforge.errors import BadValueError
+from srforge.evaluation.scoring.networks import several_scales
 from srforge.evaluation.scoring.scorer import combined
 from srforge.experiment.comparison.methods import Place
 from srforge.metrics import Criterion, metrics_in
@@ -39,8 +40,7 @@ class Scoring:
         """The factor by which all these methods enlarge, as far as they say."""
         known = {name: s for name, s in ({"--scale": self.scale} | dict(scales)).items() if s}
         if len(set(known.values())) > 1:
-            found = ", ".join(f"{scale} of {name}" for name, scale in known.items())
-            raise BadValueError(f"One table is for one scale, not for {found}. Take them in turn.")
+            raise several_scales(known)
         return next(iter(known.values()), None)
 
     def criterion(self, scale: int | None) -> Criterion | None:

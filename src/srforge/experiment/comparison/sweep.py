@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import sleep
@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from srforge.distributed import World
-from srforge.errors import BadValueError, UserError, check_whole
+from srforge.errors import BadFileError, BadValueError, UserError, check_whole
 from srforge.evaluation import Evaluation
 from srforge.evaluation.results import BASELINE
 from srforge.experiment.build.experiment import Experiment
@@ -81,14 +81,20 @@ def sweep(
         changes, folder = [*overrides, *more], out / folder_name(name)
         try:
             first = Experiment(config, changes, folder).system.seed
-            seeded = {n: [*changes, f"system.seed={n}"] for n in range(first, first + seeds)}
-            experiment = Experiment(config, seeded[first], folder / f"seed{first}")
+            seeded = {
+                folder / f"seed{n}": [*changes, f"system.seed={n}"]
+                for n in range(first, first + seeds)
+            }
+            run = next(iter(seeded))
+            experiment = Experiment(config, seeded[run], run)
             prepare(experiment, World())
+            epochs, device = experiment.training.epochs, experiment.system.device
+            for run in seeded:
+                _refuse_longer(run, epochs)
         except UserError as error:
             refusals.setdefault(str(error), []).append(name)
             continue
-        epochs, device = experiment.training.epochs, experiment.system.device
-        jobs += [_Job(name, each, folder / f"seed{n}", epochs) for n, each in seeded.items()]
+        jobs += [_Job(name, each, run, epochs) for run, each in seeded.items()]
         scales[name] = getattr(experiment.model.predicting_part(), "scale", None)
         untested += [name] * (not experiment.dataset_paths()[2:])
         del experiment
@@ -110,6 +116,16 @@ def sweep(
     log.info("Testing the runs in %s", out)
     scored = compare(methods, tested, costs=costs, device=device, trust=True, **scoring)
     return Sweep(runs, scored, failures)
+
+
+def _refuse_longer(run: Path, epochs: int) -> None:
+    """`train` takes such a run as finished, but it would stand in the table beside shorter ones."""
+    with suppress(BadFileError):  # A damaged run fails alone, in its turn.
+        if (state := RunFolder(run).checkpoint()) and (done := state["epochs_done"]) > epochs:
+            raise BadValueError(
+                f"{run} has trained {done} epochs, more than the {epochs} that are asked for now. "
+                f"Set training.epochs={done}, or choose a new --out."
+            )
 
 
 def _share(config: str | Path, jobs: list[_Job]) -> dict[Path, str]:
@@ -161,7 +177,7 @@ def _finish(config: str | Path, job: _Job) -> str | None:
     torch.cuda.empty_cache()  # What the checks have used is for the run.
     status = _train_apart([f"--out={job.folder}", "--", str(config), *job.overrides])
     ending = f"signal {-status}" if status < 0 else f"exit status {status}"
-    return f"its training ended with {ending}." if status else None
+    return f"its training ended with {ending}; see its output above." if status else None
 
 
 def _train_apart(arguments: list[str]) -> int:

@@ -67,6 +67,6 @@ def _values(axis: str) -> list[tuple[str, str]]:
 
 
 def _name(value: Any, text: str) -> str:
-    """A node goes by its values, without their keys."""
-    leaves = [str(leaf) for _, leaf in walk(value) if not children(leaf)]
-    return "+".join(leaves) if children(value) else text.strip("'\"")
+    """A node goes by its values, without their keys and its `io`."""
+    leaves = [str(leaf) for path, leaf in walk(value) if not children(leaf) and "io" not in path]
+    return "+".join(leaves) if children(value) and leaves else text.strip("'\"")

@@ -23,6 +23,7 @@ from srforge.experiment.run.skipped import SKIPPED
 from srforge.files.atomic import replacing
 
 PLACELESS = "_fingerprint_without_paths"
+SEEDLESS = "_fingerprint_without_seed"
 DATA = "_data"
 _WRITTEN = (CONFIG, "summary.json", "metrics.jsonl", "report.html", SKIPPED)
 
@@ -54,6 +55,7 @@ def save_config(resolver: ExperimentResolver, data: dict[str, Any]) -> None:
     values = _completed(resolver, resolver.values)
     tree[FINGERPRINT] = _fingerprint(_essence(values))
     tree[PLACELESS] = _fingerprint(_essence(_without_places(resolver, values)))
+    tree[SEEDLESS] = _without_seed(resolver, values, data)
     tree[DATA] = data
     own_rate = _has_default_optimizer(resolver) and not resolver.training.lr
     rate = {"lr": resolver.learning_rate} if own_rate else {}
@@ -62,6 +64,16 @@ def save_config(resolver: ExperimentResolver, data: dict[str, Any]) -> None:
         tree[MODULES_KEY] = folder
     with replacing(resolver.out / CONFIG) as temporary:
         temporary.write_bytes((_HEADING + to_yaml(tree)).encode())
+
+
+def _without_seed(resolver: ExperimentResolver, values: dict[Any, Any], data: Any) -> str:
+    """The same for all seeds of one experiment, wherever its data lies and whatever tests it."""
+    placeless = _without_places(resolver, values)
+    tree = _essence(without_additions(placeless, placeless)[0])
+    if isinstance(tree.get("system"), dict):
+        tree["system"].pop("seed", None)
+    more = {"data": data, "epochs": resolver.training.epochs, "edition": resolver.edition.number}
+    return _fingerprint({"config": tree, **more})
 
 
 def modules_folder(resolver: ExperimentResolver, tree: Any) -> str | None:
