@@ -81,6 +81,7 @@ GLOBAL = {
         x, scale_factor=2, mode="bilinear", align_corners=True
     ),
     "warp": warp,
+    "smaller": lambda x: functional.avg_pool2d(x, 2),
 }
 
 
@@ -97,6 +98,15 @@ def test_a_convolutional_network_gets_exact_tiles_without_declaring_anything(nam
 
 def test_a_kernel_that_passes_over_the_first_strip_is_seen():
     assert probe_of(Net(blur(3, dilation=150))).reach(512).pixels == 151
+
+
+def test_the_reach_of_a_mask_counts_too():
+    class Masked(nn.Module):
+        def forward(self, image, mask):
+            return image * functional.avg_pool2d(mask.float(), 21, 1, 10)
+
+    entry = Entry(image=photograph(30, 90), mask=torch.rand(1, 1, 30, 90) > 0.5)
+    assert_close(Predictor(Masked(), tile=16, device="cpu")(entry), Masked()(**entry))
 
 
 def test_flipped_tiles_of_a_strided_network_are_exact_too():

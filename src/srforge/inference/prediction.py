@@ -13,6 +13,7 @@ from srforge.files.overwrite import refuse_overwriting
 from srforge.inference.archive import by_own_folders, is_archive, write_archive
 from srforge.inference.destination import Destination
 from srforge.inference.jobs.job import Job
+from srforge.inference.outputs import saving
 from srforge.inference.predictor import Predictor
 from srforge.inference.samples import Source, find_samples
 
@@ -36,6 +37,8 @@ def predict(
     destination: str | Path,
     progress: Callable[[float, int], object] | None = None,
     *,
+    save: str | None = None,
+    threshold: float | None = None,
     format: str | None = None,
     quality: int | None = None,
     cog: bool = False,
@@ -59,6 +62,9 @@ def predict(
         destination: A folder, or for one sample a file. Results are named after their inputs.
             Bands become a folder with a file for each. A `.zip` file gets all results, or none.
         progress: Called with the number of samples done, in fractions, and their total.
+        save: `classes`, which a model of classes gives unless told otherwise, or their
+            `probabilities`, or the `uncertainty` of either kind of model.
+        threshold: The probability from which a map says yes, in place of the model file's.
         format: A suffix such as `jpg`. By default, a format that holds the result exactly.
         quality: From 1 to 100, for `jpg` (95) and `webp` (without loss).
         cog: Write Cloud Optimized GeoTIFFs.
@@ -71,6 +77,7 @@ def predict(
             the same answer, and `progress` counts a process's own share.
     """
     path = Path(destination).expanduser()
+    predictor, stored = saving(predictor, save, threshold)
     fields = {
         field: assuming(spec, value_scale, value_offset, nodata) if spec.kind == "image" else spec
         for field, spec in predictor.file_fields().items()
@@ -80,7 +87,7 @@ def predict(
 
     def save_in(place: Path, sharers: World | None = None) -> Results:
         where = Destination(place, samples, single, format, quality, cog)
-        job = Job(predictor, fields, where, overwrite)
+        job = Job(predictor, fields, stored, where, overwrite)
         return _save(job, samples, single, progress, sharers or World())
 
     if not is_archive(path):

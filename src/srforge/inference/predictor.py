@@ -48,6 +48,11 @@ class Predictor:
         precision: `fp32`, or `bf16` or `fp16` where the hardware and the model can use them.
         runtime: `auto` hands long jobs on a CPU to OpenVINO, if that is installed and faster.
             `torch` never does, and `openvino` does so at once.
+
+    Attributes:
+        threshold: The probability from which a saved map says yes, if it is known.
+        logits: Whether the output is known as logits, though the model may not declare it.
+        uncertainty: The output `s` and the `power` that make `exp(power · s)` its typical error.
     """
 
     def __init__(
@@ -83,6 +88,9 @@ class Predictor:
         self.output, self.target = output or self.model.output_fields()[0], target
         self.tile, self.self_ensemble = tile, self_ensemble
         self.precision, self.runtime = precision, runtime
+        self.threshold: float | None = None
+        self.logits = False
+        self.uncertainty: tuple[str, float] | None = None
         self._learnt: _Learnt | None = None
 
     def __call__(self, batch: Entry | Tensor) -> Any:
@@ -114,9 +122,9 @@ class Predictor:
         }
 
     def gives_logits(self) -> bool:
-        """Whether the output is a result that the model declares as logits, unchanged."""
+        """Whether the output is known as logits, or is what the model declares so, unchanged."""
         kinds = dict(zip(self.model.output_fields(), self.model.output_kinds, strict=False))
-        return kinds.get(self.output) == "logits" and not self.postprocessing
+        return self.logits or (kinds.get(self.output) == "logits" and not self.postprocessing)
 
     def recipe(self) -> dict[str, Any]:
         """All that decides a result, besides the input."""

@@ -15,7 +15,9 @@ from srforge.data import FieldSpec
 from srforge.dataset.sources.reading import read_around
 from srforge.dataset.staged import Key
 from srforge.errors import BadFileError, BadValueError
+from srforge.files.raster import RGB
 from srforge.inference.destination import Destination
+from srforge.inference.outputs import Stored
 from srforge.inference.result_form import avoid, has_bare_nan, legend_for, nodata_for, stored_like
 from srforge.inference.scene import Scene
 from srforge.inference.transparency import is_transparent, opacity
@@ -30,8 +32,7 @@ class ResultFile:
         destination: Gives the path, and any format and quality that the user has chosen.
         scene: The inputs. The first that the picture comes from gives it format, alpha and place.
         band: The picture's band, if it is one.
-        target: The field that the picture stands for.
-        threshold: Above this, a result of one channel is class 1.
+        stored: What the picture stands for.
         overwrite: Replace even a file that is not an unchanged result.
     """
 
@@ -40,18 +41,19 @@ class ResultFile:
         destination: Destination,
         scene: Scene,
         band: Key,
-        target: FieldSpec,
-        threshold: float,
+        stored: Stored,
         overwrite: bool,
     ) -> None:
         self._destination, self._scene, self._band = destination, scene, band
-        self._threshold, self._overwrite = threshold, overwrite
+        target, self._cut, self._overwrite = stored.target, stored.cut, overwrite
+        self._measures = stored.measures
         self._origins = scene.origins(band)
         self._key, (self._like, *_) = next(iter(self._origins.items()))
         info, read_as = self._like.info, scene.specs[self._key]
         self._classes = target.kind != "image"
         self._target = target.of_band(*band)
-        self._form = stored_like(info, read_as, self._target)
+        self._is_picture = not self._classes and stored.measures is None
+        self._form = stored_like(info, read_as, self._target) if self._is_picture else target
         if self._form.dtype == torch.uint16 and info.photograph and info.nodata is None:
             chosen = files.SUFFIXES.get(destination.suffix or "")
             if chosen and chosen.lossy and not self._form.units:  # A JPEG gives up the depth.
@@ -65,8 +67,8 @@ class ResultFile:
         ]
         self._nodata: float | None = None
         seen = read_as.channels or info.channels
-        self._alpha = "none" if self._classes else _alpha_kind(self._like, seen)
-        self._grey = info.channels - info.alpha == 1 < seen
+        self._alpha = _alpha_kind(self._like, seen) if self._is_picture else "none"
+        self._grey = self._is_picture and info.channels - info.alpha == 1 < seen
         self._write: Callable[..., None] | None = None
         self.path = Path()
 
@@ -120,6 +122,8 @@ class ResultFile:
                 self._form = replace(plain, units=None)
         pixels = self._form.encode(piece.float())
         self._nodata = nodata_for(pixels.dtype, self._marked())
+        if not self._is_picture and self._nodata is not None:
+            self._nodata = torch.nan  # The input's may be 0, which is a probability.
         return files.to_grey(pixels) if self._grey and len(pixels) == 3 else pixels
 
     def _marked(self) -> files.ImageInfo:
@@ -138,13 +142,27 @@ class ResultFile:
         if not piece.is_floating_point() and len(piece) == 1:
             labels = piece.long()
         elif len(piece) == 1 or (self._target.channels or 1) > 1:
-            labels = (piece > self._threshold).long()
+            labels = (piece >= self._cut).long()
         else:
             labels = piece.argmax(0, keepdim=True)
+        if (colours := self._colours()) is not None:
+            if len(labels) > 1 or max(used) >= len(colours):
+                raise BadValueError(
+                    f"The model gives {len(piece)} classes, but its labels have {len(colours)} "
+                    "colours. Train it with as many classes as they have."
+                )
+            used, labels = {*colours.flatten().tolist()}, colours[labels[0]].permute(2, 0, 1)
         small = min(used) >= 0 and max(used) <= 255 and len(used) < 256
         if self._marked().nodata is not None:
             self._nodata = max(set(range(256 if small else 2**16)) - used)
         return files.to_labels(labels, stored).to(torch.uint8 if small else torch.int32)
+
+    def _colours(self) -> Tensor | None:
+        """`[classes, 3 or 1]`, if the labels' files held colours or shades, and not numbers."""
+        table, legend = self._target.colours, self._target.legend or files.Legend()
+        if table is None or legend.palette or not (legend.roles == RGB or table.is_grey):
+            return None
+        return torch.tensor(table.palette)[:, : 3 if legend.roles == RGB else 1]
 
     def _valid(self, window: Window, pixels: Tensor) -> Tensor | None:
         """Where every input has data in some frame, at the size of `pixels`. None is everywhere."""
@@ -158,7 +176,7 @@ class ResultFile:
                 or (valid := functools.reduce(torch.logical_or, masks)).all()
             ):
                 continue
-            if len(valid) != len(pixels) or self._classes:
+            if len(valid) != len(pixels) or not self._is_picture:
                 valid = valid.any(0, keepdim=True)
             fine = _nearest(valid.byte(), pixels) != 0
             joined = fine if joined is None else joined & fine
@@ -179,8 +197,15 @@ class ResultFile:
 
     def _legend(self, info: files.ImageInfo) -> files.Legend:
         if self._classes:
+            if self._colours() is not None:
+                return files.Legend(roles=RGB * (info.channels == 3), classes=True)
             palette = self._target.legend.palette if self._target.legend else ()
-            return files.Legend(palette=palette * (info.channels == 1), classes=True)
+            if self._target.colours and (palette or self._like.place):
+                palette = self._target.colours.palette
+            fits = info.channels == 1 and (self._target.kind == "labels" or bool(self._like.place))
+            return files.Legend(palette=palette * fits, classes=True)
+        if self._measures is not None:
+            return files.Legend(names=self._measures * (len(self._measures) == info.channels))
         own = self._like.legend() if self._key[1:] == self._band else files.Legend()
         read_as = self._scene.specs[self._key]
         legend = legend_for(own, read_as, self._target, info.channels - info.alpha)
@@ -188,7 +213,7 @@ class ResultFile:
         return legend._replace(names=self._band) if unnamed else legend
 
     def _same_bands(self, pixels: Tensor) -> bool:
-        return len(pixels) == self._like.info.channels and not self._classes
+        return len(pixels) == self._like.info.channels and self._is_picture
 
     def _info(self, first: Tensor, window: Window) -> files.ImageInfo:
         like, channels, same_bands = self._like.info, len(first), self._same_bands(first)
@@ -221,7 +246,9 @@ class ResultFile:
             units=None if self._classes else self._form.units,
             photograph=like.photograph and (same_bands or channels in (1, 3)),
         )
-        same_colours = not self._classes and channels - info.alpha == like.channels - like.alpha
+        if self._measures is not None:
+            info = replace(info, photograph=False)
+        same_colours = self._is_picture and channels - info.alpha == like.channels - like.alpha
         factor = first.shape[2] / (window.width * ratio)
         info = replace(info, metadata=self._like.metadata.enlarged(factor, same_colours))
         suffix = files.fitting_suffix(info, self._like.place)

@@ -80,12 +80,20 @@ def free_memory(device: torch.device) -> float:
     ranks = local_ranks(World.current().size)
     share = machine_memory() / ranks
     with suppress(OSError, IndexError):
-        available = _kilobytes("/proc/meminfo", "MemAvailable") / ranks
-        return min(available, share - _kilobytes("/proc/self/status", "RssAnon"))
+        available = _bytes("/proc/meminfo", "MemAvailable") / ranks
+        return min(available, share - _bytes("/proc/self/status", "RssAnon"))
     return share / 2
 
 
-def _kilobytes(path: str, name: str) -> int:
+def holds_much() -> bool:
+    """Whether this process has more than a fifth of its share of the host's memory, or may have."""
+    with suppress(OSError, IndexError):
+        held = _bytes("/proc/self/status", "RssAnon")
+        return held > machine_memory() / local_ranks(World.current().size) / 5
+    return True
+
+
+def _bytes(path: str, name: str) -> int:
     return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path(path).read_text())[0])
 
 
@@ -112,12 +120,13 @@ def _is_kept() -> bool:
 
 
 def _switch(before: bool) -> None:
-    if _is_kept() == before or platform.libc_ver()[0] != "glibc":
+    if not (before or _is_kept()) or platform.libc_ver()[0] != "glibc":
         return
     if any(name.startswith(("MALLOC_M", "MALLOC_T", "GLIBC_TUNABLES")) for name in os.environ):
         return  # The user has settings of their own.
     libc = ctypes.CDLL(None)
-    for option, value in (_USUAL if before else _KEPT).items():
+    for option, value in (_KEPT if _is_kept() else _USUAL).items():
         libc.mallopt(option, value)
-    if before:
+    # Images of many sizes leave more and more gaps.
+    if before and (not _is_kept() or holds_much()):
         libc.malloc_trim(0)

@@ -43,8 +43,8 @@ class Probe:
 
     def __init__(self, model: Model, cell: Entry) -> None:
         self._model, self._cell = model, map_tensors(lambda t: t[:1] if t.ndim else t, cell)
-        bound = {field: cell[field] for field in model.binding.fields().values() if field in cell}
-        self._ratios = {name: h for name, (h, _) in picture_sizes(bound, batch=True).items()}
+        sizes = picture_sizes(inputs_of(model, cell), batch=True)
+        self._ratios = {name: height for name, (height, _) in sizes.items()}
         self._finest = max(self._ratios.values(), default=1)
         self._unit = math.lcm(model.size_multiple, self._finest)
         self._reach: Reach | None = None
@@ -96,6 +96,8 @@ class Probe:
                 strip = self._noise(*((thickness, length) if axis == -1 else (length, thickness)))
                 with Watcher() as watcher:
                     whole = self._run(strip)
+                if any(each.shape[axis] % (length // self._finest) for each in whole.values()):
+                    return None  # Its tiles could not be joined.
                 # How far such a model looks depends on the image.
                 if watcher.looks_up and self._model.reach is None:
                     return None
@@ -122,8 +124,11 @@ class Probe:
         def distance(shift: float) -> int | None:
             def shifted(picture: Tensor) -> Tensor:
                 picture = picture.clone()
-                if picture.is_floating_point():
-                    _part(picture, axis, start, start + width, length).add_(shift)
+                band = _part(picture, axis, start, start + width, length)
+                if band.is_floating_point():
+                    band.add_(shift)
+                elif not math.isnan(shift):  # A mask that changed could hide the NaN.
+                    band.copy_(band == 0)
                 return picture
 
             first, last = start, start + width
@@ -187,6 +192,11 @@ class Probe:
     def _run(self, entry: Entry) -> Pictures:
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             return pictures_from(self._model, self._model(copied_for(self._model, entry)))
+
+
+def inputs_of(model: Model, batch: Entry) -> Entry:
+    """The fields of a batch that the model reads."""
+    return Entry({f: batch[f] for f in model.binding.fields().values() if f in batch})
 
 
 def copied_for(model: Model, batch: Entry) -> Entry:

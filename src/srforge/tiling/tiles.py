@@ -15,7 +15,7 @@ from srforge.dataset.staged import leaves, nested
 from srforge.errors import BadValueError, is_out_of_memory
 from srforge.models import Model
 from srforge.tiling.memory import free_memory, keeping_memory
-from srforge.tiling.probe import Probe, Reach
+from srforge.tiling.probe import Probe, Reach, inputs_of
 from srforge.tiling.stitching import Pictures, Tiling, Window, assembled, stitched
 from srforge.transform.geometry import Grid, crop, map_pictures
 from srforge.transform.pictures import picture_sizes
@@ -209,7 +209,7 @@ def run_in_tiles(model: Model, entry: Entry, call: Callable[[Entry], Entry] | No
 
     The model must be in eval mode. `call` stands in for it, as under autocast.
     """
-    inputs = {field: entry[field] for field in model.binding.fields().values() if field in entry}
+    inputs = inputs_of(model, entry)
     with model.weights_fixed():
         with suppress(BadValueError):  # If the model is at fault, it raises again below.
             grid = Grid.of(picture_sizes(inputs, batch=True))

@@ -123,11 +123,17 @@ def write(path: Path, pixels: np.ndarray, info: ImageInfo, quality: int | None) 
     pixels = pixels.ravel().reshape(pixels.shape)
     # Run-length matching packs filtered photographs about as well as a full search.
     # Paeth's filter alone does as well as trying all five on each row, in a third of the time.
-    how = {"strategy": imagecodecs.PNG.STRATEGY.RLE, "filter": imagecodecs.PNG.FILTER.PAETH}
-    encoded = memoryview(imagecodecs.png_encode(pixels, **how))
+    runs, paeth = imagecodecs.PNG.STRATEGY.RLE, imagecodecs.PNG.FILTER.PAETH
+    encoded = memoryview(imagecodecs.png_encode(pixels, strategy=runs, filter=paeth))
     with path.open("wb") as file:
-        file.write(encoded[:_END_OF_HEADER])
+        header = bytearray(encoded[16 : _END_OF_HEADER - 4])
+        # Grey values become the numbers of a palette by being called so.
+        indexed = bool(info.palette) and header[8:10] == bytes([8, _GREY])
+        header[9] = _PALETTE if indexed else header[9]
+        file.write(SIGNATURE + _chunk(b"IHDR", header))
         file.writelines(_chunk(*each) for each in png_metadata.chunks_of(info.metadata))
+        if indexed:
+            file.write(_chunk(b"PLTE", info.palette.ljust(3 * (int(pixels.max()) + 1), b"\0")))
         file.write(encoded[_END_OF_HEADER:])
 
 

@@ -19,6 +19,7 @@ from srforge.files.overwrite import OverwriteError
 from srforge.inference.destination import Destination
 from srforge.inference.finished import Finished
 from srforge.inference.jobs.sample import Sample, Transfers
+from srforge.inference.outputs import Stored
 from srforge.inference.predictor import Predictor
 from srforge.inference.result_file import ResultFile
 from srforge.inference.scene import Scene
@@ -46,12 +47,14 @@ class Job:
         self,
         predictor: Predictor,
         fields: Mapping[str, FieldSpec],
+        stored: Stored,
         destination: Destination,
         overwrite: bool,
     ) -> None:
         self.predictor, self.destination, self.overwrite = predictor, destination, overwrite
         bands = any(spec.bands for spec in fields.values())
-        recipe = predictor.recipe(), destination.recipe(bands), fields
+        recipe = predictor.recipe(), destination.recipe(bands), fields, stored
+        self._stored = stored
         self._fields, self._finished = fields, Finished(destination.folder, recipe)
         self.outcomes: dict[str, Outcome] = {}
         self.kept: set[str] = set()
@@ -209,11 +212,7 @@ class Job:
         return [] if self.overwrite else self._finished.results(key)
 
     def _result_file(self, scene: Scene, band: tuple[str, ...]) -> ResultFile:
-        logits = self.predictor.gives_logits()
-        unknown = FieldSpec("mask" if logits else "image")
-        target = self.predictor.specs.get(self.predictor.target or "", unknown)
-        threshold = 0 if logits else 0.5
-        return ResultFile(self.destination, scene, band, target, threshold, self.overwrite)
+        return ResultFile(self.destination, scene, band, self._stored, self.overwrite)
 
 
 def _spares_the_others(error: Exception) -> bool:

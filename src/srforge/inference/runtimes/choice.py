@@ -12,10 +12,13 @@ import torch
 from torch import Tensor
 
 from srforge.data import Entry
+from srforge.dataset.staged import leaves
 from srforge.inference.runtimes import pytorch
-from srforge.inference.runtimes.openvino import Graph, inputs_of, is_installed
+from srforge.inference.runtimes.openvino import Graph, is_installed
 from srforge.models import Model
 from srforge.tiling import Pictures
+from srforge.tiling.memory import holds_much
+from srforge.tiling.probe import inputs_of
 from srforge.tiling.tiles import SMALL_PIXELS
 from srforge.torch_internals import is_tracer_imported
 from srforge.transform.geometry import Grid, crop
@@ -50,7 +53,7 @@ class Runtime:
         )
         self._spent, self._calls = defaultdict[object, float](float), Counter[object]()
         self._rate = self._gain = self._setup = 0.0  # Seconds a pixel, a share, and seconds.
-        self._holding: Graph | None = None
+        self._last_shape: object = None
 
     def __call__(self, batch: Entry, count: float = 1) -> Pictures:
         """The pictures for a batch. `count` batches of its shape are expected, itself included."""
@@ -70,10 +73,10 @@ class Runtime:
         return bool(self._gain) or not self._may_compile
 
     def release_memory(self) -> None:
-        """Free what a graph holds for a large image."""
-        if self._holding:
-            self._holding.release_memory()
-        self._holding = None
+        """Free what the graphs hold for their next calls, if that may be much."""
+        if self.graphs and holds_much():
+            for graph in self.graphs.values():
+                graph.release_memory()
 
     def _try_half(self, batch: Entry) -> None:
         try:
@@ -93,13 +96,13 @@ class Runtime:
 
     def _fastest(self, batch: Entry, count: float) -> Pictures:
         shape, pixels = self._shape(batch), self._pixels(batch)
-        if self.graphs.get(shape) is not self._holding:
+        if shape != self._last_shape:
+            self._last_shape = shape
             self.release_memory()
         try:
             if self._may_compile and shape not in self.graphs:
                 self._consider(batch, count)
             if graph := self.graphs.get(shape):
-                self._holding = graph if pixels > SMALL_PIXELS / 4 else None
                 results = graph(batch)
                 if all(each.sum().isfinite() for each in results.values()):
                     return results
@@ -109,7 +112,7 @@ class Runtime:
                 "PyTorch runs this model, since OpenVINO cannot: %.200s",
                 str(error).strip().partition("\n")[0],
             )
-            self._may_compile, self.graphs, self._holding = False, {}, None
+            self._may_compile, self.graphs = False, {}
         results, seconds = _timed(partial(self._in_torch, batch, precision=self.precision))
         self._spent[shape] += seconds
         self._calls[shape] += 1
@@ -160,26 +163,22 @@ class Runtime:
         if checked and not _agree(graph(batch), self._in_torch(batch), self.precision == "fp32"):
             raise ArithmeticError("its result differs.")
         if len(self.graphs) >= _MOST_GRAPHS:
-            oldest = next(iter(self.graphs))
-            del self.graphs[oldest], self._spent[oldest]
-        self.graphs[shape := self._shape(batch)] = graph
-        self._spent[shape] += 0
+            del self.graphs[oldest := next(iter(self.graphs))]
+            self._spent[oldest] = 0
+        self.graphs[self._shape(batch)] = graph
         return graph
 
     def _shape(self, batch: Entry) -> object:
-        inputs = inputs_of(self._model, batch).items()
+        inputs = leaves(inputs_of(self._model, batch))
         return tuple((k, v.shape, v.dtype) if isinstance(v, Tensor) else k for k, v in inputs)
 
     def _pixels(self, batch: Entry) -> int:
-        sizes = picture_sizes(self._bound(batch), batch=True).values()
+        sizes = picture_sizes(inputs_of(self._model, batch), batch=True).values()
         return max(map(math.prod, sizes), default=1) * batch.batch_size
-
-    def _bound(self, batch: Entry) -> Entry:
-        return Entry({f: batch[f] for f in self._model.binding.fields().values() if f in batch})
 
     def _part(self, batch: Entry) -> Entry:
         """The middle of the first sample, at a size that is padded as the whole is."""
-        grid = Grid.of(picture_sizes(self._bound(batch), batch=True))
+        grid = Grid.of(picture_sizes(inputs_of(self._model, batch), batch=True))
         side = math.lcm(32, self._model.size_multiple)
         least = side * math.ceil(_TRIAL_SIDE / grid.finest / side)
         height, width = (min(each, least + each % side) for each in (grid.height, grid.width))

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ from srforge.dataset.staged import leaves, nested
 from srforge.errors import require
 from srforge.models import Model
 from srforge.tiling import Pictures
-from srforge.tiling.probe import pictures_from
+from srforge.tiling.probe import inputs_of, pictures_from
 
 _TELEMETRY = "openvino_telemetry"
 
@@ -41,11 +40,6 @@ def imported() -> ModuleType:
             del sys.modules[_TELEMETRY]
 
 
-def inputs_of(model: Model, batch: Entry) -> dict[tuple[str, ...], Any]:
-    """What the model reads of a batch."""
-    return dict(leaves({f: batch[f] for f in model.binding.fields().values() if f in batch}))
-
-
 class Graph:
     """Call it on batches like the one it was made from. It raises if the model does not convert."""
 
@@ -54,7 +48,7 @@ class Graph:
         from openvino.frontend import FrontEndManager
         from openvino.frontend.pytorch.fx_decoder import TorchFXPythonDecoder
 
-        inputs = inputs_of(model, batch)
+        inputs = dict(leaves(inputs_of(model, batch)))
         # A copy, since a model that keeps what it has worked out would keep the tracer's stand-ins.
         function = _OnTensors(copy.deepcopy(model), list(inputs))
         with _silently():
@@ -77,7 +71,7 @@ class Graph:
         for index, result in enumerate(results.values()):
             shared = self._openvino.Tensor(result.numpy(), shared_memory=True)
             request.set_output_tensor(index, shared)
-        inputs = [tensor.contiguous().numpy() for tensor in inputs_of(self._model, batch).values()]
+        inputs = [t.contiguous().numpy() for _, t in leaves(inputs_of(self._model, batch))]
         request.infer(inputs, share_outputs=True)
         return results
 
