@@ -115,6 +115,17 @@ def test_snapshots_are_tested_predicted_and_averaged(project, srforge):
     assert srforge("predict", "two.safetensors", "data/lr/a.png", "c.png")[0] == 0
 
 
+def test_runs_are_averaged_only_if_they_started_from_the_same_weights(project, srforge):
+    for out, more in ("a", []), ("b", []), ("tuned", ["training.init_from=a"]):
+        assert (
+            srforge("train", project(), f"system.seed={ord(out[0])}", *more, "--out", out)[0] == 0
+        )
+    a, b, tuned = (f"{run}/model_last.safetensors" for run in ("a", "b", "tuned"))
+    assert srforge("average", a, tuned)[0] == 0
+    status, _, errors = srforge("average", a, b)
+    assert status == 2 and "unrelated" in errors
+
+
 def test_an_average_keeps_counters_and_masks_and_refuses_what_does_not_belong(project, srforge):
     def write(name, value, size=1, **description):
         weights = {"w": torch.full([size], value / 1), "n": torch.tensor(value)}

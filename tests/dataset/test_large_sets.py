@@ -205,6 +205,40 @@ def test_other_options_and_other_choices_of_samples_are_decoded_anew(photos, bat
         assert_same(batches(variants(factor, order)), at_once(variants(factor, order)))
 
 
+def test_a_transform_that_two_sets_shared_does_not_stand_for_both_in_a_later_run(photos, batches):
+    def joined(*steps):
+        return ConcatDataset([photos(transforms=step) for step in steps])
+
+    weak, strong = (GaussianNoise([0, most]).set_io(ON_HR) for most in (0.1, 0.9))
+    list(batches(joined(weak, weak)))
+    assert_same(batches(joined(weak, strong)), at_once(joined(weak, strong)))
+
+
+def test_another_scale_or_reading_of_the_same_files_is_decoded_anew(photos, batches):
+    for options in {}, {"scale": 4}, {"scale": None}, {"always_mask": ["hr"]}:
+        assert_same(batches(photos(**options)), at_once(photos(**options)))
+
+
+def test_launches_that_look_alike_share_no_other_data(batches, monkeypatch):
+    loaders = []
+    for value in 1, 2:
+        monkeypatch.setattr("srforge.dataset.batching.reuse._sets_shared", iter([0]))
+        samples = [{"x": torch.full((1, 32, 32), float(value * bool(n)))} for n in range(8)]
+        loaders.append(batches(samples, world_size=2))
+        assert max(batch.x.max() for batch in loaders[-1]) == value
+
+
+def test_a_discarded_file_goes_with_its_last_user(photos, batches, tmp_path):
+    ranks = [batches(photos(), rank=rank, world_size=2) for rank in range(2)]
+    for rank in range(2):
+        list(ranks[rank])
+        ranks[rank].discard_scratch()
+    while ranks:
+        assert kept(tmp_path) and list(ranks.pop())
+        gc.collect()
+    assert not kept(tmp_path)
+
+
 def test_what_a_users_code_has_made_is_never_reused(photos, batches, tmp_path, monkeypatch):
     class Gain(EntryTransform):
         random = False

@@ -1,7 +1,9 @@
 """Runs on sets that are too large to be read before the first step."""
 
+import gc
 import json
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,7 @@ from srforge.errors import UserError
 from srforge.experiment import check, train
 from srforge.files import write_image
 from srforge.training import TrainingEpochRunner
-from tests.dataset.test_large_sets import damage
+from tests.dataset.test_large_sets import damage, kept
 from tests.training.toys import assert_same_run
 
 ONE_PASS = {"steps_per_epoch: 2, batch_size: 2": "batch_size: 4"}
@@ -77,6 +79,45 @@ def test_a_damaged_file_is_listed_and_may_be_replaced(large, caplog):
     write_image("data/train/8.png", torch.zeros(3, 24, 24, dtype=torch.uint8))
     with pytest.raises(UserError, match="This data has changed"):
         train(large, ["training.epochs=4"], "run")
+
+
+def test_a_run_goes_on_with_files_that_were_repaired_before_it_met_them(large):
+    bad = [Path(f"data/train/{n}.png") for n in range(2, 16)]
+    for file in bad:
+        damage(file)
+    with pytest.raises(UserError, match="too many to train without"):
+        train(large, ["training.batch_size=2"], "run")
+    for file in bad[1:]:
+        write_image(file, torch.zeros(3, 24, 24, dtype=torch.uint8))
+    bad[0].unlink()
+    with pytest.raises(UserError, match=r"delete the line dataset\.training under _data"):
+        train(large, ["training.batch_size=2"], "run")
+    lines = (config := Path("run/config.yaml")).read_text().splitlines(keepends=True)
+    config.write_text("".join(line for line in lines if "  dataset.training: {" not in line))
+    assert train(large, ["training.batch_size=2"], "run").epochs_trained == 2
+    bad[1].unlink()
+    with pytest.raises(UserError, match="It had 39 samples, not 38"):
+        train(large, ["training.batch_size=2", "training.epochs=3"], "run")
+
+
+def test_a_damaged_file_among_those_that_are_tried_is_skipped_too(large, monkeypatch):
+    monkeypatch.setattr("srforge.experiment.checks.check.stores_integers", lambda _: False)
+    damage(Path("data/train/2.png"))
+    assert train(large, out="run").epochs_trained == 2
+    assert "2.png" in Path("run/skipped.jsonl").read_text()
+
+
+def test_scratch_is_kept_for_a_resume_and_removed_when_the_run_has_finished(large, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(Path.cwd()))
+    monkeypatch.setattr("tempfile.tempdir", str(Path.cwd()))
+    with monkeypatch.context() as patch, suppress(ZeroDivisionError):
+        patch.setattr(TrainingEpochRunner, "_guarded_step", lambda *_: 1 / 0)
+        train(large)
+    gc.collect()
+    assert kept(Path())
+    train(large)
+    gc.collect()
+    assert not kept(Path())
 
 
 @pytest.mark.parametrize("value", ["-1", "8e9", "lots"])

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -99,6 +100,54 @@ def test_a_signal_ends_a_validation_at_once_and_the_last_saving_after_it(tmp_pat
     with pytest.raises(SystemExit):
         falling(tmp_path, [steps := Steps(), Late()]).train(1, TEN, TEN)
     assert not steps.taken and (tmp_path / "summary.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("point", "steps"), [("on_post_step", 1), ("on_trainer_epoch_finished", 10)]
+)
+def test_a_signal_loses_nothing_while_a_hook_scores_a_set_of_its_own(tmp_path, point, steps):
+    def score(_):
+        signal.raise_signal(signal.SIGTERM)
+        trainer.validation_epoch_runner.run_epoch(trainer.model, TEN, 0, metrics.L1(), hooks=False)
+
+    setattr(hook := Hook(), point, lambda ctx: getattr(ctx, "training", True) and score(ctx))
+    trainer = falling(tmp_path, [hook])
+    with pytest.raises(SystemExit):
+        trainer.train(2, TEN, TEN[:1])
+    assert saved_steps(tmp_path) == steps
+
+
+def test_a_hook_that_is_added_in_mid_epoch_starts_it_and_is_then_restored(tmp_path):
+    class Count(Hook):
+        seen = None
+
+        def on_epoch_start(self, ctx):
+            self.seen = 0 if ctx.training else self.seen
+
+        def on_pre_step(self, ctx):
+            self.seen += ctx.training
+
+        def state_dict(self):
+            return {"seen": self.seen}
+
+        def load_state_dict(self, state):
+            self.seen = state["seen"]
+
+    for hooks in [Send(signal.SIGTERM, batch=2)], [Count(), Send(signal.SIGTERM, batch=5)]:
+        with pytest.raises(SystemExit):
+            falling(tmp_path, hooks).train(1, TEN, TEN[:1])
+    falling(tmp_path, [count := Count()]).train(1, TEN, TEN[:1])
+    assert count.seen == 7
+
+
+def test_the_same_trainer_goes_on_after_ctrl_c_also_on_a_thread(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("srforge.progress.QUIET_SECONDS", 0)
+    trainer = falling(tmp_path, [Send(signal.SIGINT, batch=2)])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train(2, TEN, TEN[:1])
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(trainer.train, 2, TEN, TEN[:1]).result() == 2
+    assert saved_steps(tmp_path) == 20 and "saved batch: 1/3" in capsys.readouterr().err
 
 
 class Moody(Hook):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count, islice, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from srforge.distributed import World
 from srforge.distributed.world import host_group
@@ -45,18 +45,27 @@ class Supervisor(Hook):
         self._streams, self._signals = progress.streams, Signals()
 
     @contextmanager
-    def watching(self, training: TrainingEpochRunner, validation: EpochRunner) -> Iterator[None]:
+    def watching(self, training: TrainingEpochRunner) -> Iterator[Self]:
         """Inside the block, a signal takes effect where all processes can stop together."""
         self._per_step = training.gradient_accumulation_steps
         with host_group(), self._signals.held():
-            training.supervise, validation.supervise = self._training, self._validation
+            training.supervise = self._training
             training.trainer_hooks.append(self)  # After the moving average, which it may save.
             try:
-                yield
+                yield self
             finally:
-                training.supervise = validation.supervise = unsupervised
+                training.supervise = unsupervised
                 training.trainer_hooks = [h for h in training.trainer_hooks if h is not self]
             self._stop_if_asked()
+
+    @contextmanager
+    def validating(self, validation: EpochRunner) -> Iterator[None]:
+        """Only here may a signal end that runner at once: a hook may call it with work unsaved."""
+        validation.supervise = self._validation
+        try:
+            yield
+        finally:
+            validation.supervise = unsupervised
 
     def on_post_step(self, ctx: RunnerContext) -> None:
         self.saver.snapshot_if_due(self.trainer)

@@ -5,7 +5,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -41,17 +40,6 @@ def sigterm_as_exit() -> Iterator[None]:
         if _is_unclaimed(signal.SIGTERM):
             stack.enter_context(_handling(signal.SIGTERM, leave))
         yield
-
-
-@dataclass
-class _Unheeded:
-    """A program that is ending needs no traceback for the workers that its signal also ended."""
-
-    usual: Callable[[int, Any], object]
-
-    def __call__(self, number: int, frame: object) -> None:
-        with suppress(RuntimeError):
-            self.usual(number, frame)
 
 
 class Signals:
@@ -92,14 +80,14 @@ class Signals:
         number = getattr(signal, "SIGCHLD", 0)
         if number and not self._holds_deaths and callable(usual := signal.getsignal(number)):
             self._holds_deaths = True
-            usual = usual.usual if isinstance(usual, _Unheeded) else usual
+            held = partial(self._on_child, usual)
+            self._handlers.callback(self._excuse_late_deaths, held)
+            self._handlers.enter_context(_handling(number, held))
 
-            def excuse_late_deaths() -> None:
-                if self.received not in (0, signal.SIGINT):
-                    signal.signal(number, _Unheeded(usual))
-
-            self._handlers.callback(excuse_late_deaths)
-            self._handlers.enter_context(_handling(number, partial(self._on_child, usual)))
+    def _excuse_late_deaths(self, held: Callable[[int, Any], object]) -> None:
+        """A program that is ending needs no traceback for workers that its signal also ended."""
+        if self.received not in (0, signal.SIGINT):
+            signal.signal(signal.SIGCHLD, held)
 
     def _on_stop(self, number: int, _: object) -> None:
         # Schedulers and launchers may each send SIGTERM, so only Ctrl-C can insist.

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from srforge.dataset import TrainingBatches
 from srforge.distributed import World
 from srforge.errors import check_whole, is_out_of_memory
 from srforge.metrics import Criterion, MetricScores
@@ -152,6 +153,8 @@ class PyTorchTrainer(RunState):
                 given = (runner.optimizer, self.epoch, epochs, self.history, world, cleanup, folder)
                 ctx = TrainerContext(self, self.model, *given, self._bests.summary)
                 self._run_epochs(ctx, training, validation, stored)
+                if isinstance(training, TrainingBatches):
+                    training.discard_scratch()
         self._divergence.raise_if_diverged(self._bests.summary["best_epoch"])
         return self._epochs_trained
 
@@ -175,7 +178,7 @@ class PyTorchTrainer(RunState):
         # An unbroken run would not make these hooks' random draws a second time.
         with self._streams.rewound() if self.epoch or stored else nullcontext():
             self._hooks("on_training_began", ctx)
-        with self._supervised(stored.get("progress")):
+        with self._supervised(stored) as supervisor:
             while self.epoch < ctx.epochs and not self.stopped:
                 ctx.epoch = self.epoch
                 with ExitStack() as guard:
@@ -183,6 +186,8 @@ class PyTorchTrainer(RunState):
                         record = self._recall_training(ctx, stored)
                     else:
                         record = self._train_epoch(ctx, training, stored.get("progress"), guard)
+                    if supervisor:
+                        guard.enter_context(supervisor.validating(self.validation_epoch_runner))
                     with with_weights(self._network, self._averages()):
                         ctx.validation_scores = self.validation_epoch_runner.run_epoch(
                             self.model, validation, self.epoch, self.validation_criterion
@@ -191,12 +196,11 @@ class PyTorchTrainer(RunState):
                 self._epochs_trained, stored = self._epochs_trained + 1, {}
             self._hooks("on_training_ended", ctx)
 
-    def _supervised(self, stored: dict[str, Any] | None) -> AbstractContextManager[None]:
+    def _supervised(self, stored: dict[str, Any]) -> AbstractContextManager[Supervisor | None]:
         if self._saver is None:
             return nullcontext()
         progress = EpochProgress(self._parts(), self._streams, stored)
-        runners = self.training_epoch_runner, self.validation_epoch_runner
-        return Supervisor(self, self._saver, progress).watching(*runners)
+        return Supervisor(self, self._saver, progress).watching(self.training_epoch_runner)
 
     def _train_epoch(
         self, ctx: TrainerContext, training: Loader, progress: Any, guard: ExitStack

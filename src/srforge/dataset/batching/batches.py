@@ -21,7 +21,7 @@ from srforge.dataset.base import (
     stage,
 )
 from srforge.dataset.batching.cutting import Cutter, OneByOne
-from srforge.dataset.batching.decoded import Budgets, Decoded, Use
+from srforge.dataset.batching.decoded import Budgets, Decoded
 from srforge.dataset.batching.draws import draw_epoch, first_draws, seeded
 from srforge.dataset.batching.gather import Gatherer, Layout, common_layout
 from srforge.dataset.batching.machine import cores, local_ranks, machine_memory
@@ -96,6 +96,7 @@ class TrainingBatches:
         self._budgets = _budgets(memory_budget, scratch_budget, spill_dir, shares)
         self._read = partial(stage, dataset, images=image_fields)
         self._on_damage = on_damage
+        self._decoded: Decoded | None = None
         self._source: Gatherer | OneByOne | Stream | None = None
         self._windows: dict[tuple, Any] = {}
         self._may_move = True
@@ -137,12 +138,25 @@ class TrainingBatches:
         self._source.may_move = False
         return self._source.store.move_to_host()
 
+    def discard_scratch(self) -> None:
+        """Leave no decoded images on disk for a resume. The trainer calls this when it is done."""
+        if self._decoded is not None:
+            self._decoded.discard_scratch()
+
     def _first_source(self) -> Gatherer | OneByOne | Stream:
         if not _may_keep(self.dataset):
             return self._one_by_one(self._read, None, self.num_workers)
         indices, ranks = range(len(self.dataset)), local_ranks(self.world_size)
-        use = Use(ranks, True, self.num_workers > 0, self._on_damage)
-        decoded = Decoded(self.dataset, self._read, indices, self._budgets, use)
+        self._decoded = decoded = Decoded(
+            self.dataset,
+            self._read,
+            indices,
+            self._budgets,
+            for_ranks=ranks > 1,
+            for_workers=self.num_workers > 0,
+            for_later_runs=True,
+            on_damage=self._on_damage,
+        )
         if not decoded.is_lazy:
             decoded.fill(self.rank % ranks * len(indices) // ranks)
         if (store := decoded.whole()) is not None:
@@ -248,7 +262,7 @@ class EvaluationBatches:
     def _entries(self) -> Iterator[Entry]:
         read = partial(stage, self.dataset)
         if self.keep and self._decoded is None and _may_keep(self.dataset) and self.indices:
-            decoded = Decoded(self.dataset, read, self.indices, self._budgets, Use())
+            decoded = Decoded(self.dataset, read, self.indices, self._budgets)
             decoded.fill()
             self._decoded = decoded
         staged: Iterator[Staged]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from srforge.dataset.base import Samples, pipelines
+from srforge.dataset.base import Samples
 from srforge.dataset.batching import reuse
 from srforge.dataset.batching.scratch import KEPT, TEMPORARY, Scratch, scratch_folder, tidy
 from srforge.dataset.batching.store import Block, Packing, Store, packed, viewed
@@ -45,20 +45,14 @@ class Budgets(NamedTuple):
     folder: str | Path | None
 
 
-class Use(NamedTuple):
-    """Who reads a set: this machine's ranks, later runs, and workers."""
-
-    ranks: int = 1
-    later_runs: bool = False
-    workers: bool = False
-    on_damage: Callable[[BadFileError], object] | None = None
-
-
 class Decoded:
     """The samples at `indices`: in memory, in a scratch file, or else decoded for each use.
 
     What other processes can use too goes to scratch first. `probes` are the first, the middle and
     the last sample, which are decoded at once. A set that `is_lazy` is too large to wait for.
+
+    Args:
+        for_ranks, for_workers, for_later_runs: Who else may use the samples.
     """
 
     def __init__(
@@ -67,17 +61,22 @@ class Decoded:
         read: Callable[[int], Staged],
         indices: Sequence[int],
         budgets: Budgets,
-        use: Use,
+        *,
+        for_ranks: bool = False,
+        for_workers: bool = False,
+        for_later_runs: bool = False,
+        on_damage: Callable[[BadFileError], object] | None = None,
     ) -> None:
         self.dataset, self.indices, self._read, self._budgets = dataset, indices, read, budgets
+        self.on_damage = on_damage
         self.damaged: dict[int, BadFileError] = {}
-        ranks, later_runs, workers, self.on_damage = use
         self._kept: dict[int, Staged] = {}
         self._blocks: list[Block] = []
         self._scratch: Scratch | None = None
         self._owner, self._turn = os.getpid(), threading.RLock()
         self._retry_at = math.inf if budgets.scratch == 0 else 0.0
-        self._steps = [step for _, steps in pipelines(dataset) for step in steps]
+        self._steps = reuse.steps_of(dataset)
+
         self.probes = sorted({indices[0], indices[len(indices) // 2], indices[-1]})
         probed = list(read_ahead(lambda index: packed(read(index)), self.probes))
         each = sum(packing.size for packing, _ in probed) / len(probed)
@@ -85,17 +84,16 @@ class Decoded:
         # Tiles are cheap only in their order, and a list is decoded already.
         in_order = any(isinstance(n, PatchedDataset | list | tuple) for n in reuse.nodes(dataset))
         self.is_lazy = large and not in_order
-        recipe = reuse.recipe_of(dataset) if later_runs and (large or ranks > 1) else None
-        self._stamped, (first, pixels) = recipe is not None, probed[0]
-        if recipe is None:
-            self._name = reuse.passing_name(pixels, ranks > 1) + TEMPORARY
-        else:
-            self._name = reuse.lasting_name(dataset, recipe, first.sample, pixels)
-            self._name += KEPT if large else TEMPORARY
-        self._scratch_first = self._stamped or ranks > 1 or (workers and self.is_lazy)
-        tidy(budgets.folder, spare=self._name)
-        for index, each_probe in zip(self.probes, probed, strict=True):
-            self._fetch(index, each_probe)
+
+        wanted = for_later_runs and (large or for_ranks)
+        name = reuse.lasting_name(dataset, *probed[0]) if wanted else None
+        self._stamped = name is not None
+        self._name = name or reuse.passing_name(dataset, [p for _, p in probed], for_ranks)
+        self._name += KEPT if name and large else TEMPORARY
+        self._scratch_first = self._stamped or for_ranks or (for_workers and self.is_lazy)
+        tidy(budgets.folder)
+        for index, probe in zip(self.probes, probed, strict=True):
+            self._fetch(index, probe)
 
     def __getstate__(self) -> dict[str, Any]:
         # For workers that are spawned rather than forked.
@@ -111,16 +109,16 @@ class Decoded:
     def get_or_next(self, index: int) -> Staged:
         """`get`, where the next sound sample stands in for one whose file is damaged."""
         while True:
-            if (error := self.damaged.get(index)) is None:
+            if index not in self.damaged:
                 try:
                     return self.get(index)
-                except BadFileError as met:
-                    if not met.damaged:
+                except BadFileError as error:
+                    if not error.damaged:
                         raise
-                    error = self._note_damage(index, met)
+                    self._note_damage(index, error)
             if self.on_damage is not None:
                 with self._turn:
-                    self.on_damage(error)
+                    self.on_damage(self.damaged[index])
             index = (index + 1) % len(self.indices)
 
     def staged(self, index: int) -> Staged:
@@ -131,6 +129,10 @@ class Decoded:
     def release(self) -> None:
         if self._scratch is not None:
             self._scratch.release()
+
+    def discard_scratch(self) -> None:
+        if self._scratch is not None:
+            self._scratch.remove_at_end()
 
     def fill(self, start: int = 0) -> None:
         """Read every sample, from position `start` on and round."""
@@ -146,25 +148,25 @@ class Decoded:
         """All samples, once all are kept."""
         return Store(map(self.get_or_next, self.indices)) if self.is_whole else None
 
-    def _note_damage(self, index: int, error: BadFileError) -> BadFileError:
+    def _note_damage(self, index: int, error: BadFileError) -> None:
         with self._turn:
-            if index not in self.damaged:
-                if (count := len(self.damaged)) >= _DAMAGED_COUNT and (
-                    count >= _DAMAGED_SHARE * len(self.indices)
-                ):
-                    raise BadFileError(
-                        f"{error}\nSo are {count} other samples, too many to train without. "
-                        "`srforge check` lists them."
-                    ) from error
-                # A copy has no traceback, which holds what was decoded so far.
-                self.damaged[index] = copy(error)
-                self.damaged[index].damaged = error.damaged
-                log.warning(
-                    "%s\nTraining goes on with the next sample in its place. To resume this run "
-                    "later, replace the file or leave it, but do not remove it.",
-                    error,
-                )
-            return self.damaged[index]
+            if index in self.damaged:
+                return
+            if (count := len(self.damaged)) >= max(
+                _DAMAGED_COUNT, _DAMAGED_SHARE * len(self.indices)
+            ):
+                raise BadFileError(
+                    f"{error}\nSo are {count} other samples, too many to train without. "
+                    "`srforge check` lists them."
+                ) from error
+            # A copy has no traceback, which holds what was decoded so far.
+            self.damaged[index] = copy(error)
+            self.damaged[index].damaged = error.damaged
+            log.warning(
+                "%s\nTraining goes on with the next sample in its place. Do not remove the "
+                "file before the run has finished.",
+                error,
+            )
 
     def _fetch(self, index: int, decoded: tuple[Packing, Tensor] | None = None) -> Staged:
         # The stamp comes first, so that a file which changes meanwhile is not believed later.

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from srforge.data import is_built_in
 from srforge.dataset.base import Dataset, Samples, View, pipelines
+from srforge.dataset.batching.store import Packing
 from srforge.dataset.fingerprint import fingerprint, holds_own_code
 from srforge.dataset.patched import PatchedDataset
-from srforge.dataset.staged import Staged
+from srforge.dataset.staged import Transform
 from srforge.transform.lineage import links_of
 
 _sets_shared = count()
@@ -28,7 +29,12 @@ def nodes(dataset: Samples) -> Iterator[Samples]:
         yield from nodes(inner)
 
 
-def recipe_of(dataset: Samples) -> list[object] | None:
+def steps_of(dataset: Samples) -> list[Transform]:
+    """The transforms of all its pipelines. A record names one by its place here."""
+    return [step for _, steps in pipelines(dataset) for step in steps]
+
+
+def _recipe(dataset: Samples) -> list[object] | None:
     """What makes samples of the files. None with code of the user's, which may read anything."""
     recipe: list[object] = []
     for node in nodes(dataset):
@@ -40,6 +46,9 @@ def recipe_of(dataset: Samples) -> list[object] | None:
     for _, steps in pipelines(dataset):
         fixed = list(takewhile(lambda step: not getattr(step, "random", True), steps))
         recipe.append((fixed, len(steps), links_of(steps)))
+    # A record of a transform that stands in two places does not say which of them it meant.
+    identities = list(map(id, steps_of(dataset)))
+    recipe.append(list(map(identities.index, identities)))
     return None if holds_own_code(recipe) else recipe
 
 
@@ -49,22 +58,25 @@ def stamp_of(dataset: Samples, index: int) -> bytes:
     return bytes.fromhex(fingerprint(dataset._identity(index), watch_paths=True))[:16]
 
 
-def lasting_name(dataset: Samples, recipe: list[object], first: Staged, pixels: Tensor) -> str:
+def lasting_name(dataset: Samples, first: Packing, pixels: Tensor) -> str | None:
     """For any run on this machine. The first sample, freshly decoded, shows a changed decoder."""
-    return _name(recipe, stamp_of(dataset, 0), len(dataset), first.images, pixels)
+    if (recipe := _recipe(dataset)) is None:
+        return None
+    return _name(recipe, stamp_of(dataset, 0), len(dataset), first.sample.images, pixels)
 
 
-def passing_name(pixels: Tensor, shared: bool) -> str:
+def passing_name(dataset: Samples, probes: list[Tensor], shared: bool) -> str:
     """For this process or, if `shared`, for the ranks that were launched with it."""
     if not shared:
         return uuid.uuid4().hex
-    return _name(os.getppid(), os.environ.get("MASTER_PORT"), next(_sets_shared), pixels)
+    launch = os.getppid(), os.environ.get("MASTER_PORT")
+    return _name(launch, next(_sets_shared), len(dataset), probes)
 
 
 @cache
 def _source() -> list[bytes]:
     """The code that makes and stores samples, which may change while the version does not."""
-    root, parts = Path(__file__).parents[2], ("dataset", "files", "ops", "transform")
+    root, parts = Path(__file__).parents[2], ("data", "dataset", "files", "ops", "transform")
     return [path.read_bytes() for part in parts for path in sorted((root / part).rglob("*.py"))]
 
 

@@ -52,9 +52,11 @@ class Scratch(Block):
         self._map: mmap.mmap | None = None
         self._most = machine_memory() / 4 if is_in_memory(self.path.parent) else float("inf")
         with _locked(self.path.parent):
-            _sweep(self.path.parent, spare=name)
+            _sweep(self.path.parent)
             self._file = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            weakref.finalize(self, _close, self._file, self.path, os.getpid())
+            self._closing = weakref.finalize(
+                self, _close, self._file, self.path, os.getpid(), name.endswith(KEPT)
+            )
             fcntl.flock(self._file, fcntl.LOCK_SH)
             status = os.fstat(self._file)
             _check_owner(status, self.path)  # Which is why its records may be unpickled.
@@ -103,6 +105,11 @@ class Scratch(Block):
         self._reaching(end)
         return start
 
+    def remove_at_end(self) -> None:
+        """Have the file removed when this process is done with it, unless another still uses it."""
+        self._closing.detach()
+        self._closing = weakref.finalize(self, _close, self._file, self.path, os.getpid(), False)
+
     def release(self) -> None:
         if self._map is not None and self.used > self.resident:
             self._map.madvise(mmap.MADV_DONTNEED)
@@ -138,12 +145,12 @@ def scratch_folder(parent: str | Path | None) -> Path:
     return Path(parent).expanduser() / f"srforge-{os.getuid() if hasattr(os, 'getuid') else ''}"
 
 
-def tidy(parent: str | Path | None, spare: str) -> None:
+def tidy(parent: str | Path | None) -> None:
     """Remove what killed runs have left, and what no run has used for a week."""
     with suppress(OSError):
         if scratch_folder(parent).exists():
             with _locked(folder := _private_folder(parent), seconds=0):
-                _sweep(folder, spare)
+                _sweep(folder)
 
 
 def _private_folder(parent: str | Path | None) -> Path:
@@ -189,10 +196,9 @@ def _files(folder: Path) -> dict[Path, os.stat_result]:
     return {path: path.lstat() for path in folder.iterdir() if path.suffix in (KEPT, TEMPORARY)}
 
 
-def _sweep(folder: Path, spare: str) -> None:
+def _sweep(folder: Path) -> None:
     for path, status in _files(folder).items():
-        expired = path.name != spare and time.time() - status.st_mtime > _KEPT_SECONDS
-        if expired or path.suffix == TEMPORARY:
+        if path.suffix == TEMPORARY or time.time() - status.st_mtime > _KEPT_SECONDS:
             _remove_unused(path)
 
 
@@ -203,12 +209,12 @@ def _remove_unused(path: Path) -> bool:
     return unused
 
 
-def _close(file: int, path: Path, owner: int) -> None:
+def _close(file: int, path: Path, owner: int, keep: bool) -> None:
     if os.getpid() == owner:  # A forked worker shares the lock.
         with suppress(OSError):
             os.utime(file)
-            if path.suffix == TEMPORARY:
-                with _locked(path.parent, seconds=1):
+            if not keep:
+                with _locked(path.parent, seconds=5):
                     fcntl.flock(file, fcntl.LOCK_UN)
                     _remove_unused(path)
     os.close(file)

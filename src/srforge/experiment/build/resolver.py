@@ -287,8 +287,8 @@ class ExperimentResolver(ConfigResolver):
             hooks += [hook for hook in checked_hooks(self.optional("hooks")) if hook not in hooks]
         except UserError as error:
             raise self.source.place(error, ("hooks",)) from None
-        saver = training.PyTorchModelSaver(**{k: v() for k, v in self._saver_supplies().items()})
-        for saver in [hook for hook in hooks if isinstance(hook, training.PyTorchModelSaver)]:
+        savers = [hook for hook in hooks if isinstance(hook, training.PyTorchModelSaver)]
+        for saver in savers:
             if saver.folder.path.resolve() != self.out.resolve():
                 raise BadValueError(
                     f"This run is saved in {self.out}. Leave this out, and choose with --out."
@@ -303,6 +303,8 @@ class ExperimentResolver(ConfigResolver):
         ]
         with self.locating("tracker"):
             logger = training.LossLogger([LocalTracker(), *trackers])
+        options = {name: supply() for name, supply in self._saver_supplies().items()}
+        saver = savers[-1] if savers else training.PyTorchModelSaver(**options)
         saver.folder, saver.description = self.folder, self.description
         return [*hooks, logger, saver]
 

@@ -15,7 +15,7 @@ from srforge.dataset.batching.decoded import is_small
 from srforge.dataset.batching.draws import own_randomness
 from srforge.dataset.threads import read_ahead
 from srforge.distributed import World
-from srforge.errors import BadValueError, UserError
+from srforge.errors import BadFileError, BadValueError, UserError
 from srforge.experiment.build.parts import Split
 from srforge.metrics import Metric, traits_of
 from srforge.metrics.fidelity import check_target
@@ -73,12 +73,15 @@ def read_all(
             return error
 
     share = range(world.rank, len(dataset), world.size)[:most]
-    if in_a_hurry and len(share) > _SAMPLES_TRIED and isinstance(first := read(share[0]), Entry):
-        size = sum(tensor.nbytes for _, tensor in named_tensors(first))
-        if not is_small(len(share), size):
-            share = share[:: len(share) // _SAMPLES_TRIED]
+    large = False
+    if in_a_hurry and len(share) > _SAMPLES_TRIED and isinstance(first := read(0), Entry):
+        large = not is_small(len(dataset), sum(t.nbytes for _, t in named_tensors(first)))
+        share = share[:: len(share) // _SAMPLES_TRIED if large else 1]
     entries = (read_ahead if is_repeatable(dataset) else map)(read, share)
     for entry in with_progress(entries, f"Checking {dotted(split.path)}", len(share)):
+        # Training skips it, and a resume on other processes may be the first to try it here.
+        if large and isinstance(entry, BadFileError) and entry.damaged and is_repeatable(dataset):
+            continue
         found = (
             [entry]
             if isinstance(entry, UserError)

@@ -15,6 +15,7 @@ from srforge.config.tree import children, differences, mentions, names_in, walk
 from srforge.errors import BadFileError, UserError
 from srforge.experiment.build.defaults import KEYS, PREDICTION_KEYS
 from srforge.experiment.build.editions import DEFAULTS, current_defaults
+from srforge.experiment.build.parts import TRAINING
 from srforge.experiment.build.resolver import SAVING, ExperimentResolver
 from srforge.experiment.build.run_files import CONFIG, FINGERPRINT, has_started
 from srforge.experiment.run.additions import hooks_in, without_additions
@@ -163,11 +164,15 @@ def other_data(
     for key in (key for key in now if then.get(key, now[key]) != now[key]):
         before, after = then[key]["samples"], now[key]["samples"]
         change = "Its files differ" if before == after else f"It had {before} samples, not {after}"
+        repaired = (
+            f" If you have only repaired or removed bad files, delete the line {key} under {DATA} "
+            f"in {resolver.out / CONFIG}, and the run goes on."
+        )
         return resolver.source.error(
             names_in(key),
             f"This data has changed since the run in {resolver.out} began. {change}. Put it "
             "back, or start a new run with --out; to keep the weights, add "
-            f"training.init_from={resolver.out}.",
+            f"training.init_from={resolver.out}.{repaired if key == dotted(TRAINING) else ''}",
         )
     return None
 

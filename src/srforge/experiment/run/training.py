@@ -75,11 +75,11 @@ def _claim(experiment: Experiment, finished: bool) -> None:
     earlier, stale = refuse_another_run(resolver, data), stale_model_files(resolver)
     if not earlier:
         (experiment.out / SKIPPED).unlink(missing_ok=True)
-    elif earlier.data != data and (skipped := skipped_files(experiment.out)):
+    elif other_data(resolver, earlier.data, data) and (skipped := skipped_files(experiment.out)):
         unrepaired = data_digests(experiment, skipped)
         if not other_data(resolver, earlier.data, unrepaired):
             log.info("A damaged file has been replaced, and is no longer skipped.")
-            data = earlier.data
+            data = unrepaired
     if earlier and (refusal := other_data(resolver, earlier.data, data)):
         if not finished or any(gains_statistics(resolver, path) for path in stale):
             raise refusal

@@ -65,7 +65,7 @@ class PyTorchModelSaver(Hook):
     def restore(self, trainer: RunState) -> dict[str, Any]:
         """Give the trainer the folder's last checkpoint, if there is one.
 
-        Returns its format, and what it holds of an unfinished epoch.
+        Returns its format, the names of its hooks, and what it holds of an unfinished epoch.
         """
         world = World.current()
         state = world.on_main(self.folder.checkpoint)
@@ -82,9 +82,8 @@ class PyTorchModelSaver(Hook):
 
         if not is_unfinished(state):
             world.on_main(complete)
-        return {
-            k: state[k] for k in state.keys() & {"format_version", "progress", "record", "scores"}
-        }
+        wanted = state.keys() & {"format_version", "progress", "record", "scores"}
+        return {key: state[key] for key in wanted} | {"hooks": set(state["hooks"])}
 
     def save(self, state: Mapping[str, Any]) -> None:
         """Replace the last checkpoint. Every process must call this."""

@@ -1,6 +1,7 @@
 """The place within an epoch, and the way back to it."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from srforge.data import map_tensors
 from srforge.dataset import TrainingBatches
+from srforge.progress import with_progress
 from srforge.training.context import RunnerContext
 from srforge.training.criteria import finalizers
 from srforge.training.runners.runner import Loader
@@ -33,18 +35,14 @@ class EpochProgress:
     """What a checkpoint in mid-epoch holds beside the state of the trainer's `parts`.
 
     Args:
-        stored: What `state` gave in an earlier call, for the first epoch of this one.
+        restored: What the saver found, for the first epoch of this call.
     """
 
     def __init__(
-        self, parts: Mapping[str, Any], streams: RandomStreams, stored: dict[str, Any] | None
+        self, parts: Mapping[str, Any], streams: RandomStreams, restored: Mapping[str, Any]
     ) -> None:
-        self._parts, self.streams, self._stored = parts, streams, stored
-
-    @property
-    def seconds(self) -> float:
-        """The time that the epoch has been trained for, in earlier calls too."""
-        return time.perf_counter() - self._began
+        self._parts, self.streams = parts, streams
+        self._stored, self._stored_hooks = restored.get("progress"), restored.get("hooks", ())
 
     def open(self, ctx: RunnerContext, loader: Loader, start: Callable[[], None]) -> Iterator[Any]:
         """Call `start`, the epoch's first hooks, and give the batches that are still to come."""
@@ -69,7 +67,7 @@ class EpochProgress:
         return {
             "batches_done": batches_done,
             "batches": ctx.batches,
-            "seconds": self.seconds,
+            "seconds": time.perf_counter() - self._began,
             "processes": ctx.world.gather(own | ctx.accumulated.state_dict()),
         }
 
@@ -85,8 +83,9 @@ class EpochProgress:
         scores = [each["scores"] for each in processes[rank :: ctx.world.size]]
         ctx.accumulated.recall(scores, finalizers(parts["criteria"]), runner.device)
         now = {n: storable(parts[n].state_dict(), copy=True) for n in ("model", "runner")}
-        hooks = storable(parts["hooks"].state_dict())
-        now["hooks"] = map_tensors(lambda tensor: tensor.detach().clone(), hooks)
+        # A hook that has been added since keeps what `start` sets up.
+        hooks = {k: v for k, v in parts["hooks"].state_dict().items() if k in self._stored_hooks}
+        now["hooks"] = map_tensors(lambda tensor: tensor.detach().clone(), storable(hooks))
         with self.streams.rewound():
             parts["hooks"].load_state_dict(storable(self._opening["hooks"]))
             self.streams.load_state_dict(self._opening["random"])
@@ -111,5 +110,5 @@ def _starting_at(loader: Any, batch: int) -> Iterator[Any]:
     if can_seek(loader):
         return loader.starting_at(batch)
     batches = iter(loader)
-    next(islice(batches, batch, batch), None)
+    deque(with_progress(islice(batches, batch), "Reading up to the saved batch", batch), 0)
     return batches
