@@ -17,6 +17,8 @@ SCORING = {
     "uncertainty": "--target data",
     "gan": "--target data",
     "change": "--target data/label --protocol binary",
+    "segmentation": "--target data/labels --protocol classes --classes land=D2B48C water=#1e90ff "
+    "road=64,64,64 building=crimson",
     "multiframe": "--target data/*/HR.png --mask data/*/SM.png --protocol probav",
     "multispectral": "--target data --protocol multispectral --scale 2",
 }
@@ -26,6 +28,8 @@ def reduce(template):
     """The inputs that validation made from the files."""
     if template in ("change", "multiframe"):
         return "data"
+    if template == "segmentation":
+        return "data/images"
     if template == "multispectral":
         shutil.copytree("data", "inputs")
     for path in [*Path("data").glob("*.png"), *Path("data").rglob("*_B*.jp2")]:
@@ -49,7 +53,7 @@ def test_a_model_file_alone_predicts_what_validation_scored(
     page = Path("run/report.html").read_text()
     assert '"role": "input"' in page
     assert "integers divided" not in page
-    assert ("bicubic" in page) == (template != "change")
+    assert ("bicubic" in page) == (template not in ("change", "segmentation"))
     assert ("<h3>Bands</h3>" in page) == (template == "multispectral")
 
     validation = json.loads(Path("run/summary.json").read_text())["best_losses"]["raw"]

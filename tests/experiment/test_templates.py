@@ -13,6 +13,7 @@ PREDICTIONS = {
     "multiframe": ("synthetic_00", (1, 96, 96)),
     "multispectral": ("synthetic_00", (1, 96, 96)),
     "change": ("", (1, 64, 64)),
+    "segmentation": ("images", (3, 64, 64)),
     "uncertainty": ("synthetic_00.png", (3, 192, 192)),
     "gan": ("synthetic_00.png", (3, 192, 192)),
     "realworld": ("synthetic_00.png", (3, 384, 384)),

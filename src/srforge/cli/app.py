@@ -19,6 +19,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     train.check,
     train.train,
     compare.sweep,
+    predict.threshold,
     compare.test,
     score.score,
     predict.predict,

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter, Token
 
+from srforge.errors import BadValueError
+
 
 def _whole(_: type, tokens: Sequence[Token]) -> int:
     """Cyclopts itself would round 2.5 to 2."""
@@ -29,6 +31,11 @@ def named_groups(words: list[str] | None) -> dict[str, str] | None:
     return {w.partition("=")[0] or w: w.partition("=")[2] or w for w in words}
 
 
-def named_classes(words: list[str] | None) -> int | list[str] | None:
-    """The classes of `--classes 6` or of `--classes land water road`."""
+def named_classes(words: list[str] | None) -> int | list[str] | dict[str, str] | None:
+    """The classes of `--classes 6`, of `--classes land water` or of `--classes land=8429F6 ...`."""
+    if words and any("=" in word for word in words):
+        table = {name: colour for name, _, colour in (word.partition("=") for word in words)}
+        if len(table) < len(words) or not all(table.values()):
+            raise BadValueError("Give each of --classes once, with its colour: land=8429F6.")
+        return table
     return int(words[0]) if words and len(words) == 1 and words[0].isdecimal() else words

@@ -1,8 +1,11 @@
 """`srforge predict`."""
 
 from pathlib import Path
+from typing import Annotated
 
-from srforge.cli.arguments import Numbers, Whole
+from cyclopts import Parameter
+
+from srforge.cli.arguments import Numbers, Overrides, Whole
 from srforge.cli.output import show
 from srforge.progress import progress_bar
 
@@ -14,6 +17,8 @@ def predict(
     /,
     *,
     scale: Whole = None,
+    save: str | None = None,
+    threshold: float | None = None,
     format: str | None = None,
     quality: Whole = None,
     cog: bool = False,
@@ -35,6 +40,8 @@ def predict(
         input: An image or a tree of folders. Pairs, frames or bands are laid out as in training.
         output: A folder, a .zip file, or a file for a single result.
         scale: The factor of enlargement, for bicubic.
+        save: classes (what a model of classes gives by default), probabilities or uncertainty.
+        threshold: The probability from which a map says yes, in place of the model file's.
         format: png, jpg, webp, tif, ... By default, one that holds each result exactly.
         quality: From 1 to 100, for jpg (95) and webp (without loss).
         cog: Write Cloud Optimized GeoTIFFs.
@@ -57,6 +64,8 @@ def predict(
             input,
             output,
             scale=scale,
+            save=save,
+            threshold=threshold,
             format=format,
             quality=quality,
             cog=cog,
@@ -83,3 +92,25 @@ def predict(
             if len(written) == 1
             else f"Wrote {len(written)} files in {output}"
         )
+
+
+def threshold(
+    model: Annotated[Path, Parameter(name="RUN")], /, *overrides: Overrides, trust: bool = False
+) -> None:
+    """Choose the threshold of a yes/no map on the validation set, and store it in the model file.
+
+    Args:
+        model: A run folder, or a model file in one.
+        overrides: Changes to the run's config, such as system.device=cpu.
+        trust: Let the config import and run code that is not SR-Forge's own.
+    """
+    from srforge import experiment
+
+    with progress_bar("Validating") as progress:
+        file, best, before, metric, scores = experiment.choose_threshold(
+            model, overrides, trust=trust, progress=progress
+        )
+    show(
+        f"Validation {metric} is {scores[best]:.4f} at a threshold of {best:g}, against "
+        f"{scores[before]:.4f} at {before:g}.\n{file} now holds {best:g}, for predict and test."
+    )

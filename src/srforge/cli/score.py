@@ -136,6 +136,7 @@ def score(
     norm: Path | None = None,
     classes: Words = None,
     ignore: Whole = None,
+    ignore_colours: Words = None,
     groups: Words = None,
     mask: str | None = None,
     lr: str | None = None,
@@ -158,8 +159,10 @@ def score(
         metrics: Names such as PSNR L1, nodes in YAML, or a YAML file. They follow the metrics of
             --protocol, or stand alone.
         norm: A baseline's PSNR on each image, such as PROBA-V's norm.csv. Adds the metric score.
-        classes: For the protocol classes: their number, or their names in order.
+        classes: For the protocol classes: their number, or their names in order. For labels in
+            colour, each with its own: land=8429F6 water=226,169,41.
         ignore: For the protocol classes: a label whose pixels are left out, such as 255.
+        ignore_colours: Colours that are no class and are left out, or the word others for all such.
         groups: Also give figures for the images with each of these words in their names or
             folders, such as RED NIR, or for those that fit NAME=PATTERN.
         mask: Masks that are zero where nothing is to be scored.
@@ -186,6 +189,7 @@ def score(
             norm=norm,
             classes=named_classes(classes),
             ignore=ignore,
+            ignore_colours=ignore_colours == ["others"] or ignore_colours or False,
             mask=mask,
             lr=lr,
             max_value=max_value,

@@ -33,7 +33,8 @@ def init(template: str = "sisr", directory: Path = Path(), /, *, overwrite: bool
     """Write a short config that trains as it is, on synthetic sample data.
 
     Args:
-        template: sisr, multiframe, multispectral, change, uncertainty, gan or realworld.
+        template: sisr, multiframe, multispectral, change, segmentation, uncertainty, gan or
+            realworld.
         directory: Where to write the config and the data.
         overwrite: Replace files of the same names.
     """

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from srforge.data.colours import ColourTable
 from srforge.errors import BadFileError
 from srforge.files import ImageInfo, Kind, Legend, Units, full_scale, to_float, to_stored
 
@@ -162,6 +163,8 @@ class FieldSpec:
                 known["band_units"] = {b: _units(each) for b, each in known["band_units"].items()}
             if "legend" in known:
                 known["legend"] = _legend(Legend(**known["legend"]))
+            if "colours" in known:
+                known["colours"] = _colours(**known["colours"])
             # A model file that does not say so has learnt on the stored numbers.
             return cls(**{"reads_units": False, **known})
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -169,7 +172,7 @@ class FieldSpec:
 
 
 def _plain(value: Any) -> Any:
-    value = value._asdict() if isinstance(value, Units | Legend) else value
+    value = value._asdict() if isinstance(value, Units | Legend | ColourTable) else value
     if isinstance(value, Mapping):
         return {key: _plain(each) for key, each in value.items()}
     return list(map(_plain, value)) if isinstance(value, tuple) else value
@@ -181,6 +184,12 @@ def _legend(saved: Legend) -> Legend:
     return Legend(names, tuple(map(str, saved.roles)), measures, palette)
 
 
+def _colours(colours: list[int], ignored: list[int], ignores_others: bool) -> ColourTable:
+    if not all(type(colour) is int and 0 <= colour < 1 << 24 for colour in (*colours, *ignored)):
+        raise ValueError
+    return ColourTable(tuple(colours), tuple(ignored), ignores_others)
+
+
 def _units(saved: Mapping[str, Any]) -> Units:
     units = Units.of(saved["scale"], saved["offset"])
     if not all(units.scale) or not all(map(math.isfinite, units.scale + units.offset)):
@@ -189,5 +198,5 @@ def _units(saved: Mapping[str, Any]) -> Units:
 
 
 _FLAGS = "assumes_units", "given_units", "clouds", "bare"
-_RECORDS = {"units", "band_units", "legend"}
+_RECORDS = {"units", "band_units", "legend", "colours"}
 _DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}

@@ -105,6 +105,7 @@ class View:
 
     With `classes` they are label maps or probabilities. `valid` has `[H, W]` masks. `inputs` is
     what a model was given, frame by frame, and `lead` what the metric that ranks declares.
+    `palette` has the colour of each class, if the labels have their own.
     """
 
     target: Bands
@@ -113,6 +114,7 @@ class View:
     classes: bool = False
     inputs: dict[str, Bands] = field(default_factory=dict)
     lead: Traits = field(default_factory=Traits)
+    palette: Sequence[Sequence[int]] = ()
 
 
 @dataclass(frozen=True)

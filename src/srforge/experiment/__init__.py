@@ -10,6 +10,7 @@ from srforge.experiment.model_file.export import export
 from srforge.experiment.model_file.loading import LoadedModel, load_model
 from srforge.experiment.model_file.prediction import load_predictor, predict
 from srforge.experiment.run.training import Run, train
+from srforge.experiment.run.tuning import choose_threshold
 from srforge.experiment.templates.demo import Demo, demo
 from srforge.experiment.templates.init import TEMPLATES, init
 from srforge.experiment.trust.filter import UntrustedModelError
@@ -26,6 +27,7 @@ __all__ = [
     "average",
     "build_metrics",
     "check",
+    "choose_threshold",
     "compare",
     "demo",
     "evaluate_run",

@@ -1,5 +1,6 @@
 """From the values that a format decodes to the pixels of an image, a mask or labels."""
 
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 
 from srforge.errors import BadFileError
 from srforge.files.formats.base import Header
-from srforge.files.raster import ImageInfo, Kind, Raster, valid_pixels
+from srforge.files.raster import Classify, ImageInfo, Kind, Raster, valid_pixels
 
 
 @cache
@@ -50,6 +51,7 @@ def info_of(path: Path, header: Header, kind: Kind) -> ImageInfo:
         photograph,
         band,
         indexed=indexed,
+        palette=b"" if header.palette is None else header.palette[:, :3].tobytes(),
     )
 
 
@@ -67,6 +69,26 @@ def raster_of(
         tensor = tensor & band
     same = pixels is stored or kind == "labels"
     return Raster(tensor, info, tensor if same else _planes(stored), band)
+
+
+def classified(
+    stored: np.ndarray, mask: np.ndarray | None, header: Header, info: ImageInfo, classify: Classify
+) -> Raster:
+    """`raster_of` for labels that are looked up by their colours."""
+    marks = [] if mask is None else [mask != 0]
+    marks += [] if info.nodata is None else [stored[..., :3] != info.nodata]
+    marks += [stored[..., -1:] != 0] if info.alpha_masks else []
+    valid = np.logical_and.reduce([mark.any(2) for mark in marks]) if marks else None
+    if header.palette is not None:
+        pixels = _colours(stored, header)[..., :3]
+    elif header.channels >= 3:
+        wide = stored.dtype == np.uint16 and stored.max() > 255
+        pixels = (stored[..., :3] >> 8 if wide else stored[..., :3]).astype(np.uint8, copy=False)
+    else:
+        pixels = (_colours(stored, header) if header.bits == 1 else stored)[..., :1]
+    labels = torch.from_numpy(classify(pixels, valid))[None]
+    band = None if valid is None else torch.from_numpy(valid)[None]
+    return Raster(labels, replace(info, nodata=None, mask_band=band is not None), labels, band)
 
 
 def _planes(pixels: np.ndarray) -> torch.Tensor:
@@ -127,7 +149,8 @@ def _one_channel(pixels: np.ndarray, header: Header) -> np.ndarray:
         return pixels
     if header.channels >= 3 and any((pixels[..., c] != pixels[..., 0]).any() for c in (1, 2)):
         raise BadFileError(
-            "it is in colour, so its values as a mask or as labels are unclear. Save it as grey "
-            "or with a palette, or as separate bands to give each channel its own values."
+            "it is in colour, so its values as a mask or as labels are unclear. Give the colour of "
+            "each class in classes. Or save it as grey or with a palette, or as separate bands to "
+            "give each channel its own values."
         )
     return pixels[..., :1].copy()

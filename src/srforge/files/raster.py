@@ -1,5 +1,6 @@
 """What the reader returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,6 +17,10 @@ Kind = Literal["image", "mask", "labels"]
 Box = tuple[int, int, int, int]
 """The top, left, height and width of a window."""
 
+Classify = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
+"""From `[H, W, 1 or 3]` pixels, and where they hold data, to the class of each as a byte."""
+
+RGB = "red", "green", "blue"
 _NEAR_FLOAT32_MAX = 3.4028e38
 
 
@@ -56,6 +61,8 @@ class ImageInfo:
     saturated: int | None = None
     units: Units | None = None
     window: Box | None = None
+    palette: bytes = field(default=b"", compare=False, repr=False)
+    """The red, green and blue of each number, if the file has a palette."""
     metadata: Metadata = field(default=Metadata(), compare=False, repr=False)
     """What a file is to be written with. That of an open file is `ImageFile.metadata`."""
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from srforge.errors import BadFileError, BadValueError, one_of
 from srforge.files.formats import format_of
@@ -15,7 +16,14 @@ from srforge.files.formats.base import unreadable
 from srforge.files.geo.meaning import meaning_in_gdal, with_alpha
 from srforge.files.geo.sentinel2 import meaning_in_product
 from srforge.files.metadata import Metadata
-from srforge.files.pixels import decoded, info_of, numpy_and_torch_types, raster_of, upright
+from srforge.files.pixels import (
+    classified,
+    decoded,
+    info_of,
+    numpy_and_torch_types,
+    raster_of,
+    upright,
+)
 from srforge.files.place import (
     Place,
     has_sidecar,
@@ -25,7 +33,7 @@ from srforge.files.place import (
     using_gdal,
     window_of,
 )
-from srforge.files.raster import Box, ImageInfo, Kind, Legend, Raster, storable
+from srforge.files.raster import RGB, Box, Classify, ImageInfo, Kind, Legend, Raster, storable
 
 MAX_PIXELS = 2**30
 """The most values (height × width × channels) that are decoded at once, unless it is raised."""
@@ -51,6 +59,7 @@ class ImageFile:
         self._kind, self._limit = kind, _limit() if max_pixels is None else max_pixels
         self._whole: Raster | None = None
         self._opened: Any = None
+        self._classify: Classify | None = None
         try:
             # A given size spares asking if it is a terminal.
             self._file = open(str(path), "rb", buffering=4096)  # noqa: PTH123, SIM115
@@ -136,9 +145,18 @@ class ImageFile:
         palette = self._header.palette
         if palette is not None and self._kind != "image":
             return Legend(palette=tuple(map(tuple, palette[:256].tolist())))
+        if self._classify and self._header.channels >= 3:
+            return Legend(roles=RGB)
         if self.place or self._header.for_gdal:
             return Place(self._dataset, self.info).legend()
         return Legend()
+
+    def look_up_classes(self, classify: Classify | None) -> None:
+        """From now on, read labels by their colours. Floats and further bands have none."""
+        whole = not self.info.dtype.is_floating_point
+        if classify and self._kind == "labels" and whole and self._header.channels <= 4:
+            self._classify, self._whole = classify, None
+            self.info = replace(self.info, channels=1, dtype=torch.uint8)
 
     def settle_alpha(self, alpha: bool | None) -> None:
         """Overrule what its own values suggest of a band that is tagged as alpha."""
@@ -200,7 +218,7 @@ class ImageFile:
         if self.info.mask_band:
             band = header.decode_mask()[..., None] if header.decode_mask else self._mask()
             band = upright(band, header)
-        whole = raster_of(decoded(header), band, header, self.info, self._kind)
+        whole = self._raster(decoded(header), band)
         if not self.info.window:
             return whole
         top, left, height, width = self.info.window
@@ -211,6 +229,11 @@ class ImageFile:
         with using_gdal(self.info.path, "read"):
             stored = self._dataset.read(window=window).transpose(1, 2, 0)
         band = self._mask(window) if self.info.mask_band else None
+        return self._raster(stored, band)
+
+    def _raster(self, stored: np.ndarray, band: np.ndarray | None) -> Raster:
+        if self._classify:
+            return classified(stored, band, self._header, self.info, self._classify)
         return raster_of(stored, band, self._header, self.info, self._kind)
 
     def _mask(self, window: Any = None) -> np.ndarray:

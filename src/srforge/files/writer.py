@@ -33,7 +33,7 @@ def create_image(
 
     Args:
         place: That of an open image, whose ground the result covers at its own size.
-        legend: The names, roles and palette of a GeoTIFF's bands.
+        legend: The names and roles of a GeoTIFF's bands, and its palette or that of a PNG.
         cog: Write a Cloud Optimized GeoTIFF.
         quality: From 1 to 100, for a format that has one. JPEG's is 95 unless given.
         overwrite: Replace even a file that SR-Forge did not write, or that has changed since.
@@ -47,6 +47,8 @@ def create_image(
         with format.write_placed(whole_file, place, legend, cog, overwrite) as write_window:
             yield write_window
         return
+    colours = legend.palette if legend else ()
+    info = replace(info, palette=bytes(value for colour in colours for value in colour[:3]))
     whole = torch.empty(info.height, info.width, info.channels, dtype=info.dtype).permute(2, 0, 1)
 
     def gather(pixels: Tensor, rows: slice, columns: slice, valid: Tensor | None = None) -> None:

@@ -25,6 +25,7 @@ from srforge.dataset.batching.decoded import Budgets, Decoded
 from srforge.dataset.batching.draws import draw_epoch, first_draws, seeded
 from srforge.dataset.batching.gather import Gatherer, Layout, common_layout
 from srforge.dataset.batching.machine import cores, local_ranks, machine_memory
+from srforge.dataset.batching.rare import ClassPlaces
 from srforge.dataset.batching.store import Store, viewed
 from srforge.dataset.batching.stream import Stream
 from srforge.dataset.staged import Staged, leaves
@@ -46,6 +47,7 @@ class TrainingBatches:
             samples, and its last batch may be short.
         patch_size: The side of a patch on the finest field; by default, whole samples.
         augment: Flips and quarter turns; by default, on for patches. Oblong samples only flip.
+        favour_rare: A field of labels. Half of the patches are aimed at each of its classes alike.
         num_workers: Processes for random datasets and transforms. Other batches need none.
         memory_budget: Bytes of decoded images to hold in memory; by default half of the machine's,
             shared by the ranks.
@@ -64,6 +66,7 @@ class TrainingBatches:
         steps_per_epoch: int | None = None,
         patch_size: int | None = None,
         augment: bool | None = None,
+        favour_rare: str | None = None,
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
@@ -95,7 +98,8 @@ class TrainingBatches:
         shares = 2 * local_ranks(world_size)
         self._budgets = _budgets(memory_budget, scratch_budget, spill_dir, shares)
         self._read = partial(stage, dataset, images=image_fields)
-        self._on_damage = on_damage
+        self._on_damage, self.favour_rare = on_damage, favour_rare
+        self._places: ClassPlaces | None = None
         self._decoded: Decoded | None = None
         self._source: Gatherer | OneByOne | Stream | None = None
         self._windows: dict[tuple, Any] = {}
@@ -120,6 +124,8 @@ class TrainingBatches:
         assert self._source is not None
         total = self._count * self.world_size
         draws = draw_epoch(len(self.dataset), total, self.seed, self.epoch, self.augment)
+        if self._places:
+            self._places.aim(draws, self.seed, self.epoch)
         own = draws[self.rank :: self.world_size]
         return self._source.batches(own[batch * self.batch_size :], self.batch_size)
 
@@ -145,6 +151,11 @@ class TrainingBatches:
 
     def _first_source(self) -> Gatherer | OneByOne | Stream:
         if not _may_keep(self.dataset):
+            if self.favour_rare:
+                raise BadValueError(
+                    "favour_rare needs samples that are the same at each reading. If they are, "
+                    "set random = False on the dataset's class."
+                ).at(None, "favour_rare")
             return self._one_by_one(self._read, None, self.num_workers)
         indices, ranks = range(len(self.dataset)), local_ranks(self.world_size)
         self._decoded = decoded = Decoded(
@@ -159,6 +170,9 @@ class TrainingBatches:
         )
         if not decoded.is_lazy:
             decoded.fill(self.rank % ranks * len(indices) // ranks)
+        if self.favour_rare:
+            first = self.rank % ranks * len(indices) // ranks
+            self._places = ClassPlaces(decoded, self.favour_rare, self.patch_size, first)
         if (store := decoded.whole()) is not None:
             return self._tried_source(store, self.num_workers)
         # If any sample is too small, or of another size than the rest, one of these will be.

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from srforge.data import FieldSpec
+from srforge.data.colours import unlike_palettes
 from srforge.dataset.sources.clouds import classification_of
 from srforge.dataset.sources.finding import Files, stacked_keys
 from srforge.dataset.sources.reading import align, open_field
@@ -76,6 +77,9 @@ class HeaderScan:
             channels[key] = self._common_channels(key, infos, option)
             self.infos[key] = [info for _, info in infos]
             plain = infos
+            if option.kind == "labels" and not option.colours:
+                for position, problem in unlike_palettes(self.infos[key]):
+                    self.problems[infos[position][0]].append(BadFileError(problem))
             if option.units or any(info.units for _, info in infos):
                 for position, problem in unlike_units(option, self.infos[key]):
                     self.problems[infos[position][0]].append(BadFileError(problem))
@@ -215,6 +219,8 @@ def _needs_mask(infos: Infos, option: FieldSpec) -> bool:
     if option.kind == "mask":
         return False
     if option.nodata or any(info.nodata is not None or info.mask_band for _, info in infos):
+        return True
+    if option.colours and any(info.alpha_masks for _, info in infos):
         return True
     unsure = [info for _, info in infos if info.dtype.is_floating_point or info.alpha_masks]
     gaps = read_ahead(lambda info: _has_gaps(info, option.kind), unsure)

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from srforge.data import Entry, FieldSpec
+from srforge.data.colours import Classes, Ignored
 from srforge.dataset.base import Transforms
 from srforge.dataset.sources.file_dataset import FileDataset
 from srforge.dataset.sources.finding import images_in, samples_by_name
@@ -16,6 +17,7 @@ from srforge.dataset.sources.options import (
     Patterns,
     field_specs,
     selected,
+    with_classes,
     with_meaning,
 )
 from srforge.dataset.sources.windows import Region
@@ -35,6 +37,8 @@ class ImageFolders(FileDataset):
     Args:
         masks: Fields read as booleans, true where the file is not zero.
         labels: Fields read as int64 classes, with `label_map` applied.
+        classes: Their names in order or, for labels in colour, `{name: colour}`.
+        ignore_colours: Colours that are read as the label 255, or True for all that are no class.
         max_value: The stored integer that stands for 1, or one for each field.
         channels: 3 repeats grey and drops alpha. By default only a mixed folder is converted.
         always_mask: Fields that get a `<field>_mask` even if no file has no-data.
@@ -55,6 +59,8 @@ class ImageFolders(FileDataset):
         labels: Sequence[str] = (),
         *,
         label_map: Mapping[int, int] | None = None,
+        classes: Classes = None,
+        ignore_colours: Ignored = False,
         max_value: float | Mapping[str, float] | None = None,
         channels: int | Mapping[str, int] | None = None,
         always_mask: Sequence[str] = (),
@@ -74,6 +80,7 @@ class ImageFolders(FileDataset):
         _check_options(folders, scale)
         self.scale = scale
         specs = field_specs(folders, masks, labels, label_map, max_value, channels, always_mask)
+        specs = with_classes(specs, classes, ignore_colours)
         specs = with_meaning(specs, value_scale, value_offset, nodata)
         paths, listed = [Path(folder) for folder in folders.values()], {}
         for field, path in zip(folders, paths, strict=True):

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 from srforge.data import FieldSpec
+from srforge.data.colours import Classes, Ignored, class_table
 from srforge.errors import BadTypeError, BadValueError, check_positive, check_whole, did_you_mean
 from srforge.files import Units
 
@@ -78,6 +79,25 @@ def field_specs(
     specs |= {field: FieldSpec("labels", label_map=label_map or {}) for field in labels}
     specs |= {f: FieldSpec(max_value=peaks.get(f), channels=counts.get(f)) for f in images}
     return specs | {field: replace(specs[field], nodata=True) for field in always_mask}
+
+
+def with_classes(
+    specs: Mapping[str, FieldSpec], classes: Classes, ignore_colours: Ignored
+) -> dict[str, FieldSpec]:
+    """With the names and the colours of the labels' classes."""
+    names, table = class_table(classes, ignore_colours)
+    labels = {field: spec for field, spec in specs.items() if spec.kind == "labels"}
+    if names and not labels:
+        raise BadValueError(
+            "classes applies to the fields named in labels, but there are none. "
+            "Add labels: [<field>]."
+        ).at(None, "params.classes")
+    if table and any(spec.label_map for spec in labels.values()):
+        raise BadValueError(
+            "The colours of the classes and label_map both say what a label is. Keep one."
+        ).at(None, "params.label_map")
+    named = {f: replace(s, classes=names or None, colours=table) for f, s in labels.items()}
+    return {**specs, **named}
 
 
 def with_meaning(

@@ -51,6 +51,7 @@ def open_field(
     )
     if spec.alpha or (spec.alpha is False and spec.channels in (None, image.info.channels)):
         image.settle_alpha(spec.alpha)
+    image.look_up_classes(spec.colours)
     return image
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from srforge.data.colours import Classes, Ignored
 from srforge.dataset.base import Transforms
 from srforge.dataset.sources.file_dataset import FileDataset
 from srforge.dataset.sources.finding import Pattern, sample_folders, samples_by_folder
@@ -12,6 +13,7 @@ from srforge.dataset.sources.options import (
     Patterns,
     field_specs,
     selected,
+    with_classes,
     with_meaning,
 )
 from srforge.dataset.sources.windows import Region
@@ -36,6 +38,8 @@ class LazyDataset(FileDataset):
         labels: Sequence[str] = (),
         *,
         label_map: Mapping[int, int] | None = None,
+        classes: Classes = None,
+        ignore_colours: Ignored = False,
         max_value: float | Mapping[str, float] | None = None,
         channels: int | Mapping[str, int] | None = None,
         always_mask: Sequence[str] = (),
@@ -58,6 +62,7 @@ class LazyDataset(FileDataset):
             ).at(None, "params.mappings")
         check_whole("A dataset", "depth", depth, 0)
         specs = field_specs(mappings, masks, labels, label_map, max_value, channels, always_mask)
+        specs = with_classes(specs, classes, ignore_colours)
         specs = with_meaning(specs, value_scale, value_offset, nodata)
         patterns = {field: self._checked(field, pattern) for field, pattern in mappings.items()}
         specs = {field: replace(spec, pattern=patterns[field]) for field, spec in specs.items()}

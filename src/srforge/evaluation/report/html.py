@@ -5,12 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from srforge.errors import check_positive
+from srforge.errors import check_positive, check_whole
 from srforge.evaluation.names import shortened
 from srforge.evaluation.report import tables
 from srforge.evaluation.report.curves import charts
+from srforge.evaluation.report.matrix import matrices
 from srforge.evaluation.report.paper import paper_table
-from srforge.evaluation.report.pictures import MOST_IMAGES, pictures
+from srforge.evaluation.report.pictures import pictures
 from srforge.evaluation.report.records import Evaluations, checked_destination, several
 from srforge.evaluation.report.styles import printable
 from srforge.evaluation.results import MODEL, Evaluation, History
@@ -28,19 +29,22 @@ def write_report(
     kept_epoch: int | None = None,
     facts: Sequence[str] = (),
     megabytes: float = 20,
+    most_images: int = 200,
     overwrite: bool = False,
 ) -> None:
     """Write the tables, the curves and a viewer of the images.
 
     `facts` are short statements to stand under the title. The curves are those of the evaluations'
     runs, or of `history`. The baseline of the first evaluation is drawn on the latter, so that must
-    then be of the validation set. Pictures fill the file up to `megabytes`.
+    then be of the validation set. Pictures fill the file up to `megabytes`. Each image that it
+    holds, up to `most_images`, is read and predicted again.
 
     Without `overwrite`, only an unchanged file that SR-Forge wrote is replaced.
     """
     import jinja2
 
     check_positive("The report", "megabytes", megabytes)
+    check_whole("The report", "most_images", most_images, 0)
     path = checked_destination(path, overwrite)
     listed = list(map(shortened, several(evaluations)))
     first = listed[0] if listed else None
@@ -66,11 +70,12 @@ def write_report(
         baseline=baseline,
         sections=list(map(_section, listed)),
         megabytes=megabytes,
-        most_images=MOST_IMAGES,
+        most_images=most_images,
     )
     viewers = [_viewer(evaluation, len(listed) > 1) for evaluation in listed]
     taken = len(render(viewers=viewers).encode()) + _WORDS_ON_PICTURES * len(listed)
-    for viewer, images in zip(viewers, pictures(listed, 1e6 * megabytes - taken), strict=True):
+    held = pictures(listed, 1e6 * megabytes - taken, most_images)
+    for viewer, images in zip(viewers, held, strict=True):
         viewer["images"] = images
     with writing_result(path, overwrite) as temporary:
         temporary.write_bytes(render(viewers=viewers).encode())
@@ -84,6 +89,7 @@ def _section(evaluation: Evaluation) -> dict[str, Any]:
         "differences": tables.difference_table(evaluation),
         "bands": tables.band_table(evaluation),
         "classes": tables.class_table(evaluation),
+        "matrices": matrices(evaluation),
         "images": tables.image_table(evaluation),
         "ranked_by": f"{next(iter(evaluation.metrics))} of {evaluation.contenders()[0]}",
         "seeded": any(result.runs for result in evaluation.results.values()),

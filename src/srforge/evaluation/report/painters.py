@@ -4,6 +4,7 @@ A new kind is a subclass of `Painter` and a line in `painter_for`. The page and 
 only what a painter gives them.
 """
 
+import colorsys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,11 +13,13 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from srforge.evaluation.results import View
 from srforge.files import to_stored
 
 _HEAT = ["#000004", "#51127c", "#b73779", "#fc8961", "#fcfdbf"]
 _HEAT_LEVELS = 32
 _CLASSES = ["#14181f", "#ffffff", "#e69f00", "#56b4e9", "#009e73", "#f0e442", "#0072b2", "#cc79a7"]
+_MOST_COLOURS = 255  # The last of a picture's palette is for transparency.
 _OUTCOMES = {
     "background": "#14181f",
     "missed": "#3d9bff",
@@ -85,16 +88,20 @@ class Painter:
 
 
 class ClassPainter(Painter):
-    """Maps of class numbers."""
+    """Maps of class numbers, in the colours of `palette` as far as that goes."""
 
     crop = 256
     opens_on_errors = True
 
-    def __init__(self, classes: Sequence[int]) -> None:
-        self.classes = classes
+    def __init__(
+        self, classes: Sequence[int], names: Sequence[str], palette: Sequence[Sequence[int]]
+    ) -> None:
+        self.classes, self.names = classes, dict(enumerate(names))
+        own = [f"#{bytes(colour[:3]).hex()}" for colour in palette]
+        self.colours = [*own, *map(_class_colour, range(len(own), _MOST_COLOURS))][:_MOST_COLOURS]
 
     def picture(self, image: Tensor, mask: Tensor | None) -> Image.Image:
-        return _indexed(_decided(image) % len(_CLASSES), _colours(_CLASSES), mask)
+        return _indexed(_decided(image) % _MOST_COLOURS, _colours(self.colours), mask)
 
     def error(self, image: Tensor, target: Tensor) -> Tensor:
         return (_decided(image) != _decided(target)).float()
@@ -103,7 +110,9 @@ class ClassPainter(Painter):
         return _indexed(2 * self.error(image, target), _colours([*_OUTCOMES.values()]), mask)
 
     def legend(self) -> list[Swatch]:
-        return [Swatch([_CLASSES[n % len(_CLASSES)]], f"class {n}") for n in self.classes[:20]]
+        named = {n: name for n, name in self.names.items() if name != str(n)}
+        labels = {n: named.get(n, f"class {n}") for n in self.classes[:40]}
+        return [Swatch([self.colours[n % _MOST_COLOURS]], label) for n, label in labels.items()]
 
     def error_legend(self) -> list[Swatch]:
         return [Swatch([_OUTCOMES["false alarm"]], "the wrong class")]
@@ -123,13 +132,22 @@ class BinaryPainter(ClassPainter):
         return [Swatch([colour], label) for label, colour in reversed(_OUTCOMES.items())]
 
 
-def painter_for(classes: bool, images: Sequence[Tensor], valid: Tensor | None) -> Painter:
+def painter_for(view: View, images: Sequence[Tensor], valid: Tensor | None) -> Painter:
     """The painter of `images`, of which the first is the target."""
-    if not classes:
+    if not view.classes:
         return Painter(images[0], valid)
     maps = (_decided(image) if valid is None else _decided(image)[valid] for image in images)
     present = sorted({int(number) for each in maps for number in each.unique()})
-    return (BinaryPainter if set(present) <= {0, 1} else ClassPainter)(present)
+    if set(present) <= {0, 1} and not view.lead.classes:
+        return BinaryPainter(present, (), ())
+    return ClassPainter(present, view.lead.classes, view.palette)
+
+
+def _class_colour(number: int) -> str:
+    if number < len(_CLASSES):
+        return _CLASSES[number]
+    rgb = colorsys.hsv_to_rgb(number * 0.618 % 1, 0.45 + 0.25 * (number % 3), 0.9 - number % 2 / 4)
+    return f"#{bytes(round(255 * value) for value in rgb).hex()}"
 
 
 def _decided(image: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ class Scene:
             method: self._aligned(whole.of(image)) for method, image in made.items()
         }
         self.reference = whole.of(images[0])
-        self.painter = painter_for(view.classes, [whole.of(i) for i in images], self.valid)
+        self.painter = painter_for(view, [whole.of(i) for i in images], self.valid)
         self.scored = torch.zeros(self.height, self.width, dtype=torch.bool)
         inner = self._inner()
         inner.of(self.scored)[:] = True if self.valid is None else inner.of(self.valid)

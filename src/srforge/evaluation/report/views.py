@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from srforge.data import FieldSpec
 from srforge.evaluation.results import Bands, View
 from srforge.files import to_grey
 from srforge.metrics.core.traits import Traits
 
-_PLAIN = Traits()
+_PLAIN, _UNKNOWN = Traits(), FieldSpec()
 
 
 def view_of(
@@ -20,6 +21,7 @@ def view_of(
     classes: bool,
     inputs: Mapping[str, Any] | None = None,
     lead: Traits = _PLAIN,
+    labels: FieldSpec = _UNKNOWN,
 ) -> View | None:
     """Pictures of batches of one sample, in the bands that all have. None if there are none.
 
@@ -29,7 +31,9 @@ def view_of(
     truth, masks = _bands(target), _bands(valid)
     made = {method: _bands(value) for method, value in predictions.items()}
     every = [*([] if target is None else [truth]), *made.values()]
-    view = View({}, {method: {} for method in made}, {}, classes, _inputs(inputs or {}), lead)
+    palette = getattr(labels.colours or labels.legend, "palette", ())
+    empty: dict[str, Bands] = {method: {} for method in made}
+    view = View({}, empty, {}, classes, _inputs(inputs or {}), lead, palette)
     for band in [band for band in every[0] if all(band in each for each in every)]:
         images, mask = [each[band] for each in every], masks.get(band, masks.get(""))
         channels = len(images[0])
@@ -47,6 +51,9 @@ def view_of(
             if mask.shape[1] < height or mask.shape[2] < width:
                 return None
             view.valid[band] = (mask[:, :height, :width] != 0).all(0)
+        if target is not None and lead.ignore is not None:
+            labelled = images[0][0, :height, :width] != lead.ignore
+            view.valid[band] = labelled & view.valid.get(band, True)
         holders = [*([] if target is None else [view.target]), *view.predictions.values()]
         for holder, image in zip(holders, images, strict=True):
             holder[band] = image[:, :height, :width]

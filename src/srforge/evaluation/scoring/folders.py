@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from srforge.data import FieldSpec, is_built_in
+from srforge.data.colours import IGNORED, Classes, Ignored, class_table
 from srforge.dataset.sources.options import Numbers, assuming
 from srforge.dataset.threads import read_ahead
 from srforge.distributed import World
@@ -43,8 +44,9 @@ def score(
     scale: int | None = None,
     metrics: Criterion | Sequence[Any] | None = None,
     norm: Place | None = None,
-    classes: int | Sequence[str] | None = None,
+    classes: int | Classes = None,
     ignore: int | None = None,
+    ignore_colours: Ignored = False,
     mask: Place | None = None,
     lr: Place | None = None,
     max_value: int | None = None,
@@ -69,6 +71,7 @@ def score(
             `y_mask`, with white as 1. Those that declare `labels` get the stored class numbers.
         norm: A file of a baseline's PSNR on each image, which adds the protocol's `score`.
         classes, ignore: For the protocol `classes`: their number or names; a label to leave out.
+            For labels in colour, `{name: colour}` and `ignore_colours` are as in `ImageFolders`.
         mask: Masks that are zero where nothing is to be scored, as the targets' no-data is not.
         lr: The low-resolution inputs, which add a result for bicubic enlargement.
         max_value: The stored integer that stands for 1, if not the largest of its type.
@@ -85,9 +88,13 @@ def score(
     if lr is not None and BASELINE in methods:
         raise BadValueError(f"The inputs add a result called {BASELINE}. Write ./{BASELINE}.")
     full_scale(torch.uint8, max_value)
-    spec = FieldSpec(max_value=max_value, clouds=mask_clouds)
+    names, table = class_table(classes if isinstance(classes, Mapping) else None, ignore_colours)
+    if table:
+        classes, ignore = names, IGNORED if ignore is None and ignore_colours else ignore
+    spec = FieldSpec(max_value=max_value, clouds=mask_clouds, colours=table)
     spec = assuming(spec, value_scale, value_offset, nodata)
     scorer = Scorer(protocol, scale, metrics, spec, norm=norm, classes=classes, ignore=ignore)
+    scorer.reader.ignore = ignore
     if lr is not None and "classes" in scorer.readings:
         raise BadValueError("Class numbers cannot be enlarged by bicubic. Leave --lr out.")
     extra = {key: place for key, place in ((MASK, mask), (LR, lr)) if place is not None}
@@ -100,7 +107,7 @@ def score(
     if target is None:
         rounds = [each_alone(samples, source) for source in [*methods, *extra.keys() & {LR}]]
     scorer.samples = [sample for each in rounds for sample in each.values()]
-    check_headers(scorer.samples, scorer.slack, scorer.reader, scorer.read)
+    check_headers(scorer.samples, scorer.slack, scorer.reader, scorer.read, scorer.numbered)
 
     results = {name: Result() for name in [*methods, *[BASELINE] * (lr is not None)]}
     world = shared_among(world, min(map(len, rounds)))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from srforge import files
+from srforge.data.colours import unlike_palettes
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError
 from srforge.evaluation.scoring.listing import LR, MASK, TARGET, Sample
@@ -19,10 +20,12 @@ def check_headers(
     slack: int | None,
     reader: SampleReader,
     read: Callable[[Sample], object],
+    numbered: bool,
 ) -> None:
     """Refuse, before anything is scored, what the headers show to be unreadable or of a wrong size.
 
     A target may be `slack` pixels larger than its prediction. With None, sizes are not compared.
+    With `numbered`, the numbers of its palette are taken for classes.
     """
     unreadable, misfits, fitting = False, [], []
     reader.alone = files.are_alone(p for s in samples for each in s.values() for p in each.values())
@@ -38,6 +41,7 @@ def check_headers(
             unreadable, found = True, []
         misfits += found
         fitting += [] if found else [sample]
+    misfits += [problem for _, problem in unlike_palettes(targets) if numbered]
     if len(misfits) > _MISFITS_LISTED:
         misfits[_MISFITS_LISTED:] = [f"{len(misfits) - _MISFITS_LISTED} more files do not fit."]
     if unreadable or misfits:

@@ -56,6 +56,7 @@ class Scorer:
         self.criterion = combined(protocol, scale, metrics, **options)
         self.parts = [_Part(*each, spec) for each in parts_of(self.criterion)]
         self.readings = list(dict.fromkeys(part.reading for part in self.parts))
+        self.numbered = self.readings != ["image"] and not spec.colours
         stated = (p.protocol.get("levels") for p in self.parts if p.reading == "binary")
         maps = BinaryMaps(next(filter(None, stated), max_value), self._paths)
         makes_luma = any(part.protocol.get("luma") for part in self.parts)
@@ -148,7 +149,7 @@ class Scorer:
         stored = lead.as_numbers(self.reader.read(sample, lead.reading), self.reader)
         metric = min(terms_in(lead.criterion), key=lambda term: not term[1])[0]
         images = stored.target if self.has_targets else None, stored.predictions, stored.valid
-        return view_of(*images, lead.reading != "image", lead=traits_of(metric))
+        return view_of(*images, lead.reading != "image", None, traits_of(metric), lead.spec)
 
     def _paths(self, source: str) -> list[Any]:
         return [each[source] for sample in self.samples for each in sample.values()]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from srforge import files
 from srforge.data import FieldSpec
+from srforge.data.colours import IGNORED
 from srforge.dataset.sources.baseline import bicubic
 from srforge.dataset.sources.clouds import clear_pixels
 from srforge.dataset.sources.units import has_diverged, is_far_above_one
@@ -46,7 +47,7 @@ class SampleReader:
     `spec` holds the user's options. `makes_luma` says that a protocol converts to luma, and
     `all_bands` that one scores every band. `remarks` gathers sentences for the caption. `alpha`
     says whether the targets' last band is alpha, if their tags leave that in doubt, and `alone`
-    that no file has a sidecar.
+    that no file has a sidecar. `ignore` is the label that ignored colours are read as.
     """
 
     spec: FieldSpec
@@ -56,6 +57,7 @@ class SampleReader:
     all_bands: bool
     alpha: bool | None = None
     alone: bool = False
+    ignore: int | None = None
     remarks: set[str] = field(default_factory=set)
     windows: dict[tuple[Path, ...], dict[Path, files.Box | None]] = field(default_factory=dict)
 
@@ -157,7 +159,12 @@ class SampleReader:
         nodata = None if kind == "mask" else self.spec.nodata_value
         with files.open_image(path, kind, nodata=nodata, window=window, alone=self.alone) as image:
             image.settle_alpha(self.alpha)
-            return image.read()
+            image.look_up_classes(self.spec.colours)
+            raster = image.read()
+        looked_up = kind == "labels" and self.spec.colours and raster.pixels.dtype == torch.uint8
+        if looked_up and self.ignore is not None:
+            return replace(raster, pixels=files.to_labels(raster.pixels, {IGNORED: self.ignore}))
+        return raster
 
     def _with_like_bands(self, rasters: dict[str, files.Raster]) -> dict[str, files.Raster]:
         """The target settles whether the last channel is alpha or a band."""

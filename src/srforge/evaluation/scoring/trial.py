@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from srforge.data import Entry, FieldSpec, as_batch, named_tensors
+from srforge.data import Entry, FieldSpec, as_batch, map_tensors, named_tensors
 from srforge.dataset import EvaluationBatches
 from srforge.dataset.base import specs_of, transforms_of
 from srforge.dataset.sources.baseline import bicubic
@@ -42,7 +42,7 @@ class Trial:
         self.metrics = [metric for metric, _ in terms_in(criterion)]
         self.reads = {} if self.lead is None else self.lead.binding.fields()
         specs = specs_of(dataset)
-        target = specs.get(self.reads.get("y", ""), FieldSpec())
+        self.target = target = specs.get(self.reads.get("y", ""), FieldSpec())
         lineage = Lineage.of(self.model.input_fields()[0], transforms_of(dataset))
         self.stored, self.rescalings = specs.get(lineage.source, FieldSpec()), _rescalings(lineage)
         self.classes = (
@@ -121,8 +121,6 @@ class Trial:
         """The pictures of a sample, of which this model has `made` an entry."""
         assert self.lead is not None
         reads = self.reads
-        if self.classes and traits_of(self.lead).logits:
-            predictions = {method: logits.sigmoid() for method, logits in predictions.items()}
         target = made.get(reads["y"])
         if target is None:
             return None
@@ -130,7 +128,15 @@ class Trial:
             target = target[:, :1]
         fields = [f + end for f in [*self.model.input_fields(), "alphas"] for end in ("", "_mask")]
         inputs, valid = {f: batch.get(f) for f in fields}, made.get(reads.get("y_mask", ""))
-        return view_of(target, predictions, valid, self.classes, inputs, traits_of(self.lead))
+        lead = traits_of(self.lead)
+        return view_of(target, predictions, valid, self.classes, inputs, lead, self.target)
+
+    def shown(self, entry: Entry) -> Any:
+        """The prediction for a view. A map is cut where this method's own metric cuts it."""
+        assert self.lead is not None
+        x, lead = entry[self.reads["x"]], traits_of(self.lead)
+        x = map_tensors(Tensor.sigmoid, x) if self.classes and lead.logits else x
+        return x if lead.threshold in (None, 0.5) else map_tensors(lambda p: p >= lead.threshold, x)
 
 
 def lead_of(criterion: Criterion) -> Metric | None:

@@ -6,7 +6,7 @@
   training: {batch_size: 16, steps_per_epoch: null, patch_size: null, augment: null, lr: null,
     gradient_accumulation_steps: 1, ema: null, num_workers: 0, batched_transforms: false, init_from: null,
     discriminator_init_from: null, lr_milestones: null, checkpoint_minutes: 10.0, snapshot_every: null,
-    snapshots_kept: null}
+    snapshots_kept: null, favour_rare: null}
   system: {device: auto, seed: 0, precision: fp32, compile: false, memory_gb: null, scratch_gb: null}
   parts:
     optimizer: {_target: srforge.training.default_optimizer}

@@ -129,6 +129,7 @@ class Experiment:
                 steps_per_epoch=settings.steps_per_epoch,
                 patch_size=settings.patch_size,
                 augment=settings.augment,
+                favour_rare=settings.favour_rare,
                 seed=self.system.seed,
                 num_workers=settings.num_workers,
                 batched_transforms=settings.batched_transforms,

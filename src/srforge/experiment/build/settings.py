@@ -35,6 +35,7 @@ class Training:
     checkpoint_minutes: float = 10.0
     snapshot_every: int | None = None
     snapshots_kept: int | None = None
+    favour_rare: str | None = None
 
 
 @dataclass(frozen=True)

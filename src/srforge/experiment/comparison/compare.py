@@ -195,7 +195,9 @@ def _on_own_sets(
             trials[name] = Trial(
                 model, lent.dataset, lent.criterion, lent.postprocessing, lent.device, tiled=False
             )
-        yield title, trials, captions[0]
+        cut = [f"{r.threshold:g} for {name}" for name, r in runs.items() if r.threshold is not None]
+        remark = f" The threshold is instead that of the model file: {', '.join(cut)}."
+        yield title, trials, captions[0] + remark * bool(cut)
 
 
 def _cost(trial: Trial) -> Cost:

@@ -21,9 +21,11 @@ from srforge.experiment.build.scored_units import Target
 from srforge.experiment.model_file.input_steps import AGAIN, InputSteps, Node, UndecidedStepError
 from srforge.experiment.model_file.nodes import node_of
 from srforge.experiment.model_file.private_text import LEFT_OUT, PrivateText
+from srforge.experiment.model_file.threshold import CHOSEN, cutting
 from srforge.experiment.run.saved_config import modules_folder
 from srforge.files.weights import read_description, read_weights, save_model
-from srforge.metrics import terms_in
+from srforge.metrics import terms_in, traits_of
+from srforge.metrics.wrappers.uncertainty import FAMILIES, LOG_VAR
 from srforge.transform import DataTransform
 from srforge.transform.lineage import Lineage, UnknownUnitsError, links_of
 
@@ -75,19 +77,21 @@ def _ways_to(modules: Path, run: Path) -> dict[str, str]:
 
 
 def stale_model_files(resolver: ExperimentResolver) -> list[Path]:
-    """The run's model files that have private text, or other steps than the config now lists."""
+    """The model files that have private text, or other steps or thresholds than the config."""
     now, listed_steps = resolver.description, any(map(resolver.gives, PREDICTION_KEYS))
 
     def is_stale(then: dict[str, Any]) -> bool:
         old, new = (json.dumps([each.get(key) for key in STEPS]) for each in (then, now))
         tells = LEFT_OUT in now and LEFT_OUT not in then
-        return tells or (old != new and (listed_steps or "incomplete" in then))
+        cuts = "threshold" in now and now["threshold"] != then.get("threshold", 0.5)
+        return tells or cuts or (old != new and (listed_steps or "incomplete" in then))
 
     return [path for path in model_files(resolver.out) if is_stale(read_description(path))]
 
 
 def renew_description(resolver: ExperimentResolver, path: Path) -> None:
-    save_model(path, read_weights(path), resolver.description)
+    chosen = {key: value for key, value in read_description(path).items() if key == CHOSEN}
+    save_model(path, read_weights(path), resolver.description | chosen)
     log.info("%s now has a new description of its model, and the same weights.", path)
 
 
@@ -109,6 +113,7 @@ def _describe(parts: Parts, resolver: ExperimentResolver) -> dict[str, Any]:
     inputs = model.input_fields()
     fields = [*inputs, *model.output_fields()]
     after, made = _runnable(resolver, split.postprocessing, fields)
+    scored_steps = len(after)
     results = [f["x"] for f in scored if f.get("x") in made and f["x"] not in inputs]
 
     chosen, applied = resolver.gives("prediction_transforms"), transforms_of(split.dataset)
@@ -126,6 +131,9 @@ def _describe(parts: Parts, resolver: ExperimentResolver) -> dict[str, Any]:
     files = {
         n: f if f in reading else Lineage.of(f, applied).source for f, n in steps.sources.items()
     }
+    # The map that validation cuts is the one to save, even if a loss reads its logits.
+    cut = (metric.binding.fields() for metric in cutting(parts.validation_metrics))
+    output = next((f["x"] for f in cut if f.get("x") in results and f["y"] == targets[0]), output)
     if resolver.gives("prediction_postprocessing"):
         after += _listed_after(resolver, made, output)
     elif target := next((f["y"] for f in scored if "y" in f and f.get("x") == output), None):
@@ -141,8 +149,27 @@ def _describe(parts: Parts, resolver: ExperimentResolver) -> dict[str, Any]:
         "inputs": list(steps.sources.values()),
         "output": output,
         "target": targets[0] if targets else None,
+        **_meaning(parts, output, after[scored_steps:]),
         "scaling": reading | {name: reading[f] for name, f in files.items() if f in reading},
     }
+
+
+def _meaning(parts: Parts, output: str, unscored_steps: list[Node]) -> dict[str, Any]:
+    """What the metrics tell of the output: its threshold, if it is logits, and its uncertainty."""
+    found: dict[str, Any] = {}
+    for metric in cutting(parts.validation_metrics):
+        if metric.binding.fields().get("x") == output:
+            traits = traits_of(metric)
+            found = {"threshold": traits.threshold, "threshold_of_logits": traits.logits}
+            break
+    for metric in (metric for split in parts.splits.values() for metric in split.metrics):
+        reads, traits = metric.binding.fields(), traits_of(metric)
+        if reads.get("x") == output and traits.logits and not unscored_steps:
+            found["logits"] = True
+        if traits.uncertainty and reads.get(LOG_VAR) in parts.network.output_fields():
+            power = FAMILIES.get(getattr(metric, "family", ""), 1.0)
+            found.setdefault("uncertainty", {"field": reads[LOG_VAR], "power": power})
+    return found
 
 
 def _restoring(resolver: ExperimentResolver, target: Target, output: str) -> list[Node]:

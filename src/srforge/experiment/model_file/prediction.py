@@ -1,8 +1,10 @@
 """Predict with a model that is named by a path."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -11,6 +13,7 @@ from srforge.dataset.sources.options import Numbers
 from srforge.distributed import World
 from srforge.errors import BadFileError, BadValueError
 from srforge.experiment.model_file.loading import load_model
+from srforge.experiment.model_file.threshold import threshold_in
 from srforge.files.weights import BEST_MODEL, LAST_MODEL, read_pickled
 from srforge.inference import Predictor
 from srforge.inference.prediction import Results
@@ -53,6 +56,7 @@ def load_predictor(
             target=loaded.description.get("target"),
             **options,
         )
+        _add_meaning(predictor, loaded.description, loaded.path)
     if scale is not None and scale != getattr(predictor.model, "scale", None):
         raise BadValueError(f"The scale of {path} is fixed, and is not {scale}. Leave it out.")
     return predictor
@@ -70,6 +74,8 @@ def predict(
     precision: str = "fp32",
     runtime: str = "auto",
     trust: bool = False,
+    save: str | None = None,
+    threshold: float | None = None,
     format: str | None = None,
     quality: int | None = None,
     cog: bool = False,
@@ -97,6 +103,8 @@ def predict(
             source,
             destination,
             progress,
+            save=save,
+            threshold=threshold,
             format=format,
             quality=quality,
             cog=cog,
@@ -106,6 +114,19 @@ def predict(
             overwrite=overwrite,
             world=world,
         )
+
+
+def _add_meaning(predictor: Predictor, description: dict[str, Any], path: Path) -> None:
+    predictor.logits = bool(description.get("logits"))
+    try:
+        if spread := description.get("uncertainty"):
+            predictor.uncertainty = str(spread["field"]), float(spread["power"])
+        if (threshold := threshold_in(description)) is not None:
+            predictor.threshold = float(threshold)
+            if predictor.gives_logits() and not description.get("threshold_of_logits"):
+                predictor.threshold = (1 + math.tanh(threshold / 2)) / 2  # The metric cut logits.
+    except (LookupError, TypeError, ValueError) as error:
+        raise BadFileError(f"The description in {path} is damaged. Copy the file again.") from error
 
 
 def _is_foreign(path: Path) -> bool:

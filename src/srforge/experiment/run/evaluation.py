@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,11 @@ from srforge.experiment.build.scored_units import (
 )
 from srforge.experiment.checks.input_units import refuse_other_units
 from srforge.experiment.checks.no_data import refuse_unmasked
+from srforge.experiment.model_file.threshold import threshold_in, with_threshold
 from srforge.experiment.trust.run import UntrustedExperiment
 from srforge.files.overwrite import is_foreign
 from srforge.files.weights import load_weights, model_file, read_description
-from srforge.metrics import Criterion, metrics_in
+from srforge.metrics import Criterion, Metric, metrics_in, traits_of
 from srforge.tracking import read_history
 from srforge.training.criteria import follow_schedules, own_parameters
 from srforge.training.state.checkpoint import BEST_CHECKPOINT, LAST_CHECKPOINT, read_checkpoint
@@ -49,12 +51,17 @@ class TestedRun:
     """A run's config, built again with `overrides`, and its network with the weights of a file.
 
     Without `trust` it may name only this package's components. Nothing in the folder changes.
+    `sets` are the paths of other datasets than its test sets. `threshold` is the model file's,
+    once that has replaced a metric's.
     """
 
-    def __init__(self, run: Path, weights: Path, overrides: Iterable[str], trust: bool) -> None:
+    def __init__(
+        self, run: Path, weights: Path, overrides: Iterable[str], trust: bool, sets: Any = None
+    ) -> None:
         kind = Experiment if trust else UntrustedExperiment
         self.experiment = experiment = kind(run / CONFIG, overrides, run)
-        paths = experiment.dataset_paths()[2:]
+        paths = sets or experiment.dataset_paths()[2:]
+        self.threshold: float | None = None
         experiment.problems.raise_any()
         if not paths:
             raise BadValueError(
@@ -102,6 +109,7 @@ class TestedRun:
         self, title: str, dataset: Any, criterion: Criterion, device: str
     ) -> tuple[Trial, str]:
         """The test on a set, for which an equal `dataset` stands in, and a caption on its units."""
+        criterion = self._at_threshold(criterion)
         split = replace(self.splits[title], metrics=metrics_in(criterion))
         parts = replace(self.parts, validation_metrics=criterion)
         with self.experiment.locating():
@@ -109,6 +117,21 @@ class TestedRun:
                 refuse_unmasked(metric, split)
             steps = _test_steps(parts, split, self.experiment.resolver.edition.number)
             return _trial(parts, replace(split, dataset=dataset), steps, device)
+
+    def _at_threshold(self, criterion: Criterion) -> Criterion:
+        """The metrics at the model file's threshold, but for any that were given another."""
+        known, value = self._description, threshold_in(self._description)
+        own = criterion is self.parts.validation_metrics
+        stands_for = [known.get("threshold")] + [0.5] * (not own)
+
+        def moves(metric: Metric) -> bool:
+            reads_output = metric.binding.fields().get("x") == known.get("output")
+            return reads_output and traits_of(metric).threshold in {*stands_for} - {value}
+
+        if not isinstance(value, float) or not any(map(moves, metrics_in(criterion))):
+            return criterion
+        self.threshold = value
+        return with_threshold(criterion, moves, value)
 
 
 def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | None:
@@ -146,7 +169,9 @@ def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | Non
             evaluations = [score_methods({MODEL: {MODEL: trial}}, "validation")]
             evaluations[0].protocol["description"] += caption
         title, history = experiment.out.resolve().name, read_history(experiment.out)
-        write_report(evaluations, path, title=title, history=history, kept_epoch=best, facts=facts)
+        # Every run writes one, so it is kept small and quick: each image is predicted again.
+        write = partial(write_report, megabytes=4, most_images=10)
+        write(evaluations, path, title=title, history=history, kept_epoch=best, facts=facts)
     except UserError as error:
         log.warning("The run is saved, but its report could not be written. %s", error)
         path.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ TEMPLATES = {
     "multiframe": "frame_stacks",
     "multispectral": "sentinel2_products",
     "change": "image_pairs",
+    "segmentation": "land_cover",
     "uncertainty": "photographs",
     "gan": "photographs",
     "realworld": "photographs",

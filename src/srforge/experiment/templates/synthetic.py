@@ -99,3 +99,20 @@ def image_pairs() -> Files:
         yield f"{split}/A/{name}.png", to_stored(_noisy(rng, before, 0.02), torch.uint8)
         yield f"{split}/B/{name}.png", to_stored(_noisy(rng, after, 0.02), torch.uint8)
         yield f"{split}/label/{name}.png", label
+
+
+def land_cover() -> Files:
+    """Land with ponds, a road and a few small buildings, and labels in the colours of a map."""
+    looks = torch.tensor([[0.6, 0.5, 0.3], [0.1, 0.3, 0.5], [0.3, 0.3, 0.3], [0.9, 0.8, 0.8]])
+    colours = torch.tensor([[210, 180, 140], [30, 144, 255], [64, 64, 64], [220, 20, 60]]).byte()
+    for split, name, rng in _samples():
+        label = np.zeros((64, 64), np.int64)
+        for _ in range(2):
+            label[draw.disk(rng.uniform(0, 64, 2), rng.uniform(6, 16), shape=label.shape)] = 1
+        rows, columns = np.indices(label.shape)
+        label[abs(rows - rng.uniform(16, 48) - rng.uniform(-1, 1) * (columns - 32)) < 2.5] = 2
+        for top, left in rng.integers(0, 58, (3, 2)):
+            label[top : top + 6, left : left + 6] = 3
+        image = looks[label].permute(2, 0, 1) * (0.85 + 0.3 * _scene(rng, 1, 64))
+        yield f"{split}/images/{name}.png", to_stored(_noisy(rng, image, 0.05), torch.uint8)
+        yield f"{split}/labels/{name}.png", colours[label].permute(2, 0, 1)

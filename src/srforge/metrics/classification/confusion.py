@@ -68,7 +68,7 @@ class ConfusionMetric(Metric, task="binary", kernel=("predicted", "actual")):
         self._takes_probabilities = threshold is None and not from_logits
 
     def _instance_traits(self) -> dict[str, Any]:
-        return {"logits": self.from_logits}
+        return {"logits": self.from_logits, "threshold": None if self.soft else self.threshold}
 
     def predicted(self, x: Tensor) -> Tensor:
         """Where the prediction is positive: booleans, or probabilities for a soft metric."""

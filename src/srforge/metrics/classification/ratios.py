@@ -84,8 +84,9 @@ class ConfusionRatio(ConfusionMetric, kernel=True):
             ).at(None, "params.classes")
 
     def _instance_traits(self) -> dict[str, Any]:
-        of_classes = {"task": "classes", "classes": self._names} if self._names else {}
-        return super()._instance_traits() | of_classes
+        of_classes = {"task": "classes", "classes": self._names, "threshold": None}
+        of_classes |= {"ignore": self.ignore}
+        return super()._instance_traits() | (of_classes if self._names else {})
 
     @property
     def _part_columns(self) -> tuple[str, ...]:

@@ -24,6 +24,8 @@ class Traits:
         border: How many pixels along each edge it leaves out.
         aligns: Whether it forgives a shift within that border, and a difference in brightness.
         logits: Whether `x` holds logits.
+        threshold: From where `x`, or the probability of its logits, counts as yes, if it is cut.
+        ignore: The label whose pixels it leaves out.
         uncertainty: Whether a model can lower the score at will by raising `log_var`.
         network: Whether it runs a pretrained network.
         foreign: Another library's metric that does the maths. It is never trained.
@@ -39,6 +41,8 @@ class Traits:
     border: int = 0
     aligns: bool = False
     logits: bool = False
+    threshold: float | None = None
+    ignore: int | None = None
     uncertainty: bool = False
     network: bool = False
     foreign: Any = None
