@@ -11,7 +11,7 @@ from srforge.metrics import Criterion, LossCombiner, LossScheduler, Metric, metr
 from srforge.metrics.protocols import ScoringProtocol
 
 # Two people's figures for a metric most often differ by these, so even their defaults are stated.
-_TELLING_OPTIONS = ("luma", "crop_border", "data_range", "scale", "border")
+_TELLING_OPTIONS = ("luma", "crop_border", "data_range", "scale", "border", "level")
 _NOT_METHOD = ("weight", "name", "aggregate")
 
 

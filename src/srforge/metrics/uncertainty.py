@@ -45,7 +45,8 @@ class Coverage(_UncertaintyScore):
             raise BadValueError(
                 f"Coverage needs a level between 0 and 1, such as 0.9, not {level!r}."
             ).at(None, "params.level")
-        self.level, self.family = level, family
+        self.level: float = level
+        self.family: str = family
 
     def pointwise(self, x: Tensor, y: Tensor, log_var: Tensor) -> Tensor:
         errors = (x - y).abs()

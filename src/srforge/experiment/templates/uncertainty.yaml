@@ -24,9 +24,13 @@ loss:
       - _target: Regularizer  # the price of being unsure: never leave it out
         io: {inputs: {x: log_var}}
 validation_metrics:
-  _target: protocol
-  params: {name: rgb}
-  io: {inputs: {x: sr, y: hr}}
+  _target: LossCombiner
+  params:
+    losses:
+      - {_target: protocol, params: {name: rgb}}  # PSNR picks the best epoch
+      - {_target: Coverage, params: {level: 0.9}}  # the share within the 90% interval: 0.9 is right
+      - {_target: AUSE, params: {weight: 0}}  # 0 if the uncertainty orders the errors perfectly
+  io: {inputs: {x: sr, y: hr, log_var: log_var}}
 training:
   epochs: 4  # CHANGE: real photographs need thousands of steps
   steps_per_epoch: 100
