@@ -18,6 +18,7 @@ NAMES = {
     "probav": ["cPSNR", "cSSIM"],
     "multispectral": ["PSNR", "SSIM", "SAM", "ERGAS"],
     "binary": ["F1Score", "IoU", "Precision", "Recall", "MCC"],
+    "classes": ["mIoU", "OA", "Kappa", "mF1", "mPrecision", "mRecall"],
 }
 photographic = pytest.mark.parametrize("name", m.PHOTOGRAPHIC_PROTOCOLS)
 
@@ -34,9 +35,11 @@ def scored(criterion, x, y, y_mask=None):
 
 @pytest.mark.parametrize("name", m.PROTOCOLS)
 def test_a_protocol_is_a_fixed_list_that_selects_by_its_first_metric(name):
-    criterion = m.protocol(name, scale=2).set_io({"inputs": {"x": "sr", "y": "hr"}})
+    classes = 3 if name == "classes" else None
+    criterion = m.protocol(name, 2, classes=classes).set_io({"inputs": {"x": "sr", "y": "hr"}})
     assert [metric.weight for metric in criterion] == [1] + [0] * (len(NAMES[name]) - 1)
     x, y = torch.rand(2, 1, 3, 20, 20)
+    y = y.argmax(1) if classes else y
     assert list(criterion(sr=x, hr=y).mean_raw()) == NAMES[name]
     stated = json.loads(json.dumps(criterion.describe()))
     assert stated["name"] == name and stated["metrics"] == NAMES[name]

@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from srforge import experiment
+from srforge.config.options import with_stored_weights
 from srforge.errors import UserError
 from srforge.files import write_image
 from srforge.files.weights import read_description
@@ -114,7 +115,17 @@ def test_only_a_new_run_downloads(timm, tmp_path, monkeypatch):
         assert experiment.load_model(run.folder, trust).model(torch.rand(1, 3, 9, 9)).shape[1] == 3
     [scored] = experiment.evaluate_run(run.folder)
     assert scored.results["model"].summary["mIoU.water"] == pytest.approx(best["mIoU.water"])
+    [again] = experiment.compare({"model": run.folder}, protocol="classes", classes=3, ignore=255)
+    assert again.results["model"].summary["OA"] == pytest.approx(best["OA"])
     assert experiment.train("train.yaml", ["training.epochs=2"]).epochs_trained == 1
     assert len(downloads) == 1
     node = read_description(run.folder / "model_best.safetensors")["model"]
     assert node["params"]["pretrained"] is False
+
+
+def test_a_subclass_is_given_no_option_that_it_lacks():
+    class Fixed(UNet):
+        def __init__(self):
+            super().__init__(classes=5)
+
+    assert with_stored_weights(UNet) == {"pretrained": False} and not with_stored_weights(Fixed)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
-from srforge.cli.arguments import Count, Overrides, Whole, Words, named_groups
+from srforge.cli.arguments import Count, Overrides, Whole, Words, named_classes, named_groups
 from srforge.cli.score import PRINTED, Output, named_metrics
 from srforge.errors import BadValueError
 from srforge.progress import progress_bar
@@ -33,6 +33,8 @@ class Table:
         scale: The factor of enlargement, if no method states it.
         metrics: As in score: names such as PSNR L1, nodes in YAML, or a YAML file.
         norm: As in score: a baseline's PSNR on each image.
+        classes: As in score: for the protocol classes, their number or their names.
+        ignore: As in score: for the protocol classes, a label to leave out.
         groups: As in score: also give figures for these groups of images.
         max_value: The stored integer that is scored as 1 in the sets of --on.
         costs: Add each network's parameters, FLOPs and time.
@@ -44,6 +46,8 @@ class Table:
     scale: Whole = None
     metrics: Words = None
     norm: Path | None = None
+    classes: Words = None
+    ignore: Whole = None
     groups: Words = None
     max_value: Whole = None
     costs: bool = False
@@ -62,6 +66,7 @@ class Table:
                 )
             on[name] = [folders] if _exists(folders) else folders.split(",")
         plain = {k: vars(self)[k] for k in ("protocol", "scale", "norm", "max_value", "costs")}
+        plain |= {"classes": named_classes(self.classes), "ignore": self.ignore}
         return plain | {"on": on, "metrics": criterion, "groups": named_groups(self.groups)}
 
     def deliver(self, scored: list["Evaluation"], output: Output, title: str) -> None:

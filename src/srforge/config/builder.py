@@ -9,7 +9,7 @@ from typing import Any
 from torch.nn import Module
 
 from srforge.config.interpolation import Broken
-from srforge.config.options import Options, unknown_key
+from srforge.config.options import Options, unknown_key, with_stored_weights
 from srforge.config.references import Reference
 from srforge.config.source import KeyPath, Problems, Source, dotted
 from srforge.config.targets import find_target
@@ -60,7 +60,7 @@ class Builder:
     def construct(self, path: KeyPath, target: Callable[..., Any], params: dict[str, Any]) -> Any:
         """Call a node's target with its finished options."""
         if self.has_weights:
-            params = params | getattr(target, "with_stored_weights", {})
+            params = params | with_stored_weights(target)
         return _call(target, getattr(target, "__name__", str(target)), params)
 
     def origin(self, *path: Any) -> KeyPath:

@@ -80,6 +80,15 @@ class Options:
         )
 
 
+def with_stored_weights(target: Any) -> dict[str, Any]:
+    """The options that a model declares for when stored weights will replace its first ones.
+
+    A subclass may have settled them itself, and then no longer takes them.
+    """
+    declared = getattr(target, "with_stored_weights", {})
+    return {name: declared[name] for name in declared if name in Options.of(target).parameters}
+
+
 def unknown_key(message: str, key: Any, choices: Collection[str]) -> UserError:
     """The refusal of a key that is not among `choices`, with the one that it may stand for."""
     error = BadTypeError(message).at(None, str(key))

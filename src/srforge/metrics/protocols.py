@@ -1,7 +1,6 @@
 """Named, fixed sets of metrics, so that two people who quote one mean the same number."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -52,11 +51,11 @@ class ScoringProtocol(LossCombiner):
         classes: Any = None,
         ignore: int | None = None,
     ) -> None:
-        build: Any = {"probav": _probav, "multispectral": _multispectral, "binary": _binary}.get(
-            name
-        )
-        build = partial(_classes, classes, ignore) if name == "classes" else build
-        recipe = build(scale, levels) if build else _photographic(name, scale, levels, is_luma)
+        build = {"probav": _probav, "multispectral": _multispectral, "binary": _binary}.get(name)
+        if name == "classes":
+            recipe = _classes(classes, ignore)
+        else:
+            recipe = build(scale, levels) if build else _photographic(name, scale, levels, is_luma)
         metrics, preparation, method, _ = recipe
         members = [ProtocolMetric(m, preparation, method, float(m is metrics[0])) for m in metrics]
         super().__init__([*members, NormalisedScore(members[0], norms)] if norms else members)
@@ -223,7 +222,7 @@ def _binary(scale: int | None, levels: int | None) -> Recipe:
     return metrics, Binarized(levels or 0), method, {"levels": levels or None}
 
 
-def _classes(classes: Any, ignore: int | None, scale: int | None, levels: int | None) -> Recipe:
+def _classes(classes: Any, ignore: int | None) -> Recipe:
     if classes is None:
         raise BadValueError(
             "The protocol classes needs the number of classes or their names, as in classes: 6 "

@@ -78,9 +78,8 @@ def pairs_by_definition(
     else:
         best, winners = (x.detach() if x.is_floating_point() else x.long()).max(1)
         columns = _slots(winners, classes, ignore).masked_fill(best.isnan(), classes + UNKNOWN)
-    return _histogram(_slots(y, classes, ignore) * side + columns, mask, side**2).view(
-        -1, side, side
-    )
+    cells = _slots(y, classes, ignore) * side + columns
+    return _histogram(cells, mask, side**2).view(-1, side, side)
 
 
 def soft_pairs(
@@ -114,9 +113,8 @@ def _slots(labels: Tensor, classes: int, ignore: int) -> Tensor:
 def _histogram(cells: Tensor, mask: Tensor | None, size: int) -> Tensor:
     """`[B, size]`. Unlike `bincount`, it does not wait for a GPU."""
     # On a GPU, neighbours that add to one address would take turns.
-    copies = 1 if cells.is_cpu else max(1, min(256, 2**16 // size))
-    if copies > 1:
-        cells = cells + torch.arange(cells.shape[1], device=cells.device) % copies * size
+    copies = max(1, min(256, 2**16 // size))
+    cells = cells + torch.arange(cells.shape[1], device=cells.device) % copies * size
     sums = cells.new_zeros((len(cells), copies * size), dtype=exact_dtype(cells))
     weights = sums.new_ones(()).expand(cells.shape) if mask is None else mask.to(sums.dtype)
     return sums.scatter_add(1, cells, weights).view(-1, copies, size).sum(1)

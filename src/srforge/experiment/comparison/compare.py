@@ -68,8 +68,8 @@ def compare(
         trust: Let configs and model files name more than this package's components.
         progress: Called with the number of a set's samples done, and their total.
         world: The processes that share the samples. Each makes this call, and gets all the scores.
-        scoring: `on`, `protocol`, `scale`, `metrics`, `norm`, `max_value` and `groups`, as in
-            `Scoring`.
+        scoring: `on`, `protocol`, `scale`, `metrics`, `norm`, `classes`, `ignore`, `max_value` and
+            `groups`, as in `Scoring`.
     """
     options, (rows, baseline) = Scoring(**scoring), rows_of(methods)
     files = {name: method for seeds in rows.values() for name, method in seeds.items()}

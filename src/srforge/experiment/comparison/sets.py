@@ -22,8 +22,8 @@ class Scoring:
 
     Attributes:
         on: For each set's name, a folder of targets, or that and a folder of inputs.
-        protocol, scale, metrics, norm: As in `evaluation.score`. The scale is that of the methods
-            unless given.
+        protocol, scale, metrics, norm, classes, ignore: As in `evaluation.score`. The scale is that
+            of the methods unless given.
         max_value: The stored integer that is scored as 1 in the sets of `on`.
         groups: As in `evaluation.by_group`.
     """
@@ -33,6 +33,8 @@ class Scoring:
     scale: int | None = None
     metrics: Criterion | Sequence[Any] | None = None
     norm: Place | None = None
+    classes: int | Sequence[str] | None = None
+    ignore: int | None = None
     max_value: int | None = None
     groups: Groups | None = None
 
@@ -45,10 +47,11 @@ class Scoring:
 
     def criterion(self, scale: int | None) -> Criterion | None:
         """None leaves it to the runs."""
-        if not (self.on or self.protocol or self.metrics or self.norm):
+        options = self.norm, self.classes, self.ignore
+        if not (self.on or self.protocol or self.metrics) and options == (None, None, None):
             return None
         ignored = self.metrics is not None and self.protocol is None
-        return combined(self.protocol, None if ignored else scale, self.metrics, self.norm)
+        return combined(self.protocol, None if ignored else scale, self.metrics, *options)
 
     def datasets(self, scale: int | None) -> dict[str, ImageFolders]:
         """The sets of `on`, whose headers are sound."""

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from srforge.config.builder import Builder
+from srforge.config.options import with_stored_weights
 from srforge.config.references import Reference
 from srforge.config.source import KeyPath
 from srforge.config.tree import at, is_object
@@ -40,7 +41,7 @@ def _frozen(builder: Builder, path: KeyPath, prefixes: Mapping[int, str]) -> Any
     if getattr(built, "built_from_weights", False):
         # The model file will stand in for the checkpoint.
         node["params"] = {"path": "", "prefix": prefixes.get(id(built), "")}
-    if options := getattr(built, "with_stored_weights", None):
+    if options := with_stored_weights(type(built)):
         node["params"] = (node.get("params") or {}) | options
     return node
 

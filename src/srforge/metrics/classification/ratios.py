@@ -84,7 +84,7 @@ class ConfusionRatio(ConfusionMetric, kernel=True):
             ).at(None, "params.classes")
 
     def _instance_traits(self) -> dict[str, Any]:
-        of_classes = {"task": "classes", "classes": self._names, "threshold": None}
+        of_classes: dict[str, Any] = {"task": "classes", "classes": self._names, "threshold": None}
         of_classes |= {"ignore": self.ignore}
         return super()._instance_traits() | (of_classes if self._names else {})
 

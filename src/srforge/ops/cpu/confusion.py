@@ -119,7 +119,7 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 
 @inline
-def _slot(label: Any, classes: int, ignore: int) -> int:
+def _slot(label: Any, classes: int, ignore: int) -> Any:
     whole = np.int64(label) if (label >= 0) & (label < classes) else 0
     other = classes + (STRAY if label == label else UNKNOWN)
     return classes + IGNORED if label == ignore else whole if whole == label else other
