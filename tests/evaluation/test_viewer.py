@@ -124,6 +124,11 @@ def test_on_a_phone_fingers_move_and_zoom_and_tables_keep_their_names(page):
     page.touch(STAGE, [0.3, 0.7], [0.1, 0.9])
     assert place(page) == pytest.approx([120, 80, 40], abs=2)
 
+    # No difference hides below the edge of its table, and two names leave room for numbers.
+    assert page.all_of(".tables .scroll", "scrollHeight") == page.all_of(
+        ".tables .scroll", "clientHeight"
+    )
+    assert page.of('[data-labels="3"] td:nth-child(2)', "getBoundingClientRect().right") < 210
     assert page.of(".images .hint", "checkVisibility({visibilityProperty: true})")
     left = page.of(".images td", "getBoundingClientRect().x")
     page.of(".images .scroll", "scrollBy(1000, 0)")

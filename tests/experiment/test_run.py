@@ -9,11 +9,13 @@ import torch
 
 from srforge.config import load
 from srforge.errors import UserError
+from srforge.evaluation.scoring.trial import Trial
 from srforge.experiment import Experiment, build_metrics, evaluate_run, train
 from srforge.files import read_image, write_image
 from srforge.files.weights import read_weights
 from srforge.tracking import read_history
 from srforge.training import GradientClip, PyTorchModelSaver
+from tests.evaluation.conftest import held
 
 RUN = Path("runs/train")
 
@@ -309,6 +311,17 @@ def test_another_program_s_results_are_not_overwritten(project, name):
     with pytest.raises(UserError, match=name):
         train(project(), out="data")
     assert Path("data", name).read_text() == "{}"
+
+
+def test_a_run_s_report_predicts_only_ten_images_again(project, monkeypatch):
+    for number in range(13):
+        write_image(f"data/many/{number}.png", torch.randint(256, (3, 24, 24), dtype=torch.uint8))
+    seen, view = [], Trial.view
+    monkeypatch.setattr(Trial, "view", lambda *given: seen.append(given) or view(*given))
+    config = project(replace={"{hr: data/hr, lr: data/lr}": "{hr: data/many}, scale: 2"})
+    report = train(config, ["training.epochs=1"]).report
+    assert len(seen) == len(held(report)[0]) == 10
+    assert "holds 10 of these 13 images" in report.read_text("utf-8")
 
 
 def test_a_report_that_has_been_changed_is_kept(project, caplog):

@@ -13,7 +13,6 @@ from srforge.evaluation.report.scenes import Box, Scene, scenes_of
 from srforge.evaluation.report.styles import printable
 from srforge.evaluation.results import Evaluation
 
-MOST_IMAGES = 200  # Each is predicted again.
 _MOST_PIXELS = 2048**2  # A browser holds every layer unpacked.
 _FEATURED, _FEATURED_WEIGHT = 3, 8  # Of the worst images, and of the best.
 _OVERVIEW = 200
@@ -32,15 +31,15 @@ class _Wanted(NamedTuple):
         return _FEATURED_WEIGHT if self.featured else 1
 
 
-def pictures(evaluations: Sequence[Evaluation], budget: float) -> list[list[Data]]:
+def pictures(evaluations: Sequence[Evaluation], budget: float, most: int) -> list[list[Data]]:
     """For each set, its images from worst to best, as JSON of at most `budget` bytes in all.
 
     Images share the budget, and pass on what they leave. One that its share does not hold whole
-    is cut to a window around its first crop, and never reduced. When the budget is spent, the
-    images in the middle of the ranking are left out.
+    is cut to a window around its first crop, and never reduced. When the budget is spent, or
+    there are more than `most`, the images in the middle of the ranking are left out.
     """
     orders = [_order(evaluation, section) for section, evaluation in enumerate(evaluations)]
-    waiting = sorted(each for order in orders for each in order)[:MOST_IMAGES]
+    waiting = sorted(each for order in orders for each in order)[:most]
     found = {}
     while waiting:
         share = budget * waiting[0].weight / sum(each.weight for each in waiting)

@@ -30,6 +30,7 @@ from srforge.experiment.build.scored_units import (
     take_white_as_one,
     units_caption,
 )
+from srforge.experiment.checks.classes import refuse_renumbered_classes
 from srforge.experiment.checks.input_units import refuse_other_units
 from srforge.experiment.checks.no_data import refuse_unmasked
 from srforge.experiment.model_file.threshold import threshold_in, with_threshold
@@ -75,6 +76,7 @@ class TestedRun:
             self.splits = {str(path[-1]): split for path, split in self.parts.splits.items()}
             for split in self.splits.values():
                 with experiment.locating(*split.path):
+                    refuse_renumbered_classes([split], self._description)
                     inputs = self.parts.network.input_fields()
                     refuse_other_units(experiment.resolver, split, inputs, self._description)
 
