@@ -52,6 +52,23 @@ def test_jpegs_blocks_lie_where_the_whole_image_has_them():
     assert sum(equal) >= 9  # A patch at the edge sees other padding.
 
 
+@pytest.mark.parametrize("batched", [True, False])
+def test_real_world_patches_meet_jpegs_blocks_at_every_offset(batched):
+    """Or a network could learn where they lie. At quality 1, each block of a ramp is flat."""
+    skipped = ("blur", "noise", "jpeg", "second_blur", "second_noise", "ringing")
+    parts = dict.fromkeys(skipped, ()) | {"second_jpeg": t.JpegCompression(1)}
+    step = t.RealWorldDegradation(2, resize=1, second_resize=1, **parts)
+    samples = [{"hr": torch.linspace(0, 1, 256).expand(1, 80, -1)}]
+    options = {"patch_size": 64, "augment": False, "steps_per_epoch": 12}
+    offsets = set()
+    for batch in batches([step], samples, batched_transforms=batched, **options):
+        for hr, lr in zip(batch.hr[:, 0, 0], batch.lr[:, 0, 0], strict=True):
+            edges, left = lr.diff().nonzero() + 1, round(255 * float(hr[0])) // 2
+            assert not ((left + edges) % 8).any()
+            offsets.update((edges % 8).flatten().tolist())
+    assert offsets == set(range(8))
+
+
 @pytest.mark.parametrize("wrap", [list, Opaque])
 def test_every_field_stays_aligned(wrap, device):
     noise = t.GaussianNoise([0.01, 0.02]).set_io({"inputs": {"image": "hr"}, "outputs": "noisy"})

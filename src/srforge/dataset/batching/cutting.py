@@ -159,7 +159,8 @@ class Cutter:
         cells, spans = patch_size // window.cell, []
         for start, side in zip(corner, (grid.height, grid.width), strict=True):
             # Starting on a multiple of 16 keeps JPEG's blocks where the whole image has them.
-            low = max(0, start - window.margin) // 16 * 16 if window.margin else start
+            aligned = window.margin or window.block > 1
+            low = max(0, start - window.margin) // 16 * 16 if aligned else start
             spans.append((low, min(side, start + cells + window.margin) - low, start - low))
         (top, height, down), (left, width, across) = spans
         done = staged.cropped(grid, top, left, height, width).transformed()

@@ -230,7 +230,8 @@ class JpegCompression(Degradation):
         if images.shape[1] not in (1, 3):
             raise BadValueError(
                 f"JpegCompression needs 1 or 3 channels, not {images.shape[1]}. "
-                "Choose them with SelectChannels."
+                "Choose them with SelectChannels, or leave it out: for RealWorldDegradation, "
+                "with jpeg: [] and second_jpeg: []."
             ).at(self, "io.inputs")
         self._require_unit_range(images)
         qualities = (self._low + draws * (self._high - self._low + 1)).long()

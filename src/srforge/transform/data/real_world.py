@@ -147,9 +147,9 @@ class RealWorldDegradation(_Reducing):
             for name, (given, published) in parts.items()
         }
         self.batched = self.batched and all(part.batched for part in self._parts.values())
-        # The rarest draws reach across a whole patch. Past this margin, mirrored surroundings do
-        # as well as true ones: Real-ESRGAN's own patches may touch the edge of what it degraded.
-        self.reach, self.block = 2 * scale, 8 * scale
+        # The rarest draws reach across a whole patch, so no margin is exact. A patch lies anywhere
+        # in the block's room, and may touch the edge of what is degraded, as Real-ESRGAN's do.
+        self.reach, self.block = 0, 8 * scale
         self.set_io({})
 
     def set_io(self, io: Mapping[str, Any]) -> Self:
