@@ -1,14 +1,17 @@
 """The examples in the README and under docs/ work. A fragment that cannot run is fenced as `py`."""
 
 import re
+import shlex
 import sys
 import types
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 import yaml
 from omegaconf import OmegaConf
 
+from srforge.cli.app import _app
 from srforge.config import ConfigResolver
 from srforge.config.loading import read
 from srforge.config.options import Options
@@ -44,6 +47,15 @@ def test_the_python_of_a_page_runs_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)  # For dataclasses and pickling.
     for block in blocks(page, "python"):
         exec(compile(block, str(page), "exec"), vars(module))
+
+
+@pages_with("sh")
+def test_the_commands_of_a_page_take_their_options(page):
+    app = _app(own_process=False)
+    for block in blocks(page, "sh"):
+        for line in re.findall(r"^srforge ((?:\\\n|'[^']*'|.)*)", block, re.MULTILINE):
+            words = shlex.split(line.replace("\\\n", ""), comments=True)
+            app.parse_args(list(takewhile(lambda word: word not in ("|", ">", "&"), words)))
 
 
 def object_nodes(tree):
