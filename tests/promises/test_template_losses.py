@@ -43,7 +43,12 @@ def test_the_losses_of_the_realworld_template_have_not_moved(tmp_path):
     assert second["validation"]["PSNR"] == pytest.approx(16.213, abs=0.05)
 
 
-@pytest.mark.parametrize("template", [name for name in TEMPLATES if name != "realworld"])
+def test_the_losses_of_the_segmentation_template_have_not_moved(tmp_path):
+    losses = short_history("segmentation", tmp_path)[1]["training"]
+    assert (losses["CrossEntropy"], losses["DiceLoss"]) == pytest.approx((1.126, 0.2309), rel=2e-3)
+
+
+@pytest.mark.parametrize("template", sorted({*TEMPLATES} - {"realworld", "segmentation"}))
 def test_the_losses_of_a_template_have_not_moved(template, tmp_path):
     for now, then in zip(short_history(template, tmp_path), SNAPSHOT[template], strict=True):
         assert now["training"] == pytest.approx(then["training"], rel=2e-4)

@@ -37,7 +37,7 @@ class ColourTable(NamedTuple):
     def is_grey(self) -> bool:
         return not any(colour % _GREY for colour in self.colours)
 
-    def __call__(self, pixels: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
+    def classify(self, pixels: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
         """The class of each pixel of `[H, W, 3]` colours, or of `[H, W, 1]` class numbers.
 
         Where all the classes are grey, so are the values of one channel.

@@ -151,10 +151,10 @@ class ImageFile:
             return Place(self._dataset, self.info).legend()
         return Legend()
 
-    def look_up_classes(self, classify: Classify | None) -> None:
+    def look_up_classes(self, classify: Classify) -> None:
         """From now on, read labels by their colours. Floats and further bands have none."""
         whole = not self.info.dtype.is_floating_point
-        if classify and self._kind == "labels" and whole and self._header.channels <= 4:
+        if self._kind == "labels" and whole and self._header.channels <= 4:
             self._classify, self._whole = classify, None
             self.info = replace(self.info, channels=1, dtype=torch.uint8)
 

@@ -251,6 +251,8 @@ class ResultFile:
         same_colours = self._is_picture and channels - info.alpha == like.channels - like.alpha
         factor = first.shape[2] / (window.width * ratio)
         info = replace(info, metadata=self._like.metadata.enlarged(factor, same_colours))
+        if self._target.colours and not self._like.place:  # Only a PNG keeps a palette then.
+            info = replace(info, path=info.path.with_suffix(".png"))
         suffix = files.fitting_suffix(info, self._like.place)
         return replace(info, path=self._destination.path(self._scene.name, self._band, suffix))
 

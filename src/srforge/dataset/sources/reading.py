@@ -51,7 +51,8 @@ def open_field(
     )
     if spec.alpha or (spec.alpha is False and spec.channels in (None, image.info.channels)):
         image.settle_alpha(spec.alpha)
-    image.look_up_classes(spec.colours)
+    if spec.colours:
+        image.look_up_classes(spec.colours.classify)
     return image
 
 

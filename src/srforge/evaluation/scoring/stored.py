@@ -159,7 +159,8 @@ class SampleReader:
         nodata = None if kind == "mask" else self.spec.nodata_value
         with files.open_image(path, kind, nodata=nodata, window=window, alone=self.alone) as image:
             image.settle_alpha(self.alpha)
-            image.look_up_classes(self.spec.colours)
+            if self.spec.colours:
+                image.look_up_classes(self.spec.colours.classify)
             raster = image.read()
         looked_up = kind == "labels" and self.spec.colours and raster.pixels.dtype == torch.uint8
         if looked_up and self.ignore is not None:

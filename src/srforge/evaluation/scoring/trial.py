@@ -136,7 +136,9 @@ class Trial:
         assert self.lead is not None
         x, lead = entry[self.reads["x"]], traits_of(self.lead)
         x = map_tensors(Tensor.sigmoid, x) if self.classes and lead.logits else x
-        return x if lead.threshold in (None, 0.5) else map_tensors(lambda p: p >= lead.threshold, x)
+        if (cut := lead.threshold) is None or cut == 0.5:
+            return x
+        return map_tensors(lambda probability: probability >= cut, x)
 
 
 def lead_of(criterion: Criterion) -> Metric | None:

@@ -21,6 +21,7 @@ from srforge.experiment.build.parts import TRAINING, VALIDATION, Split
 from srforge.experiment.build.resolver import ExperimentResolver, listed
 from srforge.experiment.build.run_files import FINGERPRINT
 from srforge.experiment.build.scored_units import fit_protocols, scoring_steps, take_white_as_one
+from srforge.experiment.checks.classes import refuse_renumbered_classes
 from srforge.experiment.checks.data import FieldFacts, file_problems, read_all, stores_integers
 from srforge.experiment.checks.no_data import refuse_unmasked
 from srforge.experiment.checks.trial import as_far_as_built, try_batches
@@ -138,6 +139,8 @@ def examine(experiment: Experiment, to_train: bool = False) -> dict[KeyPath, dic
     try_batches(experiment, splits)
     if spared and problems:
         read(TRAINING)
+    with experiment.noting("dataset"):
+        refuse_renumbered_classes(splits.values(), experiment.resolver.stored_description)
     for split in () if problems else splits.values():
         for error in misleading(experiment.parts([TRAINING]), split):
             with experiment.noting(*split.path):
