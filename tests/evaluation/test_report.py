@@ -145,15 +145,16 @@ def test_every_band_and_channel_is_drawn_on_the_same_ground():
 
 def test_the_real_frames_of_a_stack_are_drawn_with_their_masks():
     class First(Model):
-        def forward(self, lrs):
+        def forward(self, lrs, kernels):
             return nn.functional.interpolate(lrs[:, :, 0], scale_factor=3)
 
     frames = torch.randint(256, (1, 3, 8, 8)) / 255
     mask = torch.rand(1, 3, 8, 8) > 0.3
     fields = {"lrs": frames, "lrs_mask": mask, "alphas": torch.tensor([1.0, 1, 0])}
+    fields["shift_kernels"] = torch.full((1, 3, 3, 3), 1 / 9)  # No picture of the ground.
     sample = Entry(name="a", y=torch.randint(256, (1, 24, 24)) / 255, **fields)
     model = First()
-    model.set_io({"inputs": {"lrs": "lrs"}, "outputs": "x"})
+    model.set_io({"inputs": {"lrs": "lrs", "kernels": "shift_kernels"}, "outputs": "x"})
     (sheet,) = sheets(score_model(model, [sample], L1()))
     inputs = {each["name"]: each["place"] for each in sheet["layers"] if each["role"] == "input"}
     assert inputs == {"lrs 1": [0, 0, 24, 24], "lrs 2": [0, 0, 24, 24]}
@@ -195,6 +196,8 @@ def test_curves_mark_the_kept_epoch_and_skip_parts_and_gaps():
     assert [x for x, _ in line.points] == [LEFT, line.kept[0], RIGHT]
     assert chart.baseline == line.points[2][1] == (TOP + BOTTOM) / 2
     assert [text for _, text in chart.y_ticks] == ["0.2", "0.4", "0.6", "0.8"]
+    (chart,) = charts({"a": [run([0.126, 0.132], 1)]}, {})
+    assert [text for _, text in chart.y_ticks] == ["0.126", "0.128", "0.130", "0.132"]
 
 
 def test_runs_share_a_chart_and_seeds_a_colour():

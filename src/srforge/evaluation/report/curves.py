@@ -86,15 +86,18 @@ def _chart(
     return Chart(
         title,
         lines,
-        [(x(tick), f"{tick:g}") for tick in _ticks(0, last, smallest=1)],
-        [(y(tick), f"{tick:.6g}") for tick in _ticks(low, high)],
+        [(x(tick), label) for tick, label in _ticks(0, last, smallest=1)],
+        [(y(tick), label) for tick, label in _ticks(low, high)],
         None if level is None else y(level),
     )
 
 
-def _ticks(low: float, high: float, smallest: float = 0) -> list[float]:
-    """Up to six round numbers from `low` to `high`."""
+def _ticks(low: float, high: float, smallest: float = 0) -> list[tuple[float, str]]:
+    """Up to six round numbers from `low` to `high`, written with equally many decimals."""
     least = max((high - low) / 5.5, smallest)
     unit = 10.0 ** math.floor(math.log10(least))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least)
-    return [step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    ticks = [step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    decimals = max(0, -math.floor(math.log10(step) + 1e-9))
+    form = f".{decimals}f" if decimals <= 6 and max(-low, high) < 1e6 else ".6g"
+    return [(tick, format(tick, form)) for tick in ticks]

@@ -10,6 +10,7 @@ from srforge.data import FieldSpec
 from srforge.evaluation.results import Bands, View
 from srforge.files import to_grey
 from srforge.metrics.core.traits import Traits
+from srforge.transform.pictures import is_kernel
 
 _PLAIN, _UNKNOWN = Traits(), FieldSpec()
 
@@ -64,7 +65,7 @@ def _inputs(batch: Mapping[str, Any]) -> dict[str, Bands]:
     """Each of a model's input images and frames, with NaN where its mask is 0."""
     found: dict[str, Bands] = {}
     alphas = batch.get("alphas")
-    for field in (field for field in batch if not field.endswith("_mask")):
+    for field in (field for field in batch if not (field.endswith("_mask") or is_kernel(field))):
         masks = _by_band(batch.get(f"{field}_mask"))
         for band, value in _by_band(batch.get(field)).items():
             if value.ndim not in (4, 5):
