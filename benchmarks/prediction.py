@@ -1,4 +1,8 @@
-"""Prediction beside spandrel's call, ONNX Runtime and OpenVINO, in memory and on folders."""
+"""Prediction beside spandrel's call, ONNX Runtime and OpenVINO, in memory and on folders.
+
+In memory, every rival has been set up and called once before it is timed. A short job of ours never
+compiles, and a long one has. On folders the network is loaded, and all else is timed.
+"""
 
 import argparse
 import importlib.util
@@ -31,19 +35,19 @@ from srforge.transform.geometry import Grid, crop
 Rival = Callable[[], object]
 
 NETWORKS = {
-    "srvgg": (partial(models.Architecture, "srvgg", 4), (180, 320), (540, 960)),
-    "span": (partial(models.Architecture, "span", 4), (180, 320), (540, 960)),
-    "esrgan": (partial(models.Architecture, "esrgan", 4, num_blocks=6), (64, 96), (180, 320)),
-    "dctlsa": (partial(models.Architecture, "dctlsa", 4), (64, 96), (180, 320)),
+    "srvgg": (partial(models.Architecture, "srvgg", 4), (96, 160), (480, 640)),
+    "span": (partial(models.Architecture, "span", 4), (96, 160), (480, 640)),
+    "esrgan": (partial(models.Architecture, "esrgan", 4, num_blocks=6), (48, 64), (128, 192)),
+    "dctlsa": (partial(models.Architecture, "dctlsa", 4), (48, 64), (128, 192)),
     "swinir": (partial(models.Architecture, "swinir", 4, preset="light"), (64, 96), (176, 320)),
     "compact": (partial(models.Compact, 2), (180, 320), (1080, 1920)),
     "fsrcnn": (partial(models.FSRCNN, 2), (180, 320), (1080, 1920)),
-    "edsr": (partial(models.EDSR, 2), (96, 160), (270, 480)),
+    "edsr": (partial(models.EDSR, 2), (64, 96), (180, 320)),
 }
 USUAL = ["srvgg", "span", "esrgan", "dctlsa", "compact", "edsr"]
 FOLDERS = {
-    "photographs": ("srvgg", 6, (270, 480)),
-    "photographs, light network": ("compact", 12, (540, 960)),
+    "photographs": ("srvgg", 4, (270, 480)),
+    "photographs, light network": ("compact", 8, (540, 960)),
     "thumbnails": ("span", 200, (32, 32)),
 }
 
@@ -131,11 +135,12 @@ def network_row(name: str, size: tuple[int, int], options: argparse.Namespace) -
     seconds = fastest(rivals, options.seconds)
     seconds.setdefault("long", seconds["short"])
     peers = [seconds.get(kind, "") for kind in ("ONNX Runtime", "OpenVINO")]
-    ratio = min(each for each in peers if each) / seconds["long"] if any(peers) else ""
+    best = min(filter(None, peers), default=None)
+    ratios = [best / seconds[job] if best else "" for job in ("short", "long")]
     gap = max(gaps[kind].item() for kind in gaps.keys() & {"short", "long"})
     chosen = "OpenVINO" if "long" in rivals else "PyTorch"
     times = seconds["plain"], *peers, seconds["short"], seconds["long"]
-    return [name, "×".join(map(str, size)), *times, chosen, ratio, round(gap, 3)]
+    return [name, "×".join(map(str, size)), *times, chosen, *ratios, round(gap, 3)]
 
 
 def folder_row(case: str, options: argparse.Namespace) -> list[object]:
@@ -143,7 +148,9 @@ def folder_row(case: str, options: argparse.Namespace) -> list[object]:
     count, size = (3, (16, 24)) if options.quick else (count, size)
     model, images = built(name), [picture(3, *size) for _ in range(count)]
     plain = plain_call(model, options.device)
-    ours = partial(Predictor, model, device=options.device, precision=options.precision)
+    # Jobs this short would not repay importing the tracer, which the other table has done already.
+    settings = {"device": options.device, "precision": options.precision, "runtime": "torch"}
+    ours = partial(Predictor, model, **settings)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         for index, image in enumerate(images):
@@ -158,7 +165,7 @@ def folder_row(case: str, options: argparse.Namespace) -> list[object]:
                 Image.fromarray(stored).save(folder / f"{path.stem}.png")
 
         def network() -> None:
-            predictor = ours(runtime="torch")
+            predictor = ours()
             with predictor.running() as learnt, learnt.tiler.keeping_memory():
                 for image in images:
                     predictor(image)
@@ -217,7 +224,7 @@ def main() -> None:
     )
     parser.add_argument("--no-folders", action="store_true")
     parser.add_argument("--scene", action="store_true", help="also a whole Sentinel-2 scene")
-    parser.add_argument("--seconds", type=float, default=0.7, help="for each rival in each row")
+    parser.add_argument("--seconds", type=float, default=0.4, help="for each rival in each row")
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16", "fp16"])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
@@ -232,7 +239,9 @@ def main() -> None:
         rows = scene_rows(side, side, options.device)
         print_table(["Model", "GeoTIFF", "Seconds", "Peak GB"], rows)
     header = ["Network", "Input", "spandrel or module, s", "ONNX Runtime", "OpenVINO"]
-    header += ["Ours, short job", "Ours, long job", "Run by", "Best runtime / ours", "Gap, levels"]
+    header += ["Ours, short job", "Ours, long job", "Run by"]
+    header += ["Best runtime / short", "Best runtime / long", "Gap, levels"]
+    print("Seconds for one image. No rival's set-up is counted: loading, export or compiling.")
     cases = [
         (name, (16, 24) if options.quick else size)
         for name in options.networks
@@ -241,7 +250,8 @@ def main() -> None:
     ]
     print_table(header, (network_row(*case, options) for case in dict.fromkeys(cases)))
     if not options.no_folders:
-        header = ["JPEG to PNG", "Network alone, s", "predict", "spandrel and Pillow"]
+        print("Seconds for a folder. Only loading the network is not counted. PyTorch runs all.")
+        header = ["JPEG to PNG", "Network, image by image, s", "predict", "spandrel and Pillow"]
         header += ["predict / network", "Script / predict"]
         print_table(header, (folder_row(case, options) for case in FOLDERS))
 

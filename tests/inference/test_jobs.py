@@ -59,6 +59,12 @@ def test_a_model_that_mixes_the_images_of_a_batch_gets_them_one_by_one():
         assert (result == image.max()).all()
 
 
+def test_a_model_that_takes_the_darkest_of_a_batch_gets_its_images_one_by_one():
+    for index, least in enumerate([0, 100]):
+        files.write_image(f"in/{index}.png", torch.full((1, 5, 5), least, dtype=torch.uint8))
+    assert not any(each.any() for each in results(Noting(lambda image: image - image.min())))
+
+
 def test_a_failure_in_a_batch_costs_only_its_own_sample():
     def refuses_white(image):
         if image.shape[-2] == 5 and image.max() == 1:

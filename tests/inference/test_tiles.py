@@ -70,6 +70,8 @@ LOCAL = {
     "tall": (blur((41, 1)), 21, 1),
     "hidden by zeros": (lambda x: x + blur(21, gain=0)(x), 11, 1),
     "strided": (pyramid, None, 4),
+    "largest channel": (lambda x: blur(5)(x * x.max(1, keepdim=True).values), 3, 1),
+    "constant in Python": (lambda x: blur(5)(x) * torch.ones(()).item(), 3, 1),
 }
 GLOBAL = {
     "faint attention": lambda x: x * (1e-9 * x.mean((2, 3), keepdim=True)).sigmoid(),
@@ -81,6 +83,8 @@ GLOBAL = {
         x, scale_factor=2, mode="bilinear", align_corners=True
     ),
     "warp": warp,
+    "table": lambda x: x + x.flatten()[(1e-9 * x).long()] * 0,
+    "branch": lambda x: x / 255 if x.max() > 9 else x,
     "smaller": lambda x: functional.avg_pool2d(x, 2),
 }
 
@@ -107,6 +111,31 @@ def test_the_reach_of_a_mask_counts_too():
 
     entry = Entry(image=photograph(30, 90), mask=torch.rand(1, 1, 30, 90) > 0.5)
     assert_close(Predictor(Masked(), tile=16, device="cpu")(entry), Masked()(**entry))
+
+
+def test_frames_get_exact_tiles_whatever_padding_came_first(caplog):
+    model = stirred(models.HighResNet(2, features=4, blocks=0), 0.2).eval()
+    predictor, lrs = Predictor(model, tile=16, device="cpu"), torch.rand(1, 1, 8, 9, 70)
+    for real in 1, 8:
+        alphas = (torch.arange(8) < real).float()[None]
+        assert_close(
+            predictor(Entry(lrs=lrs, alphas=alphas)), model(lrs, alphas), atol=1e-4, rtol=0
+        )
+    assert not caplog.records
+
+
+def test_trials_leave_no_trace_in_the_statistics_of_a_model():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(()))
+
+        def forward(self, image):
+            self.total += image.sum()
+            return image
+
+    assert probe_of(network := Counting()).reach(100).pixels == 0
+    assert network.total == 0
 
 
 def test_flipped_tiles_of_a_strided_network_are_exact_too():

@@ -103,6 +103,18 @@ class World:
         _from_main((result, None))
         return result
 
+    def on_each[T](self, function: Callable[[], T]) -> list[T]:
+        """Call `function` on every rank. Each gets all the results, or raises if any rank did."""
+        try:
+            result = function()
+        except Exception as error:
+            self.gather((None, error))
+            raise
+        results, failures = zip(*self.gather((result, None)), strict=True)
+        if failure := next(filter(None, failures), None):
+            raise failure
+        return list(results)
+
     @torch.no_grad()
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite the tensors with those of the main rank."""

@@ -12,7 +12,7 @@ from srforge.errors import BadFileError, is_out_of_memory
 from srforge.files.overwrite import refuse_overwriting
 from srforge.inference.archive import by_own_folders, is_archive, write_archive
 from srforge.inference.destination import Destination
-from srforge.inference.jobs.job import Job
+from srforge.inference.jobs.job import Job, Outcome
 from srforge.inference.outputs import saving
 from srforge.inference.predictor import Predictor
 from srforge.inference.samples import Source, find_samples
@@ -112,11 +112,15 @@ def _save(
     rounds = [
         {name: samples[name] for name in each if name is not None} for each in zip_longest(*groups)
     ]
-    with closing(job.run(rounds)) as steps:
-        for done in steps:
-            if progress:
-                progress(done, sum(map(len, groups)))
-    shares = world.gather((job.outcomes, job.kept))
+
+    def save_share() -> tuple[dict[str, Outcome], set[str]]:
+        with closing(job.run(rounds)) as steps:
+            for done in steps:
+                if progress:
+                    progress(done, sum(map(len, groups)))
+        return job.outcomes, job.kept
+
+    shares = world.on_each(save_share)
     outcomes = {name: outcome for share, _ in shares for name, outcome in share.items()}
     kept = set[str]().union(*(names for _, names in shares))
     results, failures = Results(), {}

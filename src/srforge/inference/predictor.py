@@ -23,7 +23,7 @@ from srforge.transform.geometry import Grid, crop, flip_rotate, map_pictures, sp
 from srforge.transform.pictures import is_kernel, turning
 
 Step = Callable[[Entry], Entry]
-_PLAIN = type, int, float, str
+_PLAIN = {bool, int, float, str}
 
 
 class Predictor:
@@ -147,11 +147,12 @@ class Predictor:
         options = self.model, self.device, self.tile, self.precision, self.runtime
         with ExitStack() as stack:
             stack.enter_context(evaluating(self.model))
-            stack.enter_context(self.model.weights_fixed())
             if not learnt or learnt.options != options or learnt.is_stale():
                 learnt = self._learnt = _Learnt(*options)
             learnt.in_use = True
             stack.callback(learnt.put_away)
+            if not learnt.runtime.graphs:  # They hold their own weights.
+                stack.enter_context(self.model.weights_fixed())
             yield learnt
 
     def takes_batches(self, read: Reader) -> bool:
@@ -235,10 +236,8 @@ class _Learnt:
         self, model: Model, device: torch.device, tile: int | None, precision: str, runtime: str
     ) -> None:
         self.options, self.in_use = (model, device, tile, precision, runtime), False
-        self.tiler, self.runtime = (
-            Tiler(model, device, tile),
-            Runtime(model, device, precision, runtime),
-        )
+        self.tiler = Tiler(model, device, tile)
+        self.runtime = Runtime(model, device, precision, runtime)
         self._checksum: int | None = None
 
     def is_stale(self) -> bool:
@@ -255,10 +254,11 @@ class _Learnt:
 
 def _checksum(model: nn.Module) -> int:
     """Of its weights and its layers' plain options. A version would miss a change to `.data`."""
-    options = (v for part in model.modules() for v in (type(part), *vars(part).values()))
-    total = zlib.crc32(repr([v for v in options if isinstance(v, _PLAIN)]).encode())
+    parts = list(model.modules())
+    options = [v for part in parts for v in vars(part).values() if type(v) in _PLAIN]
+    total = zlib.crc32(repr((options, [id(type(part)) for part in parts])).encode())
     for tensor in (*model.parameters(), *model.buffers()):
-        total = zlib.crc32(tensor.detach().contiguous().flatten().view(torch.uint8).numpy(), total)
+        total = zlib.crc32(tensor.detach().flatten().contiguous().view(torch.uint8).numpy(), total)
     return total
 
 
@@ -283,6 +283,9 @@ def through(steps: Iterable[Step], entry: Entry) -> Entry:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Put a model in eval mode for a block. Parts that were frozen in it stay so afterwards."""
     modes = [(part, part.training) for part in model.modules()]
+    if not any(training for _, training in modes):
+        yield
+        return
     model.eval()
     try:
         yield

@@ -1,6 +1,7 @@
 """How much memory a model needs, how much there is, and keeping it from one layer to the next."""
 
 import ctypes
+import functools
 import os
 import platform
 import re
@@ -23,8 +24,10 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536}
 _KEPT = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 _requests: dict[object, bool] = {}
+_machine_memory = functools.cache(machine_memory)
 
 _WARPS = ("grid_sample", "deform_conv")
+_READOUTS = {"__bool__", "__float__", "__int__", "item", "tolist", "numpy", "equal", "allclose"}
 
 
 class Watcher(TorchFunctionMode):
@@ -32,14 +35,17 @@ class Watcher(TorchFunctionMode):
 
     Attributes:
         peak: The most bytes that their results have held at once.
-        looks_up: Whether values chose positions, as in a warp or a table.
+        looks_up: Whether the values of `inputs` chose positions, as in a warp or a table, or went
+            to Python, where they can choose a branch.
         gaps: For the axes -2 and -1, the widest gap in a dilated kernel, as a share of the side.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Any = ()) -> None:
         super().__init__()
         self.peak, self.looks_up, self.gaps = 0, False, {-2: 0.0, -1: 0.0}
         self._alive = weakref.WeakSet[torch.UntypedStorage]()
+        self._positions = weakref.WeakSet[torch.UntypedStorage]()
+        self._derived = weakref.WeakSet(tensor.untyped_storage() for tensor in _tensors(inputs))
 
     def __torch_function__(
         self,
@@ -55,15 +61,24 @@ class Watcher(TorchFunctionMode):
         self._alive.update(new)
         # An operation may build its result in another layout first.
         self.peak = max(self.peak, sum(storage.nbytes() for storage in (*self._alive, *new)))
-        indices = any(t.ndim > 1 and t.dtype in (torch.int32, torch.int64) for t in made)
-        self.looks_up |= indices and bool(given) and given[0].is_floating_point()
-        self.looks_up |= getattr(func, "__name__", "").startswith(_WARPS)
+        if any(tensor.untyped_storage() in self._derived for tensor in given):
+            self._follow(getattr(func, "__name__", ""), given, made)
         if func in (torch.conv2d, torch.conv3d):
             dilation = args[5] if len(args) > 5 else (kwargs or {}).get("dilation", 1)
             widest = max(dilation) if isinstance(dilation, Sequence) else dilation
             for axis, gap in self.gaps.items():
                 self.gaps[axis] = max(gap, (widest - 1) / result.shape[axis])
         return result
+
+    def _follow(self, name: str, given: list[Tensor], made: list[Tensor]) -> None:
+        """An operation on something that comes from the inputs."""
+        # Sorting or taking a maximum also gives positions, which most models never use.
+        by_position = any(tensor.untyped_storage() in self._positions for tensor in given)
+        self.looks_up |= by_position or name in _READOUTS or name.startswith(_WARPS)
+        for tensor in given[:1] if name == "__setitem__" else made:
+            self._derived.add(tensor.untyped_storage())
+            if given[0].is_floating_point() and tensor.dtype in (torch.int32, torch.int64):
+                self._positions.add(tensor.untyped_storage())
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -78,7 +93,7 @@ def free_memory(device: torch.device) -> float:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     ranks = local_ranks(World.current().size)
-    share = machine_memory() / ranks
+    share = _machine_memory() / ranks
     with suppress(OSError, IndexError):
         available = _bytes("/proc/meminfo", "MemAvailable") / ranks
         return min(available, share - _bytes("/proc/self/status", "RssAnon"))
@@ -89,7 +104,7 @@ def holds_much() -> bool:
     """Whether this process has more than a fifth of its share of the host's memory, or may have."""
     with suppress(OSError, IndexError):
         held = _bytes("/proc/self/status", "RssAnon")
-        return held > machine_memory() / local_ranks(World.current().size) / 5
+        return held > _machine_memory() / local_ranks(World.current().size) / 5
     return True
 
 
@@ -129,4 +144,4 @@ def _switch(before: bool) -> None:
         libc.mallopt(option, value)
     # Images of many sizes leave more and more gaps.
     if before and (not _is_kept() or holds_much()):
-        libc.malloc_trim(0)
+        libc.malloc_trim(_USUAL[_TRIM_THRESHOLD])

@@ -43,6 +43,9 @@ class Probe:
 
     def __init__(self, model: Model, cell: Entry) -> None:
         self._model, self._cell = model, map_tensors(lambda t: t[:1] if t.ndim else t, cell)
+        if isinstance(alphas := self._cell.get("alphas"), Tensor):
+            # Later inputs may have less padding, and more frames are fused in more layers.
+            self._cell = Entry(self._cell | {"alphas": torch.ones_like(alphas)})
         sizes = picture_sizes(inputs_of(model, cell), batch=True)
         self._ratios = {name: height for name, (height, _) in sizes.items()}
         self._finest = max(self._ratios.values(), default=1)
@@ -54,7 +57,7 @@ class Probe:
     def bytes_per_pixel(self) -> float:
         """The memory of a call, for each pixel of the finest input. 0 if it cannot be tried."""
         side = self._rounded(64)
-        with suppress(Exception), _aside(), Watcher() as watcher:
+        with suppress(Exception), _aside(self._model), Watcher() as watcher:
             self._run(self._noise(side, side))
             return watcher.peak / side**2
         return 0
@@ -62,12 +65,12 @@ class Probe:
     @cached_property
     def keeps_samples_apart(self) -> bool:
         """Whether a sample's result is the same in any batch."""
-        with suppress(Exception), _aside():
+        with suppress(Exception), _aside(self._model):
             one = self._noise(*[self._rounded(32)] * 2)
             other = self._mapped(lambda t: 3 * t + 1 if t.is_floating_point() else t, one)
-            alone, both = self._run(one), self._run(Entry.collate(one.unbatch() + other.unbatch()))
-            paired = all(len(picture) == 2 for picture in both.values())
-            return paired and all(_agree(both[key][:1], alone[key]) for key in alone)
+            both = self._run(Entry.collate(one.unbatch() + other.unbatch()))
+            alone = enumerate(map(self._run, (one, other)))
+            return all(_agree(both[key][i : i + 1], each[key]) for i, each in alone for key in each)
         return False
 
     def reach(self, limit: int) -> Reach | None:
@@ -77,7 +80,7 @@ class Probe:
             # Some networks take only multiples of their stride.
             for thickness, rest in (8, 1), (64, 0):
                 try:
-                    with _aside():
+                    with _aside(self._model):
                         self._reach = self._measured(limit, self._rounded(thickness), rest)
                     return self._reach
                 except Exception as error:  # A model can refuse a picture in any way.
@@ -94,7 +97,7 @@ class Probe:
                 length = self._rounded(64 * math.ceil((2 * room + _BAND) / 64))
                 length += rest * self._finest
                 strip = self._noise(*((thickness, length) if axis == -1 else (length, thickness)))
-                with Watcher() as watcher:
+                with Watcher(strip) as watcher:
                     whole = self._run(strip)
                 if any(each.shape[axis] % (length // self._finest) for each in whole.values()):
                     return None  # Its tiles could not be joined.
@@ -191,7 +194,7 @@ class Probe:
 
     def _run(self, entry: Entry) -> Pictures:
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            return pictures_from(self._model, self._model(copied_for(self._model, entry)))
+            return pictures_from(self._model, entry)
 
 
 def inputs_of(model: Model, batch: Entry) -> Entry:
@@ -199,27 +202,32 @@ def inputs_of(model: Model, batch: Entry) -> Entry:
     return Entry({f: batch[f] for f in model.binding.fields().values() if f in batch})
 
 
-def copied_for(model: Model, batch: Entry) -> Entry:
-    """A copy in the model's layout. One that works in place would change the next tile's margin."""
+def pictures_from(model: Model, batch: Entry, channels_last: bool = True) -> Pictures:
+    """Those of the model's results for a batch that are pictures."""
 
+    # A model that works in place would change the next tile's margin.
     def copied(tensor: Tensor) -> Tensor:
-        last = tensor.ndim == 4 and model.any_layout
+        last = tensor.ndim == 4 and model.any_layout and channels_last
         return tensor.clone(memory_format=torch.channels_last if last else torch.contiguous_format)
 
-    return map_tensors(copied, batch)
-
-
-def pictures_from(model: Model, entry: Entry) -> Pictures:
-    """Those of the model's results that are pictures."""
+    entry = model(map_tensors(copied, batch))
     results = leaves({field: entry[field] for field in model.output_fields()})
     return {key: value for key, value in results if getattr(value, "ndim", 0) >= 3}
 
 
 @contextmanager
-def _aside() -> Iterator[None]:
-    """Trials draw none of a run's random numbers."""
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        yield
+def _aside(model: Model) -> Iterator[None]:
+    """Trials draw none of a run's random numbers, and leave no NaN in a model's statistics."""
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    gpus = {each.device for each in model.parameters() if each.is_cuda}
+    with torch.no_grad(), torch.random.fork_rng(gpus), model.weights_fixed():
+        try:
+            yield
+        finally:
+            for name, buffer in model.named_buffers():
+                values = before.get(name, buffer)
+                if values.shape == buffer.shape and not torch.equal(values, buffer):
+                    buffer.copy_(values)
 
 
 def _part(picture: Tensor, axis: int, start: int, stop: int, length: int) -> Tensor:

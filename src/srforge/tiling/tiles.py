@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 SMALL_PIXELS = 512 * 512
 WHOLE_BYTES = 256 << 20
 """An input of up to so many pixels, or whose layers need up to so many bytes, is run whole."""
+GPU_WHOLE = 8
+"""Times as many bytes on a GPU, where tiles gain nothing and finding the reach costs much."""
 MOST_MARGINS, FEWEST_MARGINS, TILE_BYTES = 32, 12, 2 << 30
 """A tile's side, in margins. Within this range, it is what so many bytes hold."""
 TILE_STEP = 256
@@ -130,7 +132,7 @@ class Tiler:
         free = (self._free or free_memory(self.device)) * (MEMORY_SHARE if on_cpu else 1)
         most = min(most, max(free / cost, _FEWEST_PIXELS))
         fits = pixels <= most
-        if fits and pixels * cost <= WHOLE_BYTES:
+        if fits and pixels * cost <= WHOLE_BYTES * (1 if on_cpu else GPU_WHOLE):
             return whole
         if reach := probe.reach(longest // FEWEST_MARGINS if fits else MAX_REACH):
             side = min(MOST_MARGINS * reach.pixels, math.sqrt(TILE_BYTES / cost))

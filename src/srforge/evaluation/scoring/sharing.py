@@ -1,9 +1,9 @@
 """Samples that the processes of `torchrun` score in turn."""
 
 from collections.abc import Callable
+from typing import Any
 
 from srforge.distributed import World
-from srforge.errors import UserError
 from srforge.metrics import MetricScores
 
 Scored = tuple[str, dict[str, MetricScores]]
@@ -19,15 +19,13 @@ def in_turns(world: World, score: Callable[[], list[Scored]]) -> list[Scored]:
     """Every sample in order, on every rank. `score` does the samples `[rank::size]`."""
     if world.size == 1:
         return score()
-    states, failure = [], None
-    try:
-        own = score()
-        states = [(name, {m: scores.state() for m, scores in by.items()}) for name, by in own]
-    except UserError as error:
-        failure = error
-    shares, failures = zip(*world.gather((states, failure)), strict=True)
-    if failure := failure or next(filter(None, failures), None):
-        raise failure
+    own: list[Scored] = []
+
+    def states() -> list[tuple[str, dict[str, Any]]]:
+        own.extend(score())
+        return [(name, {m: scores.state() for m, scores in by.items()}) for name, by in own]
+
+    shares = world.on_each(states)
     entries = (entry for _, by in own for scores in by.values() for entry in scores)
     finalizers = {name: entry.finalize for name, entry in entries if entry.finalize}
     count = sum(map(len, shares))

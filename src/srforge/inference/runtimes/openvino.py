@@ -51,7 +51,7 @@ class Graph:
         inputs = dict(leaves(inputs_of(model, batch)))
         # A copy, since a model that keeps what it has worked out would keep the tracer's stand-ins.
         function = _OnTensors(copy.deepcopy(model), list(inputs))
-        with _silently():
+        with _silently(), function.model.weights_fixed():
             example = tuple(tensor.contiguous() for tensor in inputs.values())
             program = torch.export.export(function, example, strict=False)
             decoder = TorchFXPythonDecoder.from_exported_program(program, dynamic_shapes=False)
@@ -88,8 +88,8 @@ class _OnTensors(nn.Module):
         self.model, self.keys, self.note, self.outputs = model, keys, made.extend, made.copy
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        fields = nested(zip(self.keys, map(Tensor.clone, tensors), strict=True))
-        pictures = pictures_from(self.model, self.model(Entry({"name": [""]} | fields)))
+        fields = nested(zip(self.keys, tensors, strict=True))
+        pictures = pictures_from(self.model, Entry({"name": [""]} | fields), channels_last=False)
         self.note((key, each.shape, each.dtype) for key, each in pictures.items())
         return tuple(pictures.values())
 

@@ -1,6 +1,7 @@
 """A model run by PyTorch, in half precision where the hardware and the model allow it."""
 
 import logging
+from contextlib import nullcontext
 
 import torch
 
@@ -8,7 +9,7 @@ from srforge.data import Entry
 from srforge.models import Model
 from srforge.ops.precision import PRECISIONS
 from srforge.tiling import Pictures
-from srforge.tiling.probe import copied_for, pictures_from
+from srforge.tiling.probe import pictures_from
 
 log = logging.getLogger(__name__)
 
@@ -17,11 +18,9 @@ _INSTRUCTIONS = {"bf16": ("avx512_bf16", "amx_bf16", "bf16"), "fp16": ("amx_fp16
 
 def run(model: Model, batch: Entry, device: torch.device, precision: str = "fp32") -> Pictures:
     """The model's pictures, with floats of half precision back in float32."""
-    batch = copied_for(model, batch)
-    if (dtype := PRECISIONS[precision]) is None:
-        return pictures_from(model, model(batch))
-    with torch.autocast(device.type, dtype):
-        pictures = pictures_from(model, model(batch))
+    dtype = PRECISIONS[precision]
+    with model.weights_fixed(), torch.autocast(device.type, dtype) if dtype else nullcontext():
+        pictures = pictures_from(model, batch)
     return {key: each.float() if each.dtype == dtype else each for key, each in pictures.items()}
 
 
