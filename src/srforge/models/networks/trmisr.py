@@ -17,6 +17,7 @@ from srforge.models.networks.layers import conv
 
 # Pixels fused at once: what stays in a CPU's cache, and what a GPU's attention kernels take.
 _CPU_PIXELS, _GPU_PIXELS = 128, 32768
+_REFERENCE_FRAMES = 9
 _LAYER = r"superres\.transformer\.layers\.(\d+)\."
 _PUBLISHED_NAMES = {
     r"encode\.init_layer": "encode",
@@ -34,8 +35,9 @@ _PUBLISHED_NAMES = {
 class TRMISR(Model):
     """Encodes each frame as `HighResNet` does, and fuses each pixel's frames with a transformer.
 
-    `lrs` is `[B, C, T, H, W]`, and frames whose `alphas` are 0 are padding. The result is given the
-    mean of the median frame, since the published weights leave its brightness arbitrary.
+    `lrs` is `[B, C, T, H, W]`, and frames whose `alphas` are 0 are padding. The reference is the
+    median of the first nine frames, which should be the clearest. The result is given its mean,
+    since the published weights leave the brightness arbitrary.
 
     Args:
         scale: The factor of enlargement.
@@ -87,7 +89,7 @@ class TRMISR(Model):
         check_images(self, lrs, self.channels, "BCTHW")
         real = real_frames(self, lrs.transpose(1, 2), alphas)
         frames = torch.where(real, lrs.transpose(1, 2), 0)
-        reference = median(frames, real)
+        reference = median(frames, real & (real.cumsum(1) <= _REFERENCE_FRAMES))
         states = per_frame(self.encode, torch.cat([frames, reference.expand_as(frames)], 2))
         batch, _, _, height, width = states.shape
         tokens = states.permute(0, 3, 4, 1, 2).flatten(0, 2)
