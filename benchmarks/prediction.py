@@ -101,11 +101,11 @@ def in_a_long_job(predictor: Predictor, image: torch.Tensor) -> bool:
     """Tell it that many such images follow. True if it has handed them to OpenVINO."""
     batch, grid = Entry([""], image=image), Grid.of({"image": image.shape[-2:]})
     with predictor.running() as learnt:
-        for _ in range(3):
+        for _ in range(3):  # The first calls only show what a pixel takes.
             list(predictor.pieces(grid, lambda window: crop(batch, grid, *window), repeats=10**4))
-            if learnt.runtime.is_decided:
-                break
-        return bool(learnt.runtime.graphs)
+            if learnt.runtime.graphs:
+                return True
+    return False
 
 
 def fastest(rivals: Mapping[str, Rival], seconds: float) -> dict[str, float]:

@@ -119,9 +119,11 @@ def test_a_gpu_copies_on_other_streams_once_the_result_is_there(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, stream: cuda.used_on(stream))
     transfers, main = sample.Transfers(gpu := torch.device("cuda:0")), cuda.current_stream()
     cuda.mock_calls.clear()
+    transfers.start_thread()
     transfers.upload(Entry(image=torch.ones(1)))
     transfers.download({("x",): cuda.picture})()
     assert cuda.mock_calls == [
+        mock.call.set_device(gpu),
         mock.call.stream(up),
         mock.call.to(gpu),
         mock.call.used_on(main),

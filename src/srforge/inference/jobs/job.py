@@ -74,7 +74,8 @@ class Job:
                 stack.enter_context(self.predictor.running()).tiler.keeping_memory()
             )
             count = min(max(2, torch.get_num_threads()), _MOST_THREADS)
-            threads = cycle([stack.enter_context(ThreadPoolExecutor(1)) for _ in range(count)])
+            thread = partial(ThreadPoolExecutor, 1, initializer=self._transfers.start_thread)
+            threads = cycle([stack.enter_context(thread()) for _ in range(count)])
             try:
                 for samples in rounds:
                     opened = (self._opened(*each, next(threads)) for each in samples.items())

@@ -25,6 +25,11 @@ class Transfers:
             self._main = torch.cuda.current_stream(device)
             self._up, self._down = torch.cuda.Stream(device), torch.cuda.Stream(device)
 
+    def start_thread(self) -> None:
+        """A new thread is on GPU 0, and would open it on leaving a stream of any other."""
+        if self._is_gpu:
+            torch.cuda.set_device(self._device)
+
     def upload(self, batch: Entry) -> Entry:
         """Blocks the calling thread until the batch is on the device."""
         if not self._is_gpu:

@@ -67,11 +67,6 @@ class Runtime:
             self._leave_half()
         return exact
 
-    @property
-    def is_decided(self) -> bool:
-        """Whether OpenVINO has been found faster, or is out of the question."""
-        return bool(self._gain) or not self._may_compile
-
     def release_memory(self) -> None:
         """Free what the graphs hold for their next calls, if that may be much."""
         if self.graphs and holds_much():
