@@ -99,7 +99,7 @@ def test_masks_and_shifts_must_fit_the_frames():
 
 
 @torch.no_grad()
-def test_trmisr_ignores_padding_and_the_order_of_frames(device):
+def test_trmisr_ignores_padding(device):
     model = models.TRMISR(2, 2, features=8, blocks=1, depth=2, heads=2).to(device)
     frames = stack(3)[0].to(device)
     padded = torch.cat([frames[:, :, :1] * torch.nan, frames.flip(2)], 2)
@@ -111,13 +111,13 @@ def test_trmisr_ignores_padding_and_the_order_of_frames(device):
 def test_trmisr_gives_its_published_score_with_its_authors_weights(sample_data):
     with (sample_data / "probav_scenes/val_reference.csv").open() as file:
         reference = {row["scene"]: float(row["tr_misr_cpsnr"]) for row in csv.DictReader(file)}
-    model = models.TRMISR(3)
+    model = models.TRMISR(3).eval()
     assert start_from(model, sample_data / "trained/tr_misr_nir.pth") == []
     scene = LazyDataset(
         sample_data / "probav_scenes/val/NIR",
         {"lrs": "LR*.png", "qms": "QM*.png", "hr": "HR.png", "hr_mask": "SM.png"},
         masks=["qms", "hr_mask"],
-        include="imgset0654",  # It has the fewest frames.
+        include="imgset0654",  # Few frames, but more than the nine of the reference.
         transforms=[
             transform.ChooseClearestImages(24),
             transform.RegisterFrames(reference=0, subpixel=False),
@@ -125,4 +125,4 @@ def test_trmisr_gives_its_published_score_with_its_authors_weights(sample_data):
     )[0]
     batch = Entry.collate([scene])
     scores = CorrectedLoss(PSNR(data_range=1))(x=model(batch.lrs), y=batch.hr, y_mask=batch.hr_mask)
-    assert scores["CorrectedLoss"].raw.item() == pytest.approx(reference["imgset0654"], abs=0.05)
+    assert scores["CorrectedLoss"].raw.item() == pytest.approx(reference["imgset0654"], abs=0.01)

@@ -57,7 +57,7 @@ def test_known_shifts_are_found_under_clouds_and_other_light(channels, device):
 
 
 def test_known_shifts_of_real_frames(sample_data):
-    scenes = sorted((sample_data / "probav_scenes/val").glob("*/*"))[::3]
+    scenes = sorted((sample_data / "probav_scenes/val").glob("*/*"))
     assert scenes
     for scene in scenes:
         target = read_image(scene / "HR.png").pixels / 65535

@@ -127,15 +127,17 @@ def _fractions(detail: Tensor, trust: Tensor) -> Tensor:
     shared, gains = trust * (cover[:, ::stride, ::stride] > 1), torch.ones_like(trust[..., :1, :1])
     shifts, area = detail.new_zeros(len(detail), 2), _total(shared).clamp(min=1)
     detail = detail.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)
+    inliers = torch.ones_like(trust)
     for _ in range(_STEPS):
         aligned = _convolved(detail, lanczos_taps(shifts, LOBES), stride).contiguous()
-        weights = trust * gains
+        weights = trust * gains * inliers
         mean = (aligned * weights).sum(0) / (weights * gains).sum(0).clamp(min=_TINY)
-        weights = shared * mean
+        weights = shared * mean * inliers
         gains = (_total(weights * aligned) / _total(weights * mean).clamp(min=_TINY)).relu()
         error = gains * mean - aligned
         typical = 2 * _total(error.abs() * shared) / area + 1e-3
-        weights = shared * gains / (1 + (error / typical).square())
+        inliers = 1 / (1 + (error / typical).square())
+        weights = shared * gains * inliers
         normal = ((weights * gains).flatten(1) @ products.T).view(-1, 2, 2)
         normal += 1e-3 * torch.eye(2, device=normal.device)
         step = torch.linalg.solve(normal, (weights * error).flatten(1) @ slopes.T)
