@@ -161,9 +161,9 @@ class FrameFusion(Model):
         fit, support = _regression(fine + corrections, trust, terms, self.log_ridge.exp())
 
         aliasing = (_over_frames(terms, share) * fit).sum(1, True)
-        inputs = detail / 4, (fine * share).sum(1, True) / 2, aliasing / 2
+        fused = detail / 4, (fine * share).sum(1, True) / 2, aliasing / 2
         with narrow:
-            sharp = self.refine(_stacked([*inputs, fit.flatten(1, 2)[:, None], support.log() / 12]))
+            sharp = self.refine(_stacked([*fused, fit.flatten(1, 2)[:, None], support.log() / 12]))
         sharp = sharp.unflatten(1, (self.channels, -1)) * contrast[:, 0, :, None]
         base = mean[:, 0] + (changes * share).sum(1) + (levels * ratings.exp()).sum(1)
         sharp = functional.pixel_shuffle(sharp.flatten(1, 2), self.scale) + resize(base, self.scale)
