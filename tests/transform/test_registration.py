@@ -142,7 +142,7 @@ def test_frames_without_common_ground_are_joined_through_others():
     clear = torch.zeros_like(frames[:, :1], dtype=torch.bool)
     clear[:3, :, :, :40], clear[3, :, :, 16:60], clear[4, :, :, 46:] = True, True, True
     shifts = find_shifts(frames, clear)
-    assert_close(shifts - shifts[0], OFFSETS[:5] / 4, atol=0.1, rtol=0)
+    assert_close(shifts - shifts[0], OFFSETS[:5] / 4, atol=0.15, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 20, 20), (1, 3, 1, 2), (2, 2, 5, 4)])

@@ -11,7 +11,7 @@ from srforge.ops.resize import lanczos_taps
 LOBES = 4
 # The band that is compared, as two blurs. Finer detail is aliased, and coarser is haze and light.
 _FINE, _COARSE = 1.0, 1.6
-_STEPS, _SETTLED = 12, 0.005
+_STEPS, _SETTLED = 30, 0.002
 _CANDIDATES, _PLENTY = 3, 10_000
 _LEAST, _SURE = 0.1, 0.3  # Correlations.
 _TINY = 1e-12
