@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import platform
 import re
@@ -23,6 +24,7 @@ from srforge.distributed import World
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536}
 _KEPT = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
+_SPARE_BYTES = 128 << 20  # Giving less back would only slow the next small image down.
 _requests: dict[object, bool] = {}
 _machine_memory = functools.cache(machine_memory)
 
@@ -96,16 +98,19 @@ def free_memory(device: torch.device) -> float:
     share = _machine_memory() / ranks
     with suppress(OSError, IndexError):
         available = _bytes("/proc/meminfo", "MemAvailable") / ranks
-        return min(available, share - _bytes("/proc/self/status", "RssAnon"))
+        return min(available, share - _held())
     return share / 2
 
 
 def holds_much() -> bool:
     """Whether this process has more than a fifth of its share of the host's memory, or may have."""
+    return _held() > _machine_memory() / local_ranks(World.current().size) / 5
+
+
+def _held() -> float:
     with suppress(OSError, IndexError):
-        held = _bytes("/proc/self/status", "RssAnon")
-        return held > _machine_memory() / local_ranks(World.current().size) / 5
-    return True
+        return _bytes("/proc/self/status", "RssAnon")
+    return math.inf
 
 
 def _bytes(path: str, name: str) -> int:
@@ -119,22 +124,22 @@ def keeping_memory(wanted: bool = True) -> Iterator[None]:
     glibc takes each block above 32 MB afresh from the system, which clears it page by page. On a
     large image that takes a third of a network's time. The innermost block decides.
     """
-    before, token = _is_kept(), object()
+    before, token, held = _is_kept(), object(), _held()
     _requests[token] = wanted
     try:
-        _switch(before)
+        _switch(before, may_stay=wanted)
         yield
     finally:
         before = _is_kept()
         del _requests[token]
-        _switch(before)
+        _switch(before, may_stay=_is_kept() or _held() < held + _SPARE_BYTES)
 
 
 def _is_kept() -> bool:
     return [False, *_requests.values()][-1]
 
 
-def _switch(before: bool) -> None:
+def _switch(before: bool, may_stay: bool) -> None:
     if not (before or _is_kept()) or platform.libc_ver()[0] != "glibc":
         return
     if any(name.startswith(("MALLOC_M", "MALLOC_T", "GLIBC_TUNABLES")) for name in os.environ):
@@ -143,5 +148,5 @@ def _switch(before: bool) -> None:
     for option, value in (_KEPT if _is_kept() else _USUAL).items():
         libc.mallopt(option, value)
     # Images of many sizes leave more and more gaps.
-    if before and (not _is_kept() or holds_much()):
-        libc.malloc_trim(_USUAL[_TRIM_THRESHOLD])
+    if before and (not may_stay or holds_much()):
+        libc.malloc_trim(0)
