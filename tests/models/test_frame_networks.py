@@ -92,9 +92,9 @@ def test_training_on_some_frames_has_finite_gradients_among_clouds_and_padding(h
 
 def test_masks_and_shifts_must_fit_the_frames():
     frames, clear, kernels = stack(3)
-    with pytest.raises(UserError, match=r"masks of shape \[2, 1, 3, 9, 14\]"):
+    with pytest.raises(UserError, match="masks of FrameFusion must be a stack of 3"):
         fusion()(frames, clear[:, :, :2])
-    with pytest.raises(UserError, match=r"shift_kernels of shape \[2, 1, 3, 3, 3\]"):
+    with pytest.raises(UserError, match="shift_kernels of FrameFusion must be"):
         fusion()(frames, clear, kernels[..., 0])
 
 

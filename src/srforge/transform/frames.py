@@ -59,6 +59,8 @@ class RegisterFrames(EntryTransform):
         return [*in_place, Link(KERNELS, tuple(reads))]
 
     def transform(self, entry: Entry) -> Entry:
+        if torch.compiler.is_exporting():
+            raise BadValueError("RegisterFrames searches for shifts, which no graph can hold")
         stack = entry.get(self.frames)
         self._require(
             isinstance(stack, Tensor) and stack.ndim in (4, 5) and stack.is_floating_point(),

@@ -82,7 +82,7 @@ class FrameFusion(Model):
     def input_spec(self, parameter: str) -> FieldSpec:
         if parameter == "lrs":
             return FieldSpec(channels=self.channels, frames=True)
-        return FieldSpec("mask" if parameter == "masks" else "image", frames=True)
+        return FieldSpec("mask" if parameter == "masks" else "image", channels=1, frames=True)
 
     def forward(
         self,
@@ -105,25 +105,22 @@ class FrameFusion(Model):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`[B, T, C, H, W]` frames, 1 where they count, and `[B, T, 2]` shifts."""
         batch, _, count, height, width = lrs.shape
-        for name, given, size in (
-            ("masks", masks, (height, width)),
-            ("shift_kernels", kernels, (3, 3)),
-        ):
-            if given is not None and (given.shape[0], *given.shape[2:]) != (batch, count, *size):
-                raise BadValueError(
-                    f"FrameFusion needs {name} of shape {[batch, 1, count, *size]} for these "
-                    f"frames, not {list(given.shape)}."
-                ).at(self, f"io.inputs.{name}")
+        wrong = {
+            "masks": masks is not None and masks.shape[2:] != (count, height, width),
+            "shift_kernels": kernels is not None and kernels.shape[2:-2] != (count,),
+        }
+        for name in filter(wrong.get, wrong):
+            raise BadValueError(
+                f"The {name} of FrameFusion must be a stack of {count}, one for each frame, and "
+                f"masks must be {width}×{height} as the frames are."
+            ).at(self, f"io.inputs.{name}")
         frames = lrs.transpose(1, 2).to(working_dtype(lrs)).contiguous()
         valid = real_frames(self, frames, alphas) & frames.isfinite().all(2, True)
         if masks is not None:
             clear = valid & (masks.transpose(1, 2) != 0).all(2, True)
             valid = clear | (valid & ~clear.any(1, True))
-        shifts = frames.new_zeros(batch, count, 2)
-        if kernels is not None:
-            spread = torch.stack([kernels[:, 0].sum(-1), kernels[:, 0].sum(-2)], 2)
-            shifts = (spread[..., 2] - spread[..., 0]).to(frames)
-        return torch.where(valid, frames, 0), valid.to(frames), shifts
+        shifts = frames.new_zeros(batch, count, 2) if kernels is None else _centres(kernels[:, 0])
+        return torch.where(valid, frames, 0), valid.to(frames), shifts.to(frames)
 
     def _fused(
         self, frames: Tensor, clear: Tensor, shifts: Tensor, narrow: torch.autocast
@@ -172,6 +169,15 @@ class FrameFusion(Model):
 
 def _total(pictures: Tensor) -> Tensor:
     return pictures.sum((-2, -1), keepdim=True)
+
+
+def _centres(kernels: Tensor) -> Tensor:
+    """`[..., 2]`: the centre of mass of each kernel, in rows and columns from its middle."""
+    moments = []
+    for masses in kernels.sum(-1), kernels.sum(-2):
+        places = torch.arange(masses.shape[-1], device=masses.device).to(masses)
+        moments.append((masses * (places - places.mean())).sum(-1, True))
+    return torch.cat(moments, -1) / _total(kernels)[..., 0].clamp(min=_TINY)
 
 
 def _blur(pictures: Tensor, radius: int) -> Tensor:
