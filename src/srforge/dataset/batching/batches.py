@@ -3,34 +3,30 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from srforge.data import Entry, FieldSpec, map_tensors, named_tensors
-from srforge.data.entry import upload
+from srforge.data import Entry
 from srforge.dataset.base import (
     Dataset,
     Samples,
     check_samples,
     is_fixed,
-    is_repeatable,
     pipelines,
     stage,
 )
 from srforge.dataset.batching.cutting import Cutter, OneByOne
-from srforge.dataset.batching.decoded import Budgets, Decoded
-from srforge.dataset.batching.draws import draw_epoch, first_draws, seeded
+from srforge.dataset.batching.decoded import Decoded, checked_budgets, may_keep
+from srforge.dataset.batching.draws import draw_epoch, first_draws
 from srforge.dataset.batching.gather import Gatherer, Layout, common_layout
-from srforge.dataset.batching.machine import cores, local_ranks, machine_memory
+from srforge.dataset.batching.machine import cores, local_ranks
 from srforge.dataset.batching.rare import ClassPlaces
-from srforge.dataset.batching.store import Store, viewed
+from srforge.dataset.batching.store import Store
 from srforge.dataset.batching.stream import Stream
-from srforge.dataset.staged import Staged, leaves
-from srforge.dataset.threads import read_ahead
-from srforge.errors import BadFileError, BadValueError, check_not_negative, check_whole
+from srforge.dataset.staged import Staged
+from srforge.errors import BadFileError, BadValueError, check_whole
 from srforge.transform.lineage import declared
 
 
@@ -96,7 +92,7 @@ class TrainingBatches:
         one_pass = math.ceil(len(dataset) / world_size)
         self._count = one_pass if steps_per_epoch is None else steps_per_epoch * batch_size
         shares = 2 * local_ranks(world_size)
-        self._budgets = _budgets(memory_budget, scratch_budget, spill_dir, shares)
+        self._budgets = checked_budgets(memory_budget, scratch_budget, spill_dir, shares)
         self._read = partial(stage, dataset, images=image_fields)
         self._on_damage, self.favour_rare = on_damage, favour_rare
         self._places: ClassPlaces | None = None
@@ -150,7 +146,7 @@ class TrainingBatches:
             self._decoded.discard_scratch()
 
     def _first_source(self) -> Gatherer | OneByOne | Stream:
-        if not _may_keep(self.dataset):
+        if not may_keep(self.dataset):
             if self.favour_rare:
                 raise BadValueError(
                     "favour_rare needs samples that are the same at each reading. If they are, "
@@ -220,100 +216,6 @@ class TrainingBatches:
             self._batched,
         )
         return OneByOne(cutter, self.device, workers)
-
-
-class EvaluationBatches:
-    """The samples `range(rank, len(dataset), world_size)`, whole, in order and once each.
-
-    A batch ends where the shapes change. Anything random is seeded by the sample's index, so that
-    every epoch and every world size scores the same images. With `keep`, samples are decoded once,
-    as for `TrainingBatches`; turn it off for a single pass.
-
-    Samples with `Dataset.file_notes` get those fields, and batches of their own, so that a protocol
-    can score them as the files that they are.
-    """
-
-    def __init__(
-        self,
-        dataset: Samples,
-        batch_size: int = 1,
-        *,
-        rank: int = 0,
-        world_size: int = 1,
-        seed: int = 0,
-        device: str | torch.device = "cpu",
-        keep: bool = True,
-        memory_budget: float | None = None,
-        spill_dir: str | Path | None = None,
-        scratch_budget: float | None = None,
-    ) -> None:
-        check_samples("EvaluationBatches", dataset)
-        _check_counts(1, batch_size=batch_size, world_size=world_size)
-        check_whole("Batching", "rank", rank, 0, world_size - 1)
-        self.dataset, self.batch_size, self.seed = dataset, batch_size, seed
-        self.device, self.keep = torch.device(device), keep
-        self.indices = range(rank, len(dataset), world_size)
-        shares = 8 * local_ranks(world_size)
-        self._budgets = _budgets(memory_budget, scratch_budget, spill_dir, shares)
-        self._decoded: Decoded | None = None
-        self._length = len(self.indices) if batch_size == 1 else None
-
-    def __len__(self) -> int:
-        if self._length is None:
-            self._length = sum(1 for _ in self._groups())
-        return self._length
-
-    def __iter__(self) -> Iterator[Entry]:
-        for group in self._groups():
-            yield map_tensors(partial(upload, device=self.device), Entry.collate(group))
-
-    def _groups(self) -> Iterator[list[Entry]]:
-        shapes = _shapes if self.batch_size > 1 else lambda _: None
-        for _, alike in groupby(self._entries(), shapes):
-            while group := list(islice(alike, self.batch_size)):
-                yield group
-
-    def _entries(self) -> Iterator[Entry]:
-        read = partial(stage, self.dataset)
-        if self.keep and self._decoded is None and _may_keep(self.dataset) and self.indices:
-            decoded = Decoded(self.dataset, read, self.indices, self._budgets)
-            decoded.fill()
-            self._decoded = decoded
-        staged: Iterator[Staged]
-        if self._decoded is not None:
-            fetching = map if self._decoded.is_whole else read_ahead
-            staged = map(viewed, fetching(self._decoded.get, self.indices))
-        else:
-            staged = (read_ahead if is_repeatable(self.dataset) else map)(read, self.indices)
-        for index in self.indices:
-            with seeded(self.seed, index):
-                entry = next(staged).finished()
-            if self._decoded is not None:
-                self._decoded.release()
-            if isinstance(self.dataset, Dataset):
-                entry.update(self.dataset.file_notes(index))
-            yield entry
-
-
-def _shapes(entry: Entry) -> object:
-    tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in named_tensors(entry)}
-    return tensors, {key: v if isinstance(v, FieldSpec) else None for key, v in leaves(entry)}
-
-
-def _may_keep(dataset: Samples) -> bool:
-    """Whether samples are the same at each reading. What their headers reveal is raised."""
-    for problem in dataset.problems() if isinstance(dataset, Dataset) else ():
-        raise problem
-    return is_repeatable(dataset)
-
-
-def _budgets(
-    memory: float | None, scratch: float | None, folder: str | Path | None, shares: int
-) -> Budgets:
-    for option, value in ("memory_budget", memory), ("scratch_budget", scratch):
-        if value not in (None, math.inf):
-            check_not_negative("Batching", option, value)
-    return Budgets(machine_memory() / shares if memory is None else memory, scratch, folder)
 
 
 def _check_counts(least: int, **options: int | None) -> None:

@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from srforge.dataset.base import Samples
+from srforge.dataset.base import Dataset, Samples, is_repeatable
 from srforge.dataset.batching import reuse
+from srforge.dataset.batching.machine import machine_memory
 from srforge.dataset.batching.scratch import KEPT, TEMPORARY, Scratch, scratch_folder, tidy
 from srforge.dataset.batching.store import Block, Packing, Store, packed, viewed
 from srforge.dataset.patched import PatchedDataset
 from srforge.dataset.staged import Staged
 from srforge.dataset.threads import read_ahead
-from srforge.errors import BadFileError
+from srforge.errors import BadFileError, check_not_negative
 from srforge.progress import with_progress
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,22 @@ class Budgets(NamedTuple):
     memory: float
     scratch: float | None
     folder: str | Path | None
+
+
+def may_keep(dataset: Samples) -> bool:
+    """Whether samples are the same at each reading. What their headers reveal is raised."""
+    for problem in dataset.problems() if isinstance(dataset, Dataset) else ():
+        raise problem
+    return is_repeatable(dataset)
+
+
+def checked_budgets(
+    memory: float | None, scratch: float | None, folder: str | Path | None, shares: int
+) -> Budgets:
+    for option, value in ("memory_budget", memory), ("scratch_budget", scratch):
+        if value not in (None, math.inf):
+            check_not_negative("Batching", option, value)
+    return Budgets(machine_memory() / shares if memory is None else memory, scratch, folder)
 
 
 class Decoded:
