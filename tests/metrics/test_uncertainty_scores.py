@@ -1,5 +1,7 @@
 """Coverage and AUSE, against NumPy and SciPy by their definitions."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,10 @@ from scipy import stats
 
 from srforge import metrics as m
 from srforge.errors import UserError
+from srforge.evaluation.comparison import difference
+from srforge.evaluation.report.tables import summary_table
+from srforge.evaluation.results import Evaluation, Result
+from srforge.training.state.best import Bests
 
 
 def score(metric, x, y, log_var, y_mask=None):
@@ -67,3 +73,19 @@ def test_ause_of_equal_uncertainties_does_not_depend_on_where_the_errors_lie():
     for placed in errors, errors.flip(-1):
         assert score(m.AUSE(), placed, zeros, zeros) == approx(expected)
     assert score(m.AUSE(), zeros, zeros, errors) == 0
+
+
+def test_the_best_coverage_is_the_nearest_to_its_level():
+    errors, bests = torch.arange(10.0)[None], Bests()
+    results = {"narrow": Result(), "right": Result(), "wide": Result()}
+    for epoch, (result, radius) in enumerate(zip(results.values(), (0.5, 5.5, 9.5), strict=True)):
+        log_var = torch.full_like(errors, math.log(radius / math.log(2)))
+        scores = m.Coverage(0.5)(x=errors, y=errors * 0, log_var=log_var)
+        result.add("a", scores)
+        bests.update(epoch, scores, [])
+    evaluation = Evaluation({"name": None, "description": ""}, results, "set", baseline="wide")
+    table = summary_table(evaluation)
+    assert table.header[1] == "Coverage → 0.5" and table.best == {(0, 1)}
+    assert [row[0] for row in table.rows] == ["right", "narrow", "wide"]
+    assert difference(evaluation, "right", "wide", "Coverage").wins == 1
+    assert bests.summary["best_per_metric"]["Coverage"] == {"value": approx(0.6), "epoch": 1}

@@ -64,8 +64,10 @@ def difference(evaluation: Evaluation, method: str, reference: str, metric: str)
     entry = ours.scores[metric]
     pairs = [(values[metric], theirs.images[name][metric]) for name, values in ours.images.items()]
     # Equal scores are a tie even if both are infinite.
-    gaps = np.array([0 if a == b else a - b for a, b in pairs if a is not None and b is not None])
-    wins, losses = int((entry.sign * gaps < 0).sum()), int((entry.sign * gaps > 0).sum())
+    known = [(a, b) for a, b in pairs if a is not None and b is not None]
+    gaps = np.array([0 if a == b else a - b for a, b in known])
+    wins = sum(entry.loss(a) < entry.loss(b) for a, b in known)
+    losses = sum(entry.loss(a) > entry.loss(b) for a, b in known)
     totals = evaluation.compared(metric, method, reference)
     value = math.nan if totals[0] is None or totals[1] is None else totals[0] - totals[1]
     gaps, kept = gaps[:, None], np.ones((len(gaps), 1), bool)

@@ -212,11 +212,11 @@ class Evaluation:
 
     def defeats(self, metric: str) -> dict[str, int]:
         """For each method, how many others are better."""
-        sign = self.metrics[metric].sign
+        entry = self.metrics[metric]
 
         def loses(method: str, rival: str) -> bool:
             ours, theirs = self.compared(metric, method, rival)
-            return _loss(ours, sign) > _loss(theirs, sign)
+            return _loss(ours, entry) > _loss(theirs, entry)
 
         return {one: sum(loses(one, other) for other in self.results) for one in self.results}
 
@@ -246,11 +246,11 @@ class Evaluation:
             means = np.ma.array(capped.scores[method], mask=~kept).mean(1).tolist()
             scores = dict(zip(scores, means, strict=True))
         names = [name for name in compress(scores, telling) if scores[name] is not None]
-        return sorted(names, key=lambda name: _loss(scores[name], entry.sign))
+        return sorted(names, key=lambda name: _loss(scores[name], entry))
 
 
-def _loss(value: float | None, sign: int) -> float:
-    return math.inf if value is None or math.isnan(value) else sign * value
+def _loss(value: float | None, entry: MetricEntry) -> float:
+    return math.inf if value is None or math.isnan(value) else entry.loss(value)
 
 
 def _mean(values: Sequence[Any]) -> float | None:

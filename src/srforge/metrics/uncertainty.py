@@ -47,6 +47,7 @@ class Coverage(_UncertaintyScore):
             ).at(None, "params.level")
         self.level: float = level
         self.family: str = family
+        self._ideal = level
 
     def pointwise(self, x: Tensor, y: Tensor, log_var: Tensor) -> Tensor:
         errors = (x - y).abs()

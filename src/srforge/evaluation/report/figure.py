@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -143,7 +143,7 @@ def _row(
             (
                 text,
                 _is_best(
-                    text, [s[metric] for s in scores.values()], evaluation.metrics[metric].sign
+                    text, [s[metric] for s in scores.values()], evaluation.metrics[metric].loss
                 ),
             )
             for metric, text in scores[method].items()
@@ -158,8 +158,8 @@ def _row(
     return _Row(whole, (scene.width, scene.height), box, tiles, legend)
 
 
-def _is_best(score: str, scores: list[str], sign: int) -> bool:
-    losses = {each: sign * float(each) for each in scores if each not in ("n/a", "nan")}
+def _is_best(score: str, scores: list[str], loss: Callable[[float], float]) -> bool:
+    losses = {each: loss(float(each)) for each in scores if each not in ("n/a", "nan")}
     return len(losses) > 1 and losses.get(score) == min(losses.values())
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from srforge.evaluation.report.numbers import score_column
 from srforge.evaluation.report.styles import Table
 from srforge.evaluation.results import Evaluation
+from srforge.metrics import MetricEntry
 
 
 def paper_table(evaluations: Sequence[Evaluation]) -> Table:
@@ -20,10 +21,17 @@ def paper_table(evaluations: Sequence[Evaluation]) -> Table:
             best |= {(methods.index(m), len(header)) for m in placed(each, metric, 0)}
             second |= {(methods.index(m), len(header)) for m in placed(each, metric, 1)}
             above.append(each.title)
-            header.append(f"{metric} {'↓' if entry.best_min else '↑'}")
+            header.append(with_direction(metric, entry))
             columns.append(score_column(each, metric, [(metric, m) for m in methods], rest=True))
     rows = [list(row) for row in zip(*columns, strict=True)]
     return Table(_caption(evaluations), header, rows, best=best, second=second, above=above)
+
+
+def with_direction(heading: str, entry: MetricEntry) -> str:
+    """A heading that shows which way is better."""
+    if entry.ideal is not None:
+        return f"{heading} → {entry.ideal:g}"
+    return f"{heading} {'↓' if entry.best_min else '↑'}"
 
 
 def placed(evaluation: Evaluation, metric: str, place: int) -> list[str]:

@@ -31,6 +31,7 @@ _LATEX = {
     "±": r"$\pm$",
     "×": r"$\times$",
     "↑": r"$\uparrow$",
+    "→": r"$\rightarrow$",
     "↓": r"$\downarrow$",
 }
 _LATEX_ROWS = 36  # A float that is taller than the page loses its last rows.

@@ -7,7 +7,7 @@ from srforge.errors import one_of
 from srforge.evaluation.comparison import RESAMPLES, difference, differences
 from srforge.evaluation.names import distinct_ends
 from srforge.evaluation.report.numbers import column, notation, score_column, written
-from srforge.evaluation.report.paper import on_seeds, paper_table, placed
+from srforge.evaluation.report.paper import on_seeds, paper_table, placed, with_direction
 from srforge.evaluation.report.records import Evaluations, several
 from srforge.evaluation.report.styles import STYLES, Table, printable
 from srforge.evaluation.results import MODEL, Evaluation
@@ -21,7 +21,7 @@ def summary_table(evaluation: Evaluation) -> Table:
         best |= {(methods.index(method), len(header)) for method in placed(evaluation, metric, 0)}
         found = _score_columns(evaluation, metric, [(metric, method) for method in methods])
         first, *more = (metric + ending for ending in found)
-        header += [f"{first} {'↓' if entry.best_min else '↑'}", *more]
+        header += [with_direction(first, entry), *more]
         columns += found.values()
     caption = f"{count} image{'s' * (count != 1)} of {evaluation.title}. {evaluation.statement}"
     if empty := next(iter(metrics.values())).left_out:
@@ -136,7 +136,7 @@ def verdicts(evaluation: Evaluation) -> list[tuple[bool, str]]:
         ours, base = evaluation.compared(metric, each.method, each.reference)
         if ours is None or base is None or math.isnan(base):
             continue
-        wins = entry.sign * ours < entry.sign * base
+        wins = entry.loss(ours) < entry.loss(base)
         subject = "The model" if each.method == MODEL else each.method
         verb = "beats" if wins else "only ties with" if ours == base else "loses to"
         figures = f"{metric} " + " against ".join(column(evaluation, metric, (ours, base)))

@@ -57,6 +57,7 @@ class Metric(Bindable, Criterion):
     _class_traits: ClassVar[Traits] = Traits()
     _stages: ClassVar[Stages] = Stages()
     _part_columns: Any = ()
+    _ideal: float | None = None
     """The names of parts that the kernel returns as one tensor: see `MetricEntry`."""
 
     def __init_subclass__(
@@ -222,7 +223,9 @@ class Metric(Bindable, Criterion):
             rules = POOLED_RULES
         size = None if columns else batch_size_of(inputs)
         how = self.best_min, self._weight, self.finalize, rules, self.aggregate, by_band
-        return MetricEntry(raw, *how, support=support, size=size, checks=checks, columns=columns)
+        return MetricEntry(
+            raw, *how, support=support, size=size, checks=checks, columns=columns, ideal=self._ideal
+        )
 
     # The steps that built-in metrics adjust.
 

@@ -32,6 +32,7 @@ class MetricEntry:
     `reductions` collapses and `finalize` finishes. With `bands`, it is a dict of those by band.
     `support` (by band too) is 0 for each sample that had nothing valid to score; so is its `raw`.
     Parts with one rule may come as the `columns` of one tensor, which is quicker to accumulate.
+    `ideal` is the best value of a score that can be too high as well as too low.
 
     >>> MetricEntry(torch.tensor([30.0, 32.0]), best_min=False, weight=0.5).weighted_batch()
     tensor([-15., -16.])
@@ -45,6 +46,7 @@ class MetricEntry:
         "bands",
         "best_min",
         "finalize",
+        "ideal",
         "weight",
     )
 
@@ -62,10 +64,11 @@ class MetricEntry:
         size: int | None = None,
         checks: Sequence[Check] = (),
         columns: tuple[str, ...] = (),
+        ideal: float | None = None,
     ) -> None:
         self.best_min, self.weight, self.finalize = best_min, weight, finalize
         self.aggregate, self._checks = aggregate, checks
-        self._columns = columns
+        self._columns, self.ideal = columns, ideal
         self._tallies: dict[Any, Tally]
         if aggregate == "macro" and type(raw) is Tensor and size is None and raw.ndim:
             # Nearly every call of a metric ends here.
@@ -103,6 +106,10 @@ class MetricEntry:
     def sign(self) -> int:
         """1 if lower is better, else −1."""
         return 1 if self.best_min else -1
+
+    def loss(self, value: Any) -> Any:
+        """One of its values on a scale on which lower is better, to rank by."""
+        return self.sign * value if self.ideal is None else abs(value - self.ideal)
 
     @property
     def left_out(self) -> int:
@@ -254,6 +261,7 @@ class MetricEntry:
             "support": moved._by_band(lambda tally: tally.samples().support),
             "size": self.size,
             "columns": self._columns,
+            "ideal": self.ideal,
         }
 
     def __repr__(self) -> str:
@@ -263,7 +271,7 @@ class MetricEntry:
         entry = MetricEntry.__new__(MetricEntry)
         entry.best_min, entry.weight, entry.finalize = self.best_min, self.weight, self.finalize
         entry.aggregate, entry.bands, entry._checks = self.aggregate, self.bands, checks
-        entry._columns = self._columns
+        entry._columns, entry.ideal = self._columns, self.ideal
         rules = self.reductions
         entry._tallies = {b: Tally(c, rules) for b, c in zip(self._tallies, chunks, strict=True)}
         return entry

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from srforge.metrics import MetricScores
+from srforge.metrics import MetricEntry, MetricScores
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +52,9 @@ class Bests:
             self.summary.update(best_epoch=epoch, best_losses=values)
         for name, entry in scores:
             if entry.left_out < entry.size:
-                self._peak([name], entry.final_value().item(), entry.sign, epoch)
+                self._peak([name], entry.final_value().item(), entry, epoch)
                 for band, value in entry.band_values().items():
-                    self._peak([name, str(band)], value.item(), entry.sign, epoch)
+                    self._peak([name, str(band)], value.item(), entry, epoch)
         return Verdict(total, is_best, restarted)
 
     def is_same_as_best(self, scores: MetricScores) -> bool:
@@ -67,13 +67,13 @@ class Bests:
         self.summary.update(best_epoch=None, best_losses={}, best_per_metric={})
         self._lowest, self._restarted = math.inf, self._total_terms is not None
 
-    def _peak(self, path: list[str], value: float, sign: int, epoch: int) -> None:
+    def _peak(self, path: list[str], value: float, entry: MetricEntry, epoch: int) -> None:
         if not math.isfinite(value):
             return
         peak = self.summary["best_per_metric"]
         for key in path:
             peak = peak.setdefault(key, {})
-        if "value" not in peak or sign * value < sign * peak["value"]:
+        if "value" not in peak or entry.loss(value) < entry.loss(peak["value"]):
             peak.update(value=value, epoch=epoch)
 
     def state_dict(self) -> dict[str, Any]:
