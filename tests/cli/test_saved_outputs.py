@@ -9,6 +9,7 @@ from srforge import experiment
 from srforge.dataset import ImageFolders
 from srforge.files import read_image, to_float, write_image
 from srforge.files.weights import read_description, read_weights, save_model
+from srforge.metrics import F1Score
 
 BRIEF = "training.epochs=1", "training.steps_per_epoch=6", "model.params.features=4"
 PSNR = "{_target: PSNR, io: {inputs: {x: sr, y: hr}}}"
@@ -92,6 +93,9 @@ def test_a_threshold_on_logits(params, probability):
     yes = saved(PAIRS) == 255
     assert f1(yes) == pytest.approx(run.summary["best_losses"]["raw"]["F1Score"], abs=1e-3)
     assert (yes != (saved(PAIRS, save="probabilities") >= probability)).sum() <= 1
+    on_logits, test = F1Score(from_logits=True), "dataset.test=${dataset.validation}"
+    (scored,) = experiment.compare(["run"], [test], metrics=[on_logits])
+    assert scored.summaries["run"]["F1Score"] == pytest.approx(f1(yes), abs=1e-3)
 
 
 def test_the_probabilities_of_classes_and_their_entropy(srforge):
@@ -133,3 +137,40 @@ def test_uncertainty_is_saved_in_the_units_of_the_files(srforge, family, power):
     expected = (power * s).exp() * deviations[:, None, None]
     torch.testing.assert_close(saved(images, save="uncertainty")[:1], expected)
     assert "gives an image" in srforge("predict", "run", images, "no", "--save", "classes")[2]
+
+
+@pytest.mark.parametrize("result", ["change", "decided"])
+def test_probabilities_and_another_threshold_come_from_before_a_threshold_step(srforge, result):
+    io = f"{{inputs: {{image: change}}, outputs: {result}}}"
+    step = f"  - {{_target: Threshold, params: {{threshold: 0.55}}, io: {io}}}\ndataset:"
+    config = experiment.init("change")
+    config.write_text(config.read_text().replace("dataset:", step, 1))
+    experiment.train(
+        config, [*BRIEF, "loss.params.losses.1.params={weight: 0}", *metric("{}", result)], "run"
+    )
+    before, after = (to_float(pixels(f"{PAIRS}/{date}")) for date in "AB")
+    with torch.no_grad():
+        expected = experiment.load_model("run").model(before, after).softmax(1)[:, 1:]
+    chances = saved(PAIRS, save="probabilities")
+    torch.testing.assert_close(chances, expected)
+    middle = chances.median().item()
+    assert torch.equal(saved(PAIRS) == 255, chances >= 0.55)
+    assert torch.equal(saved(PAIRS, threshold=middle) == 255, chances >= middle)
+    assert "already cuts its map" in srforge("threshold", "run")[2]
+
+
+def test_runs_with_unlike_metrics_are_each_tested_at_their_own_threshold():
+    test = "dataset.test=${dataset.validation}"
+    trained("change", test, *metric("{threshold: 0.3}"))
+    Path("run").rename("first")
+    experiment.train("change.yaml", [*BRIEF, test], "run")
+    chosen = experiment.choose_threshold("run")
+    (scored,) = experiment.compare(["first", "run"])
+    assert chosen.scores[chosen.threshold] != pytest.approx(chosen.scores[0.3], abs=1e-3)
+    assert scored.summaries["run"]["F1Score"] == pytest.approx(chosen.scores[chosen.threshold])
+
+
+def test_an_exported_graph_is_not_called_a_damaged_model(srforge):
+    Path("m.onnx").write_bytes(b"\x08\x0a\x12\x07pytorch")
+    status, _, errors = srforge("predict", "m.onnx", "in", "out")
+    assert status == 2 and "run's folder" in errors and "damaged" not in errors

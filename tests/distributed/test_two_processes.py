@@ -56,8 +56,12 @@ def every_kind_of_metric(count, rank=0, size=1):
         a, b, c = torch.rand(3, 1, 1, side, side, generator=generator)
         bands = {"a": {"red": a, "nir": b}, "b": {"red": c, "nir": a}}
         name = f"{'odd' if side % 2 else 'even'}_{side}"
+        # Class 3 is in the second sample only, and so in one process.
+        label = (b * (4 if side == 4 else 3)).long().masked_fill(c > 0.9, 255)
+        bands |= {"guess": (a * 3).long(), "label": label}
         samples.append(Entry([name], input=a, y=b, y_mask=c > 0.3, **bands))
     banded = {"inputs": {"x": "a", "y": "b"}}
+    labelled = {"inputs": {"x": "guess", "y": "label", "y_mask": "y_mask"}}
     members = [
         L1(),
         metrics.PSNR(aggregate="micro"),
@@ -68,6 +72,7 @@ def every_kind_of_metric(count, rank=0, size=1):
         L1(name="pooled bands", aggregate="micro").set_io(banded),
         metrics.adapt(MeanSquaredError(), name="adapted"),
         metrics.adapt(MeanSquaredError(squared=False), name="pooled adapted", aggregate="micro"),
+        metrics.protocol("classes", classes=5, ignore=255).set_io(labelled),
     ]
     # Only one process has samples of the first group, and both have some of the second.
     return validate(samples, LossCombiner(members), rank, size, {"odd": "odd", "small": "*[3-6]"})
@@ -220,7 +225,8 @@ def test_two_processes_step_as_one_does_on_the_joined_batch(ranks, sizes):
 @pytest.mark.parametrize("count", [1, 5])
 def test_two_processes_validate_as_one_does(ranks, count):
     alone = every_kind_of_metric(count)
-    assert {"Median", "bands.nir", "F1Score.tp", "pooled adapted"} <= alone.keys()
+    assert {"Median", "bands.nir", "F1Score.tp", "pooled adapted", "Kappa"} <= alone.keys()
+    assert ("mIoU.3" in alone, "mIoU.4" in alone) == (count > 1, False)
     for found in ranks:
         assert found["kinds"][str(count)] == pytest.approx(alone, rel=1e-6)
 

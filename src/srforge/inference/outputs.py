@@ -35,8 +35,12 @@ def saving(
 ) -> tuple[Predictor, Stored]:
     """A predictor that gives what is to be saved, and how that is stored."""
     one_of("predict", "save", save or SAVED[0], SAVED)
+    given = predictor
+    if threshold is not None or save in SAVED[1:]:
+        predictor = undecided(predictor)
     logits = predictor.gives_logits()
-    target = predictor.specs.get(predictor.target or "", FieldSpec("mask" if logits else "image"))
+    kind: Any = "mask" if logits or predictor is not given else "image"
+    target = predictor.specs.get(predictor.target or "", FieldSpec(kind))
     if target.kind == "image" and save and predictor.threshold is not None:
         target = FieldSpec("mask")  # Its labels were read as images, and scored as yes or no.
     of_classes = target.kind != "image"
@@ -63,6 +67,17 @@ def saving(
             "`srforge init uncertainty`."
         )
     return other, Stored(FieldSpec("image", torch.float32), measures=names)
+
+
+def undecided(predictor: Predictor) -> Predictor:
+    """Itself or, if a step cuts its output into yes and no, a copy that stops before that."""
+    steps, earlier = predictor.postprocessing, predictor
+    for at in reversed(range(len(steps))):
+        rest = Lineage.of(predictor.output, steps[at:])
+        if rest.steps and rest.steps[0] is steps[at] and rest.steps[0].decides:
+            earlier = copy.copy(predictor)
+            earlier.postprocessing, earlier.output, earlier.logits = steps[:at], rest.source, False
+    return earlier
 
 
 def _deciding(

@@ -66,6 +66,9 @@ class Transform:
     uniform: bool = False
     """Whether it only multiplies, and every channel alike."""
 
+    decides: bool = False
+    """Whether it cuts a map into yes and no, so that probabilities must be taken before it."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.batched and "batched" not in vars(cls) and not cls.__module__.startswith("srforge."):

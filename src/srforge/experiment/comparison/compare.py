@@ -168,9 +168,10 @@ def _on_own_sets(
                 f"{leader} is tested on {', '.join(first.splits)}, but {name} on "
                 f"{', '.join(run.splits)}. Name the sets of all: --on Set5=FOLDER."
             )
-    criteria = {name: run.parts.validation_metrics for name, run in runs.items()}
+    judges = dict(runs)
     ways = {
-        (described(c)["description"], "y_mask" in runs[n].compared) for n, c in criteria.items()
+        (described(run.parts.validation_metrics)["description"], "y_mask" in run.compared)
+        for run in runs.values()
     }
     if unbound is None and len(ways) > 1:
         log.warning(
@@ -178,15 +179,15 @@ def _on_own_sets(
             "Choose others with --protocol or --metrics.",
             leader,
         )
-        criteria = dict.fromkeys(runs, criteria[leader])
+        judges = dict.fromkeys(runs, first)
     for title in first.splits:
         trials, captions, read = dict[str, Trial](), [], list[tuple[Any, Any]]()
         for name, run in runs.items():
             recipe, own = run.recipe(title), run.splits[title].dataset
             read.append((recipe, own))
             dataset = next(dataset for known, dataset in read if known is recipe or known == recipe)
-            criterion = criteria[name] if unbound is None else bound(unbound, own, run.compared)
-            trials[name], caption = run.trial(title, dataset, criterion, device)
+            metrics = judges[name] if unbound is None else bound(unbound, own, run.compared)
+            trials[name], caption = run.trial(title, dataset, metrics, device)
             captions.append(caption)
         for name, predictor in predictors.items():
             lent = trials[lender]

@@ -21,6 +21,8 @@ from srforge.inference.samples import Source
 from srforge.models import Bicubic, Pretrained
 from srforge.training.signals import sigterm_as_exit
 
+_PICKLED = (".pth", ".pt", ".ckpt")
+
 
 def load_predictor(
     model: str | Path,
@@ -42,7 +44,7 @@ def load_predictor(
         return Predictor(Bicubic(scale), **options)
     path = Path(model).expanduser()
     if _is_foreign(path):
-        _refuse_run_state(path)
+        _refuse_other_kinds(path)
         predictor = Predictor(Pretrained(path), **options)
     else:
         loaded = load_model(path, trust)
@@ -138,10 +140,19 @@ def _is_foreign(path: Path) -> bool:
     return False
 
 
-def _refuse_run_state(path: Path) -> None:
-    """spandrel would find weights in it, but not their options, their average or their steps."""
+def _refuse_other_kinds(path: Path) -> None:
     if path.suffix.lower() == ".safetensors":
         return
+    with suppress(OSError), path.open("rb") as file:
+        # torch.save writes an archive or a pickle, under any name.
+        if path.suffix.lower() not in _PICKLED and not file.read(2).startswith((b"PK", b"\x80")):
+            raise BadFileError(
+                f"{path} is no kind of model that SR-Forge runs. Name a run's folder, a "
+                f".safetensors file, or a checkpoint ({', '.join(_PICKLED)}) that spandrel knows."
+                + " An exported graph is for onnxruntime."
+                * (path.suffix.lower() == ".onnx")
+            )
+    # spandrel would find weights in it, but not their options, their average or their steps.
     if {"format_version", "epochs_done"} <= read_pickled(path).keys():
         raise BadFileError(
             f"{path} is the state from which a run resumes, and does not describe its model. "

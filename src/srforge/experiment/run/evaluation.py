@@ -108,10 +108,13 @@ class TestedRun:
         return leaves, defaults, specs_of(split.dataset)
 
     def trial(
-        self, title: str, dataset: Any, criterion: Criterion, device: str
+        self, title: str, dataset: Any, metrics: "Criterion | TestedRun", device: str
     ) -> tuple[Trial, str]:
-        """The test on a set, for which an equal `dataset` stands in, and a caption on its units."""
-        criterion = self._at_threshold(criterion)
+        """The test on a set, for which an equal `dataset` stands in, and a caption on its units.
+
+        A run, as `metrics`, stands for its validation metrics.
+        """
+        criterion = self._at_threshold(metrics)
         split = replace(self.splits[title], metrics=metrics_in(criterion))
         parts = replace(self.parts, validation_metrics=criterion)
         with self.experiment.locating():
@@ -120,20 +123,23 @@ class TestedRun:
             steps = _test_steps(parts, split, self.experiment.resolver.edition.number)
             return _trial(parts, replace(split, dataset=dataset), steps, device)
 
-    def _at_threshold(self, criterion: Criterion) -> Criterion:
+    def _at_threshold(self, metrics: "Criterion | TestedRun") -> Criterion:
         """The metrics at the model file's threshold, but for any that were given another."""
         known, value = self._description, threshold_in(self._description)
-        own = criterion is self.parts.validation_metrics
-        stands_for = [known.get("threshold")] + [0.5] * (not own)
+        if isinstance(metrics, TestedRun):
+            criterion = metrics.parts.validation_metrics
+            stands_for = {metrics._description.get("threshold", 0.5)}
+        else:
+            criterion, stands_for = metrics, {known.get("threshold"), 0.5}
 
         def moves(metric: Metric) -> bool:
             reads_output = metric.binding.fields().get("x") == known.get("output")
-            return reads_output and traits_of(metric).threshold in {*stands_for} - {value}
+            return reads_output and traits_of(metric).threshold in stands_for - {value}
 
         if not isinstance(value, float) or not any(map(moves, metrics_in(criterion))):
             return criterion
         self.threshold = value
-        return with_threshold(criterion, moves, value)
+        return with_threshold(criterion, moves, value, bool(known.get("threshold_of_logits")))
 
 
 def report_run(experiment: Experiment, summary: Mapping[str, Any]) -> Path | None:

@@ -11,9 +11,11 @@ from srforge.errors import BadFileError, BadValueError
 from srforge.evaluation.results import MODEL, Result
 from srforge.experiment.build.parts import VALIDATION
 from srforge.experiment.comparison.methods import Method
+from srforge.experiment.model_file.prediction import load_predictor
 from srforge.experiment.model_file.threshold import CHOSEN, cutting, with_threshold
 from srforge.experiment.run.evaluation import TestedRun
 from srforge.files.weights import read_description, read_weights, save_model
+from srforge.inference.outputs import undecided
 from srforge.metrics import traits_of
 
 CANDIDATES = tuple(step / 100 for step in range(1, 100))
@@ -52,10 +54,19 @@ def choose_threshold(
                 f"The run in {method.run} has no threshold to choose. That takes a validation "
                 "metric of yes and no, such as the protocol binary, on the map that is saved."
             )
+        stored = load_predictor(method.file, device="cpu", trust=trust)
+        if undecided(stored) is not stored:
+            raise BadValueError(
+                f"A step after the model in {method.file} already cuts its map, so no other "
+                "threshold would change it. Take Threshold out of the config's postprocessing."
+            )
         traits, device = traits_of(metric), run.experiment.system.device
         configured, dataset = float(traits.threshold or 0), run.splits["validation"].dataset
-        trial, _ = run.trial("validation", dataset, run.parts.validation_metrics, device)
-        tried = {t: with_threshold(metric, lambda _: True, t) for t in (configured, *CANDIDATES)}
+        trial, _ = run.trial("validation", dataset, run, device)
+        tried = {
+            t: with_threshold(metric, lambda _: True, t, traits.logits)
+            for t in (configured, *CANDIDATES)
+        }
         results = {threshold: Result() for threshold in tried}
         for index, batch in enumerate(trial.batches()):
             with torch.no_grad():

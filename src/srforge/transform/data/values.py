@@ -119,6 +119,8 @@ class Softmax(_Decision):
 class Threshold(_Decision):
     """1.0 from `threshold` up, as the metrics count it, and 0.0 below. NaN stays NaN."""
 
+    decides = True
+
     def __init__(self, threshold: float = 0.5) -> None:
         self.threshold = threshold
 
