@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint docs benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/srforge demo
@@ -16,6 +16,10 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A broken link or anchor fails the build.
+docs: $(VENV)/.installed-docs
+	PATH="$(abspath $(BIN)):$$PATH" zensical build --strict --clean
 
 benchmarks: $(VENV)/.installed-benchmarks
 	$(BIN)/python -m benchmarks.metrics

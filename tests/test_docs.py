@@ -3,14 +3,17 @@
 import re
 import shlex
 import sys
+import tomllib
 import types
 from itertools import takewhile
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from omegaconf import OmegaConf
 
+from srforge import experiment
 from srforge.cli.app import _app
 from srforge.config import ConfigResolver
 from srforge.config.loading import read
@@ -18,10 +21,11 @@ from srforge.config.options import Options
 from srforge.config.source import Problems
 from srforge.config.targets import find_target
 from srforge.errors import MissingLibraryError
+from srforge.files import write_image
 from srforge.metrics import Criterion
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXTERNAL = re.compile(r"(torchmetrics|pyiqa)\.")
 # What a criterion cannot be built without: the rest of a config, the user's files or a download.
 NEEDS_MORE = re.compile(r"\$\{|_target: my_|LPIPS|DISTS|VGGFeatureLoss|norm\.csv")
@@ -108,3 +112,20 @@ def test_the_links_of_a_page_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     links = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_page_is_in_the_menu_of_the_site():
+    menu = tomllib.loads((ROOT / "zensical.toml").read_text(encoding="utf-8"))["project"]["nav"]
+    listed = {ROOT / "docs" / page for part in menu for pages in part.values() for page in pages}
+    assert listed == set(ROOT.glob("docs/**/*.md"))
+
+
+def test_the_config_for_people_from_basicsr_passes_its_check(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pairs = {"DIV2K/HR/0001": "DIV2K/X4/0001x4", "Set5/GTmod12/baby": "Set5/LRbicx4/baby"}
+    for hr, lr in pairs.items():
+        for name, side in (hr, 192), (lr, 48):
+            write_image(f"{name}.png", torch.randint(256, (3, side, side), dtype=torch.uint8))
+    _, ours = blocks(ROOT / "docs/from-basicsr.md", "yaml")
+    Path("edsr.yaml").write_text(ours, encoding="utf-8")
+    experiment.check("edsr.yaml")  # It raises for any problem.

@@ -13,6 +13,7 @@ from srforge.files.metadata import Metadata
 from srforge.files.values import Units
 
 Kind = Literal["image", "mask", "labels"]
+"""The ways in which a file can be read."""
 
 Box = tuple[int, int, int, int]
 """The top, left, height and width of a window."""

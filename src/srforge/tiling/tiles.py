@@ -47,6 +47,7 @@ _MOST_BYTES_PER_PIXEL = 16 << 10
 _COARSEST_INPUT = 8
 
 Reader = Callable[[Window], Entry]
+"""Gives the inputs within a window."""
 _warned = weakref.WeakSet[Model]()
 
 

@@ -9,7 +9,6 @@ from srforge.files import write_image
 from srforge.files.atomic import creating, replacing
 from srforge.files.overwrite import OverwriteError
 
-# Each template, and the function in `synthetic` that makes its data.
 TEMPLATES = {
     "sisr": "photographs",
     "multiframe": "frame_stacks",
@@ -20,6 +19,7 @@ TEMPLATES = {
     "gan": "photographs",
     "realworld": "photographs",
 }
+"""Each template, and the function in `synthetic` that makes its data."""
 
 _NOTE = """\
 This data is synthetic: `srforge init` drew it from random shapes, so that the template can train

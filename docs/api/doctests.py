@@ -1,0 +1,13 @@
+"""Shows the `>>>` examples of docstrings as code, where Markdown would take them for quotations."""
+
+import re
+
+import griffe
+
+EXAMPLE = re.compile(r"^>>>.*(\n.+)*", re.MULTILINE)
+
+
+class FenceExamples(griffe.Extension):
+    def on_instance(self, *, obj: griffe.Object, **_: object) -> None:
+        if obj.docstring:
+            obj.docstring.value = EXAMPLE.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
