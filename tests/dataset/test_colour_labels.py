@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import rasterio
 import torch
 from PIL import Image
 from torch import nn
@@ -12,8 +13,11 @@ from srforge.data import FieldSpec
 from srforge.data.colours import class_table
 from srforge.dataset import ImageFolders
 from srforge.errors import UserError
+from srforge.experiment.build.parts import Split
+from srforge.experiment.checks.no_data import refuse_unmasked
 from srforge.files import write_image
 from srforge.inference import Predictor, predict
+from srforge.metrics import CrossEntropy
 
 CLASSES = {"land": "8429F6", "water": "#e2a929", "road": [110, 193, 228]}
 COLOURS = np.array([[132, 41, 246], [226, 169, 41], [110, 193, 228]], np.uint8)
@@ -142,6 +146,10 @@ def test_palettes_that_disagree_are_not_taken_for_classes():
     assert "in the palette of" in str(dataset(None).problems()[0])
     with pytest.raises(UserError, match="in the palette of"):
         evaluation.score("labels", "labels/*.png", protocol="classes", classes=3)
+    with pytest.raises(UserError, match="in the palette of"):
+        evaluation.score(
+            "labels/other_palette.png", "labels/palette.png", protocol="classes", classes=3
+        )
     shorter = Image.fromarray(LABELS % 2)
     shorter.putpalette([*COLOURS[[2, 0]].ravel().tolist(), 255, 255, 255])
     shorter.save("labels/other_palette.png")
@@ -163,12 +171,11 @@ def test_predictions_are_saved_in_the_coding_of_the_labels(form, mode):
     Image.fromarray(np.eye(3, dtype=np.uint8)[LABELS] * 255).save("image.bmp")
     with Image.open(predicted("image.bmp")) as result:
         assert result.mode == mode
-        assert mode == "RGB" or np.array_equal(result, LABELS)
+        assert np.array_equal(result, FORMS[f"{form}.png"]())
         assert mode == "L" or np.array_equal(result.convert("RGB"), COLOURS[LABELS])
 
 
 def test_colours_on_a_map_keep_their_gaps():
-    rasterio = pytest.importorskip("rasterio")
     where = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 0, 0, -10, 0), "nodata": 0}
     form = {"driver": "GTiff", "height": 2, "width": 4, "count": 3, "dtype": "uint8"}
     scores = np.eye(3, dtype=np.uint8)[LABELS] * 200 + 1
@@ -190,5 +197,23 @@ def test_a_run_does_not_resume_with_its_classes_in_another_order():
     experiment.train(config, brief)
     one, other = 'land: "#D2B48C"', 'water: "#1E90FF"'
     config.write_text(config.read_text().replace(f"{one}, {other}", f"{other}, {one}"))
-    with pytest.raises(UserError, match="water is class 0 in dataset.training, but class 1 in the"):
+    with pytest.raises(
+        UserError, match=r"water is class 0 in dataset.training, but class 1 in the"
+    ):
         experiment.train(config, [*brief, "training.epochs=2"])
+
+
+def test_a_geotiff_is_read_by_a_colour_map_that_came_last_and_its_no_data_is_ignored():
+    stored, place = np.array([2, 3, 1], np.uint8)[LABELS], rasterio.Affine(1, 0, 5e5, 0, -1, 4e6)
+    stored[0, 0] = 0
+    profile = {"crs": "EPSG:32633", "transform": place, "nodata": 0}
+    with rasterio.open("labels/a.tif", "w", "GTiff", 4, 2, 1, dtype="uint8", **profile) as file:
+        file.write(stored, 1)
+        file.write_colormap(1, dict(zip((2, 3, 1), map(tuple, COLOURS.tolist()), strict=True)))
+    labels = dataset()
+    assert labels[0].label.tolist() == [np.where(stored, LABELS, 255).tolist()]
+
+    split, io = Split(("training",), labels, [], []), {"inputs": {"x": "logits", "y": "label"}}
+    refuse_unmasked(CrossEntropy(ignore=255).set_io(io), split)
+    with pytest.raises(UserError, match="y_mask: label_mask"):
+        refuse_unmasked(CrossEntropy().set_io(io), split)

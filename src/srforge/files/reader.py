@@ -68,6 +68,8 @@ class ImageFile:
         try:
             self._format = format_of(self._file)
             self._header = self._format.read_header(self._file)
+            if kind == "labels" and self._header.label_palette is not None:
+                self._header = self._header._replace(palette=self._header.label_palette)
             self.info = info_of(path, self._header, kind)
             self.full_size = self.info.height, self.info.width
             self._looks_beside = self._format.in_gdal and not alone

@@ -136,6 +136,7 @@ class ResultFile:
         if piece.is_floating_point() and piece.isnan().any():
             raise BadValueError(f"The model gave NaN for {self._like.info.path}.")
         stored = {new: int(old) for old, new in self._target.label_map.items()}
+        stored = self._palette_numbers() or stored
         if self._target.kind == "mask":
             stored = {1: 255}
         used = {stored.get(label, label) for label in range(max(2, len(piece)))}
@@ -156,6 +157,15 @@ class ResultFile:
         if self._marked().nodata is not None:
             self._nodata = max(set(range(256 if small else 2**16)) - used)
         return files.to_labels(labels, stored).to(torch.uint8 if small else torch.int32)
+
+    def _palette_numbers(self) -> dict[int, int]:
+        """Each class's place in the labels' palette, if that has them all and the file keeps it."""
+        table, legend = self._target.colours, self._target.legend or files.Legend()
+        palette = [tuple(colour[:3]) for colour in legend.palette]
+        keeps = self._destination.suffix in (None, ".png") or self._like.place
+        if not (table and keeps and {*table.palette} <= {*palette}):
+            return {}
+        return dict(enumerate(map(palette.index, table.palette)))
 
     def _colours(self) -> Tensor | None:
         """`[classes, 3 or 1]`, if the labels' files held colours or shades, and not numbers."""
@@ -200,7 +210,11 @@ class ResultFile:
             if self._colours() is not None:
                 return files.Legend(roles=RGB * (info.channels == 3), classes=True)
             palette = self._target.legend.palette if self._target.legend else ()
-            if self._target.colours and (palette or self._like.place):
+            if (
+                self._target.colours
+                and (palette or self._like.place)
+                and not self._palette_numbers()
+            ):
                 palette = self._target.colours.palette
             fits = info.channels == 1 and (self._target.kind == "labels" or bool(self._like.place))
             return files.Legend(palette=palette * fits, classes=True)

@@ -35,7 +35,9 @@ Recipe = tuple[list[Metric], Any, str, dict[str, Any]]
 """The metrics, the preparation of their inputs, the method in words, and the settings."""
 
 PHOTOGRAPHIC_PROTOCOLS = tuple(_LUMA)
+"""The protocols that round a prediction as saving it would."""
 PROTOCOLS = (*PHOTOGRAPHIC_PROTOCOLS, "probav", "multispectral", "binary", "classes")
+"""The names that `protocol` takes."""
 
 
 class ScoringProtocol(LossCombiner):
@@ -110,7 +112,7 @@ class ScoringProtocol(LossCombiner):
 
     def fit_to(self, target: FieldSpec) -> None:
         """Become `fitted_to(target)`, for a dataset's floats: only rounding and names follow it."""
-        if self.name in _LUMA or (self._classes and target.classes):
+        if self.name in _LUMA or (target.classes and self._classes == len(target.classes)):
             fitted = self.fitted_to(replace(target, max_value=target.max_value or 1))
             self.members, self._members = fitted.members, fitted._members
             self._preparation, self._method = fitted._preparation, fitted._method

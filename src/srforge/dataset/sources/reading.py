@@ -12,6 +12,7 @@ from torch import Tensor
 
 from srforge import files
 from srforge.data import FieldSpec
+from srforge.data.colours import IGNORED
 from srforge.dataset.sources.clouds import classification_of, clear_pixels
 from srforge.dataset.sources.finding import Files
 from srforge.dataset.sources.units import is_far_above_one
@@ -107,7 +108,9 @@ def read_field(image: files.ImageFile, spec: FieldSpec, window: Slices = _WHOLE)
         coding = Coding(torch.float32, None, units)
     if (valid := raster.valid()) is not None:
         zeroed = bool(spec.dtype) if spec.nodata is None else spec.nodata
-        if zeroed or spec.kind != "image":
+        if spec.colours:  # Like the colours that are no class.
+            pixels = pixels.masked_fill(~valid, IGNORED)
+        elif zeroed or spec.kind != "image":
             pixels, coding = _zeroed(pixels, valid, coding, info.nodata)
         elif not valid.all():
             pixels, coding = _continued(image, window, coding), _DECODED if units else coding

@@ -21,7 +21,7 @@ from srforge.files.geo.sentinel2 import is_product, product_of
 log = logging.getLogger(__name__)
 
 TARGET, MASK, LR = "the targets", "the masks", "the inputs"
-_GIVEN = TARGET, MASK, LR
+GIVEN = TARGET, MASK, LR
 
 FileSet = dict[str, Path]
 """The file of each source: those that are scored against each other."""
@@ -57,7 +57,7 @@ def find_samples(
 
 def _mirrored(paths: Mapping[str, Path]) -> list[Path]:
     """The folders of a tree of images that `predict` has mirrored; otherwise only the top."""
-    predicted, target = next(p for k, p in paths.items() if k not in _GIVEN), paths[TARGET]
+    predicted, target = next(p for k, p in paths.items() if k not in GIVEN), paths[TARGET]
     if not all(path.is_dir() and not is_product(path) for path in paths.values()):
         return [Path()]
     folders = list(image_folders(predicted, target))
@@ -95,7 +95,7 @@ def _paired(paths: Mapping[str, Path], allow_missing: bool) -> tuple[dict[str, S
         omissions.append(f"{left_out} of {len(listed[TARGET])} targets have no partner: left out.")
     if banded:
         first = next(iter(places.values()))
-        predicted = next(folder for key, folder in first.items() if key not in _GIVEN)
+        predicted = next(folder for key, folder in first.items() if key not in GIVEN)
         bands = list(map(band_name, bands_in(predicted)))
         samples = {name: _by_band(folders, bands, predicted) for name, folders in places.items()}
         scored = {files[TARGET] for files in next(iter(samples.values())).values()}
@@ -126,7 +126,7 @@ def _listed(paths: Mapping[str, Path]) -> dict[str, Listing]:
         name = Path(paths[TARGET].resolve().name)  # Each place is one sample, whatever its name.
         return {key: {name: path} for key, path in paths.items()}
     listed = {key: images_at(path) for key, path in paths.items()}
-    first = next(each for key, each in listed.items() if key not in _GIVEN)
+    first = next(each for key, each in listed.items() if key not in GIVEN)
     if all(map(holds_files, listed.values())):
         return listed
     names = {key.stem for key in named_like(first, ())}
@@ -141,7 +141,7 @@ def _by_band(folders: Mapping[str, Path], bands: list[str], predicted: Path) -> 
         for band in bands:
             sample[band][source] = band_file(band, images)
         used = {files[source] for files in sample.values()}
-        if source not in _GIVEN and (extra := [p for p in images if p not in used]):
+        if source not in GIVEN and (extra := [p for p in images if p not in used]):
             raise BadFileError(
                 f"{extra[0]} is a band that {predicted} lacks, so their scores would not be "
                 "alike. Give every prediction the same bands."

@@ -8,7 +8,7 @@ from srforge import files
 from srforge.data.colours import unlike_palettes
 from srforge.dataset.threads import read_ahead
 from srforge.errors import BadFileError
-from srforge.evaluation.scoring.listing import LR, MASK, TARGET, Sample
+from srforge.evaluation.scoring.listing import GIVEN, LR, MASK, TARGET, Sample
 from srforge.evaluation.scoring.stored import SampleReader
 from srforge.files.geo.overlap import FootprintError
 
@@ -25,15 +25,16 @@ def check_headers(
     """Refuse, before anything is scored, what the headers show to be unreadable or of a wrong size.
 
     A target may be `slack` pixels larger than its prediction. With None, sizes are not compared.
-    With `numbered`, the numbers of its palette are taken for classes.
+    With `numbered`, the numbers of a palette are taken for classes.
     """
     unreadable, misfits, fitting = False, [], []
     reader.alone = files.are_alone(p for s in samples for each in s.values() for p in each.values())
-    targets: list[files.ImageInfo] = []
+    targets, predictions = list[files.ImageInfo](), list[files.ImageInfo]()
     for sample in samples:
         try:
             headers = list(map(reader.headers, sample.values()))
             targets += [infos[TARGET] for infos in headers]
+            predictions += [i for infos in headers for k, i in infos.items() if k not in GIVEN]
             found = [misfit for infos in headers for misfit in _misfits(infos, reader.scale, slack)]
         except FootprintError as error:
             found = [str(error)]
@@ -41,7 +42,7 @@ def check_headers(
             unreadable, found = True, []
         misfits += found
         fitting += [] if found else [sample]
-    misfits += [problem for _, problem in unlike_palettes(targets) if numbered]
+    misfits += [problem for _, problem in unlike_palettes(targets + predictions) if numbered]
     if len(misfits) > _MISFITS_LISTED:
         misfits[_MISFITS_LISTED:] = [f"{len(misfits) - _MISFITS_LISTED} more files do not fit."]
     if unreadable or misfits:

@@ -1,10 +1,11 @@
 """The rule that a target's no-data pixels are not scored, under whatever name it ends up."""
 
 from srforge.config.source import dotted
+from srforge.data.colours import IGNORED
 from srforge.dataset.base import pipelines, specs_of
 from srforge.errors import BadValueError
 from srforge.experiment.build.parts import Split
-from srforge.metrics import Metric
+from srforge.metrics import Metric, traits_of
 from srforge.transform.lineage import Lineage, links_of
 
 
@@ -17,7 +18,8 @@ def refuse_unmasked(metric: Metric, split: Split) -> None:
     for dataset, before in pipelines(split.dataset):
         specs, steps = specs_of(dataset), [*before, *split.postprocessing]
         gaps = [f for f in Lineage.of(target, steps).ancestors if f in specs and specs[f].nodata]
-        needed = {f"{field}_mask" for field in gaps}
+        ignores = traits_of(metric).ignore == IGNORED  # As which labels in colour have their gaps.
+        needed = {f"{field}_mask" for field in gaps if not (ignores and specs[field].colours)}
         if not needed or needed & Lineage.of(mask, steps).ancestors:
             continue
         # A mask that a transform makes may well be derived from the no-data one; a file's is not.

@@ -31,6 +31,7 @@ class Header(NamedTuple):
 
     `decode` returns `[H, W]` or `[H, W, C]` as stored: before `orientation`, and as indices if
     there is a `palette` (`[N, 3 or 4]`, uint8). `bits` is set for grey of fewer than eight bits.
+    `label_palette` is one that a grey file holds, and that counts only if it is read as labels.
     `decode_mask` returns `[H, W]`, zero where there is no data. `verify` raises if the pixels are
     damaged, without holding them all. `has_coordinates` says whether GDAL may find any inside, and
     two files with one `extent` cover the same ground. `for_gdal` says that the file holds more than
@@ -45,6 +46,7 @@ class Header(NamedTuple):
     alpha: bool = False
     photograph: bool = True
     palette: np.ndarray | None = None
+    label_palette: np.ndarray | None = None
     bits: int | None = None
     white_is_zero: bool = False
     orientation: int = 1

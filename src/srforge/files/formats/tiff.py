@@ -76,6 +76,7 @@ def read_header(file: BinaryIO) -> Header:
         alpha=alpha,
         photograph=shape[2] == colours + alpha and (colours == 3 or not page.is_geotiff),
         palette=_palette(page) if page.photometric == _PALETTE else None,
+        label_palette=_palette(page) if shape[2] == 1 and _is_grey_with_colours(page) else None,
         bits=page.bitspersample if page.bitspersample in (1, 2, 4) else None,
         white_is_zero=page.photometric == _WHITE_IS_ZERO and 262 in page.tags,
         orientation=int(page.tags.valueof(ORIENTATION, 1)),
@@ -247,6 +248,12 @@ def _check(page: Any, pages: list[Any], size: int) -> None:
         raise BadFileError(f"its colour space is {space}. Convert it to RGB.")
     if page.imagedepth > 1 or page.dtype is None or page.dtype.kind not in "buif":
         raise BadFileError("it is not a flat image of real numbers. Save each part as a band.")
+
+
+def _is_grey_with_colours(page: Any) -> bool:
+    """As GDAL leaves a file whose colour map is written after its pixels."""
+    tag = page.tags.get("ColorMap") if page.photometric == _GREY else None
+    return tag is not None and page.dtype.kind == "u" and tag.count == 3 << page.bitspersample
 
 
 def _palette(page: Any) -> np.ndarray:

@@ -121,6 +121,9 @@ class CrossEntropy(_CrossEntropy, task="classes"):
         check_ignore(type(self).__name__, ignore)
         self._weights, self.ignore = Constant(self.class_weights or ()), ignore
 
+    def _instance_traits(self) -> dict[str, Any]:
+        return super()._instance_traits() | {"ignore": self.ignore}
+
     def _fit_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         super()._fit_inputs(inputs | {MASK: None})
         x, mask = inputs["x"], inputs.get(MASK)
