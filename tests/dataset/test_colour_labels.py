@@ -74,6 +74,17 @@ def test_the_shades_of_grey_classes_are_no_numbers():
     assert labels[0].label.tolist() == [[[0, 1, 2]]]
 
 
+def test_shades_stored_as_floats_are_looked_up_in_a_table_from_a_loaded_config():
+    Path("table.yaml").write_text("classes: {a: white, b: black}\nothers: ['808080']")
+    table = load("table.yaml")
+    write_image("labels/a.tif", torch.tensor([[[255, 0, 128, torch.nan]]]))
+    labels = dataset(table["classes"], ignore_colours=table["others"])
+    assert labels[0].label.tolist() == [[[0, 1, 255, 255]]]
+    write_image("labels/b.tif", torch.tensor([[[0.5]]]))
+    with pytest.raises(UserError, match=r"1 of the value 0\.5"):
+        dataset(table["classes"])[1]
+
+
 @pytest.mark.parametrize(
     ("written", "colour"),
     [

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -53,8 +53,8 @@ class ColourTable(NamedTuple):
                 lookup[IGNORED] = IGNORED
             if not self.is_grey:
                 lookup[: len(self.colours)] = range(len(self.colours))
-            inside = (values >= 0) & (values <= 255)
-            labels = np.where(inside, lookup.take(values.astype(np.intp), mode="clip"), _UNKNOWN)
+            inside = (values >= 0) & (values <= 255) & (values == values.round())
+            labels = np.where(inside, lookup[np.where(inside, values, 0).astype(np.intp)], _UNKNOWN)
         if valid is not None:
             labels[~valid] = IGNORED
         if (unknown := labels == _UNKNOWN).any():
@@ -90,7 +90,7 @@ def class_table(classes: Classes, ignored: Ignored) -> tuple[tuple[str, ...], Co
     >>> names, table.palette
     (('land', 'water'), ((132, 41, 246), (226, 169, 41)))
     """
-    names = tuple(map(str, classes)) if isinstance(classes, Mapping | list | tuple) else ()
+    names = tuple(map(str, classes)) if isinstance(classes, Mapping) or _is_list(classes) else ()
     most = _UNKNOWN if isinstance(classes, Mapping) else len(names)
     if classes is not None and not 2 <= len({*names}) == len(names) <= most:
         raise BadValueError(
@@ -105,7 +105,7 @@ def class_table(classes: Classes, ignored: Ignored) -> tuple[tuple[str, ...], Co
         return names, None
     colours = [_colour(given, f"classes.{name}") for name, given in classes.items()]
     listed: Any = [] if isinstance(ignored, bool | None) else ignored
-    if not isinstance(listed, list | tuple) or _is_triple(listed):
+    if not _is_list(listed) or _is_triple(listed):
         listed = [listed]
     left_out = [_colour(given, "ignore_colours") for given in listed]
     owners: dict[int, str] = {}
@@ -115,6 +115,10 @@ def class_table(classes: Classes, ignored: Ignored) -> tuple[tuple[str, ...], Co
                 f"#{colour:06X} cannot be both {owners[colour]} and {name}. Change one."
             ).at(None, "params.classes")
     return names, ColourTable(tuple(colours), tuple(left_out), ignored is True)
+
+
+def _is_list(given: Any) -> TypeGuard[Sequence[Any]]:
+    return isinstance(given, Sequence) and not isinstance(given, str)
 
 
 def _is_triple(given: Any) -> bool:

@@ -77,6 +77,7 @@ def classified(
     """`raster_of` for labels that are looked up by their colours."""
     marks = [] if mask is None else [mask != 0]
     marks += [] if info.nodata is None else [stored[..., :3] != info.nodata]
+    marks += [~np.isnan(stored)] if stored.dtype.kind == "f" else []
     marks += [stored[..., -1:] != 0] if info.alpha_masks else []
     valid = np.logical_and.reduce([mark.any(2) for mark in marks]) if marks else None
     if header.palette is not None:

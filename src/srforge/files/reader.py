@@ -154,9 +154,9 @@ class ImageFile:
         return Legend()
 
     def look_up_classes(self, classify: Classify) -> None:
-        """From now on, read labels by their colours. Floats and further bands have none."""
-        whole = not self.info.dtype.is_floating_point
-        if self._kind == "labels" and whole and self._header.channels <= 4:
+        """From now on, read labels by their colours. Bands of floats, or over four, have none."""
+        most = 1 if self.info.dtype.is_floating_point else 4
+        if self._kind == "labels" and self._header.channels <= most:
             self._classify, self._whole = classify, None
             self.info = replace(self.info, channels=1, dtype=torch.uint8)
 

@@ -1,6 +1,6 @@
 """Maps of several classes: their shapes, their labels, and the counts of each class."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -28,7 +28,7 @@ MAX_CLASSES = 1024
 
 def class_names(owner: str, classes: Classes) -> tuple[str, ...]:
     """A name for each class: its own, or its number."""
-    if not isinstance(classes, list | tuple | dict):
+    if isinstance(classes, str) or not isinstance(classes, Sequence | Mapping):
         check_whole(owner, "classes", classes, 2, MAX_CLASSES)
         return tuple(map(str, range(classes)))  # type: ignore[arg-type]
     names = tuple(map(str, classes))
