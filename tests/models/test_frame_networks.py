@@ -4,6 +4,7 @@ import csv
 
 import pytest
 import torch
+from scipy import ndimage
 from torch.testing import assert_close
 
 from srforge import models, transform
@@ -11,7 +12,7 @@ from srforge.data import Entry
 from srforge.dataset import LazyDataset
 from srforge.errors import UserError
 from srforge.metrics import PSNR, CorrectedLoss
-from srforge.models.networks.frame_fusion import _onto_grid, _regression
+from srforge.models.networks.frame_fusion import _blur, _onto_grid, _regression
 from srforge.models.warm_start import start_from
 from srforge.ops.resize import resize
 from tests.models.networks import stirred
@@ -50,6 +51,27 @@ def test_a_masked_value_counts_only_where_no_frame_is_clear():
     assert_close(model(frames.masked_fill(~clear, 1e6), clear, kernels), expected)
     assert_close(model(frames, clear & False, kernels), model(frames, None, kernels))
     assert not torch.allclose(model(frames, clear, kernels.mT), expected, atol=1e-3)
+
+
+@torch.no_grad()
+def test_wholly_clouded_frames_change_nothing_even_beside_a_gap():
+    model, inputs = stirred(fusion(), 0.1).eval(), stack(3)
+    inputs[1][..., 4, 4] = False
+    frames, clear, kernels = stack(5)
+    clouds = frames + 2, clear & False, kernels
+    more = [torch.cat(pair, 2) for pair in zip(inputs, clouds, strict=True)]
+    assert_close(model(*more), model(*inputs), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("size", [(5, 192), (193, 290), (288, 3)])
+def test_the_blur_is_a_triangle_at_any_size(size):
+    picture = torch.rand(size, dtype=torch.float64)
+    taps = 9.0 - torch.arange(-8, 9).abs()
+    total, weight = (
+        torch.from_numpy(ndimage.convolve(each, taps[:, None] * taps, mode="constant"))
+        for each in (picture, torch.ones_like(picture))
+    )
+    assert_close(_blur(picture, 8), total / weight)
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ from srforge.ops.precision import working_dtype
 from srforge.ops.resize import filtered, lanczos_taps, resize
 
 _STATISTICS, _TERMS, _CODE, _LOBES = 6, 9, 16, 3
+_STRIP = 96
 _LEAST_CONTRAST = 2e-4
 _TINY = 1e-9
 
@@ -34,8 +35,9 @@ class FrameFusion(Model):
        frames, since a real target was usually taken together with one of them.
 
     `lrs` is `[B, C, T, H, W]`. `masks` are non-zero where it is clear, and what is not clear counts
-    only where no frame is. `shift_kernels` come from `RegisterFrames`. Frames whose `alphas` are 0
-    are padding. Before training, the result is the bicubic enlargement of a mean of the frames.
+    only where no frame is. Frames whose `alphas` are 0 are padding, and so are wholly clouded ones
+    unless all are. `shift_kernels` come from `RegisterFrames`. Before training, the result is the
+    bicubic enlargement of a mean of the frames.
 
     Args:
         scale: The factor of enlargement.
@@ -118,7 +120,9 @@ class FrameFusion(Model):
         valid = real_frames(self, frames, alphas) & frames.isfinite().all(2, True)
         if masks is not None:
             clear = valid & (masks.transpose(1, 2) != 0).all(2, True)
-            valid = clear | (valid & ~clear.any(1, True))
+            # Filling a gap would give a wholly clouded frame a say in how all others are rated.
+            useful = clear.flatten(2).any(2)[..., None, None, None]
+            valid = clear | (valid & ~clear.any(1, True) & (useful | ~useful.any(1, True)))
         shifts = frames.new_zeros(batch, count, 2) if kernels is None else _centres(kernels[:, 0])
         return torch.where(valid, frames, 0), valid.to(frames), shifts.to(frames)
 
@@ -183,10 +187,23 @@ def _centres(kernels: Tensor) -> Tensor:
 def _blur(pictures: Tensor, radius: int) -> Tensor:
     """By a triangle. Products with banded matrices are far faster than convolving thin planes."""
     for _ in range(2):
-        places = torch.arange(pictures.shape[-2], device=pictures.device, dtype=pictures.dtype)
-        taps = (radius + 1 - (places[:, None] - places).abs()).relu()
-        pictures = pictures.mT @ (taps / taps.sum(0))
+        rows, side = pictures.mT, pictures.shape[-2]
+        if torch.compiler.is_compiling() or side <= 2 * _STRIP:
+            pictures = rows @ _triangles(rows, radius)
+            continue
+        strips = []  # One matrix for a whole side would cost its cube.
+        for start in range(0, side, _STRIP):
+            before = min(start, radius)
+            near = rows[..., start - before : start + _STRIP + radius]
+            strips.append(near @ _triangles(near, radius)[:, before : before + _STRIP])
+        pictures = torch.cat(strips, -1)
     return pictures
+
+
+def _triangles(rows: Tensor, radius: int) -> Tensor:
+    places = torch.arange(rows.shape[-1], device=rows.device, dtype=rows.dtype)
+    taps = (radius + 1 - (places[:, None] - places).abs()).relu()
+    return taps / taps.sum(0)
 
 
 def _stacked(parts: Sequence[Tensor]) -> Tensor:
