@@ -100,3 +100,18 @@ def test_steps_that_look_beyond_a_pixel_are_in_the_graph_too(tmp_path):
     export_onnx(Predictor(models.Bicubic(1), transforms=[enlarge]), tmp_path / "m.onnx")
     image = torch.rand(1, 3, 5, 7)
     assert_close(run(tmp_path / "m.onnx", {"image": image})["output"], resize(image, 2))
+
+
+@torch.no_grad()
+def test_the_graph_begins_after_a_step_that_cannot_be_traced(tmp_path, caplog):
+    model = stirred(models.FrameFusion(2, features=2, blocks=1, frame_features=2)).eval()
+    register = transform.RegisterFrames(masks="masks")
+    predictor = Predictor(model, transforms=[register], inputs=["lrs", "masks"], device="cpu")
+    export_onnx(predictor, tmp_path / "m.onnx", frames=3, size=(24, 30))
+    assert "RegisterFrames. Apply these yourself" in caplog.text
+
+    scene = resize(torch.rand(1, 1, 16, 20), 3)
+    lrs = torch.stack([scene.roll(k, -1)[..., ::2, ::2] for k in (0, 1, 4)], 2)
+    entry = Entry(lrs=lrs, masks=torch.rand(lrs.shape) > 0.01, alphas=torch.ones(1, 3))
+    (result,) = run(tmp_path / "m.onnx", register(entry)).values()
+    assert_close(result, predictor(entry), atol=1e-3, rtol=0)

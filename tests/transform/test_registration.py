@@ -164,3 +164,12 @@ def test_a_stack_with_nothing_to_go_by_is_kept(shape, clear):
 def test_bad_input_is_explained(options, fields, message):
     with pytest.raises(UserError, match=message):
         RegisterFrames(**options)(Entry("a", **fields))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_changes_nothing(dtype, device):
+    frames, clear = (each.to(device) for each in weathered(sampled(photograph(), 4)))
+    entry = Entry(lrs=frames.transpose(0, 1), qms=clear.transpose(0, 1))
+    with torch.autocast(device.type, dtype):
+        result = RegisterFrames()(entry)
+    assert_close(dict(result), dict(RegisterFrames()(entry)))

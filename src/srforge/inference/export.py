@@ -1,5 +1,6 @@
 """ONNX files, whose batch and image sizes are free unless a size is given."""
 
+import copy
 import logging
 import os
 import warnings
@@ -17,6 +18,7 @@ from srforge.errors import BadFileError, BadValueError, UserError, check_whole, 
 from srforge.files.overwrite import refuse_overwriting, writing_result
 from srforge.inference.predictor import Predictor, Step, evaluating, through
 from srforge.tiling import Pictures
+from srforge.transform.pictures import is_kernel
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ def export_onnx(
     """Save a model as ONNX, and return its largest difference from PyTorch in onnxruntime.
 
     A predictor's transforms and postprocessing are part of the graph, which takes scaled floats.
+    If a transform is not `traceable`, the graph begins with the network instead.
     Inputs and outputs are named `field` or `field.band`. The file is kept only if it agrees with
     PyTorch on other batch and image sizes than the one it was traced with.
 
@@ -65,15 +68,38 @@ def export_onnx(
         raise BadFileError(f"Cannot export to {path}: its name must end in .onnx.")
     refuse_overwriting([path], overwrite)
     predictor = model if isinstance(model, Predictor) else Predictor(model, device="cpu")
+    part = _traceable_part(predictor)
     try:
         with evaluating(network := predictor.model.cpu()), torch.no_grad(), network.weights_fixed():
-            graph = _Graph(predictor, frames, size)
+            graph = _Graph(part, frames, size)
             program = _traced(graph)
             with writing_result(path, overwrite) as temporary:
                 program.save(temporary, external_data=False)
                 return _checked(graph, temporary)
     finally:
         predictor.model.to(predictor.device)
+
+
+def _traceable_part(predictor: Predictor) -> Predictor:
+    if all(getattr(step, "traceable", True) for step in predictor.transforms):
+        return predictor
+    part, model = copy.copy(predictor), predictor.model
+    links = (step.links() for step in predictor.transforms if hasattr(step, "links"))
+    made = [link.result for each in links for link in each or ()]
+    given = {*model.input_fields(), *predictor.inputs, *made}
+    bound = {field: name for name, field in model.binding.fields().items() if field in given}
+    part.transforms, part.inputs = [], list(bound)
+    # The steps may have made a stack of other bands than the files hold.
+    stacks = [field for field, name in bound.items() if model.input_spec(name).frames]
+    part.specs = {field: spec for field, spec in part.specs.items() if field not in stacks}
+    log.warning(
+        "The graph begins with the network, since not all of the steps before it can be traced: "
+        "%s. Apply these yourself, and feed it %s. In Python they are "
+        "load_predictor(model).transforms.",
+        ", ".join(type(step).__name__ for step in predictor.transforms),
+        ", ".join(part.inputs),
+    )
+    return part
 
 
 class _Graph(nn.Module):
@@ -126,10 +152,14 @@ def _traced(graph: _Graph) -> "torch.onnx.ONNXProgram":
     example = tuple(graph.example(*graph.traced_size).values())
     outputs = graph.results(example)
     free = torch.export.Dim.DYNAMIC
+    axes: list[tuple[int, ...]]
     axes = [(0, t.ndim - 2, t.ndim - 1) if t.ndim > 2 else (0,) for t in example]
-    shapes = (tuple(dict.fromkeys(each, free) for each in axes),) if graph.is_free else None
+    if not graph.is_free:  # A kernel does not have the size of the image.
+        pairs = zip(graph.inputs, axes, strict=True)
+        axes = [each[1:] if is_kernel(key[0]) else () for key, each in pairs]
+    shapes = (tuple(dict.fromkeys(each, free) for each in axes),) if any(axes) else None
     traced: Any = graph
-    if shapes and any(getattr(part, "counts_in_python", False) for part in graph.modules()):
+    if graph.is_free and any(getattr(part, "counts_in_python", False) for part in graph.modules()):
         log.info(
             "Tracing with free sizes. For a transformer this takes minutes, with no more output. "
             "A fixed size, such as --size 256x256, is much faster."

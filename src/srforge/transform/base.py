@@ -69,6 +69,9 @@ class Transform:
     decides: bool = False
     """Whether it cuts a map into yes and no, so that probabilities must be taken before it."""
 
+    traceable: bool = True
+    """False says that it branches on values, so that an exported graph must begin after it."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.batched and "batched" not in vars(cls) and not cls.__module__.startswith("srforge."):

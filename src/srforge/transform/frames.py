@@ -37,6 +37,7 @@ class RegisterFrames(EntryTransform):
     random = False
     role = "prepare"
     keeps_units = True
+    traceable = False
 
     def __init__(
         self,
@@ -59,8 +60,6 @@ class RegisterFrames(EntryTransform):
         return [*in_place, Link(KERNELS, tuple(reads))]
 
     def transform(self, entry: Entry) -> Entry:
-        if torch.compiler.is_exporting():
-            raise BadValueError("RegisterFrames searches for shifts, which no graph can hold")
         stack = entry.get(self.frames)
         self._require(
             isinstance(stack, Tensor) and stack.ndim in (4, 5) and stack.is_floating_point(),
@@ -119,5 +118,6 @@ def _fits(mask: Any, stack: Tensor) -> bool:
 def _resampled(frames: Tensor, clear: Tensor, shifts: Tensor) -> Tensor:
     """Frames moved back by less than a pixel. What is not clear stays, and reaches nothing else."""
     values, weights = frames.nan_to_num(0, 0, 0) * clear, clear.to(frames)
-    filled = values.lerp(blurred(values, weights)[0], 1 - weights)
+    with torch.autocast(frames.device.type, enabled=False):
+        filled = values.lerp(blurred(values, weights)[0], 1 - weights)
     return torch.where(clear, filtered(filled, lanczos_taps(shifts, LOBES).to(frames)), frames)

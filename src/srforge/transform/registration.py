@@ -25,12 +25,13 @@ def find_shifts(frames: Tensor, clear: Tensor, max_shift: int = 16) -> Tensor:
     """
     if min(frames.shape[-2:]) < 3:
         return torch.full((len(frames), 2), math.nan, device=frames.device)
-    detail, trust = _band_passed(frames.float(), clear.expand_as(frames))
-    # Bounded values keep a bright cloud that no mask shows from deciding the peak.
-    likeness, whole = _whole_shifts(detail.clamp(-1, 1).mul_(trust), trust, max_shift)
-    found = likeness > _LEAST
-    trust = moved(trust, whole) * found.view(-1, 1, 1, 1)
-    shifts = whole + _fractions(moved(detail, whole), trust)
+    with torch.autocast(frames.device.type, enabled=False):
+        detail, trust = _band_passed(frames.float(), clear.expand_as(frames))
+        # Bounded values keep a bright cloud that no mask shows from deciding the peak.
+        likeness, whole = _whole_shifts(detail.clamp(-1, 1).mul_(trust), trust, max_shift)
+        found = likeness > _LEAST
+        trust = moved(trust, whole) * found.view(-1, 1, 1, 1)
+        shifts = whole + _fractions(moved(detail, whole), trust)
     shifts[~found] = math.nan
     return shifts - shifts.nanmedian(0).values
 
