@@ -28,9 +28,9 @@ THEN = {
 }
 
 
-def short_history(template, folder):
+def short_history(template, folder, parts=()):
     overrides = [*SHORT, ADAMW, f"training.lr={RATES.get(template, 1e-3)}"]
-    overrides += THEN.get(template, [])
+    overrides += parts
     return read_history(train(init(template, folder), overrides, folder / "run").folder)
 
 
@@ -43,6 +43,14 @@ def test_the_losses_of_the_realworld_template_have_not_moved(tmp_path):
     assert second["validation"]["PSNR"] == pytest.approx(16.213, abs=0.05)
 
 
+def test_the_losses_of_the_multiframe_template_have_not_moved(tmp_path):
+    # The network starts as a mean of the frames, and only long steps make its layers show.
+    first, second = short_history("multiframe", tmp_path, ["training.lr=0.02"])
+    assert first["training"] == pytest.approx({"cL1": 0.032933}, rel=2e-3)
+    assert second["training"] == pytest.approx({"cL1": 0.029430}, rel=2e-3)
+    assert second["validation"] == pytest.approx({"cPSNR": 25.507, "cSSIM": 0.79696}, rel=2e-3)
+
+
 def test_the_losses_of_the_segmentation_template_have_not_moved(tmp_path):
     losses = short_history("segmentation", tmp_path)[1]["training"]
     assert (losses["CrossEntropy"], losses["DiceLoss"]) == pytest.approx((1.126, 0.2309), rel=2e-3)
@@ -50,7 +58,8 @@ def test_the_losses_of_the_segmentation_template_have_not_moved(tmp_path):
 
 @pytest.mark.parametrize("template", sorted({*TEMPLATES} - {"realworld", "segmentation"}))
 def test_the_losses_of_a_template_have_not_moved(template, tmp_path):
-    for now, then in zip(short_history(template, tmp_path), SNAPSHOT[template], strict=True):
+    history = short_history(template, tmp_path, THEN.get(template, []))
+    for now, then in zip(history, SNAPSHOT[template], strict=True):
         assert now["training"] == pytest.approx(then["training"], rel=2e-4)
         # Processors round differently, and a pixel of a change map may then cross the threshold.
         slack = 2 if template == "change" else 0
