@@ -42,7 +42,8 @@ def reduce(template):
     return "inputs"
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
+# The inputs of realworld's validation are random degradations, which no file holds.
+@pytest.mark.parametrize("template", [name for name in TEMPLATES if name != "realworld"])
 def test_a_model_file_alone_predicts_what_validation_scored(
     srforge, template, tmp_path, monkeypatch
 ):

@@ -99,8 +99,13 @@ def test_an_input_stops_the_job_at_once_even_with_overwrite():
 
 
 def test_a_file_that_appears_during_the_job_is_kept():
+    def after_the_first(done, _):
+        if done == 1:
+            Path("out/c.png").write_text("mine")
+
+    Path("out").mkdir()  # The job's writer may not have made it yet.
     with pytest.raises(OverwriteError):
-        enlarge(progress=lambda done, _: done > 1 and Path("out/c.png").write_text("mine"))
+        enlarge(progress=after_the_first)
     assert Path("out/c.png").read_text() == "mine"
 
 

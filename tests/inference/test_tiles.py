@@ -1,7 +1,8 @@
 """Tiles give the result of the whole image, or are not used while memory suffices."""
 
 import platform
-import resource
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,7 +14,6 @@ from srforge import models
 from srforge.data import Entry
 from srforge.inference import Predictor
 from srforge.tiling import run_in_tiles, tiles
-from srforge.tiling.memory import keeping_memory
 from srforge.tiling.probe import Probe
 from tests.models.networks import stirred
 
@@ -232,17 +232,26 @@ def test_a_span_is_left_as_it_was(run):
     assert torch.equal(random, torch.get_rng_state())
 
 
+REUSING = """
+import resource
+from srforge.tiling.memory import keeping_memory
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(4):
+        bytearray(80 << 20)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+with keeping_memory():
+    faults()
+    kept = faults()
+    with keeping_memory(False):
+        assert kept < faults() / 4
+assert kept < faults() / 4
+"""
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 def test_large_blocks_are_reused_and_then_given_back():
-    def faults():
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        for _ in range(4):
-            bytearray(80 << 20)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-    with keeping_memory():
-        faults()
-        kept = faults()
-        with keeping_memory(False):
-            assert kept < faults() / 4
-    assert kept < faults() / 4
+    # In a process of its own, since what earlier tests did to the heap decides where blocks lie.
+    subprocess.run([sys.executable, "-c", REUSING], check=True)

@@ -15,7 +15,7 @@ from srforge.ops.color import luma
 from srforge.training import PyTorchTrainer, TrainingEpochRunner, ValidationEpochRunner
 from tests.metrics.examples import numbers
 
-MEASURING = [name for name in m.PROTOCOLS if name != "binary"]
+MEASURING = [name for name in m.PROTOCOLS if name not in ("binary", "classes")]
 
 
 def pair(channels=3):

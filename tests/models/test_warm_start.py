@@ -156,4 +156,5 @@ def test_a_published_checkpoint_gives_its_own_result(sample_data):
     path, image = sample_data / "trained/DCTLSA_x4.pth", torch.rand(1, 3, 20, 24)
     model = models.Architecture("dctlsa", 4).eval()
     assert start_from(model, path) == []
-    assert_close(model(image).clamp(0, 1), spandrel.ModelLoader().load_from_file(path)(image))
+    theirs = spandrel.ModelLoader().load_from_file(path)(image)
+    assert_close(model(image).clamp(0, 1), theirs, rtol=0, atol=2e-4)  # The layouts round apart.

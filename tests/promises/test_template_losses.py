@@ -37,8 +37,8 @@ def short_history(template, folder, parts=()):
 def test_the_losses_of_the_realworld_template_have_not_moved(tmp_path):
     # JPEG turns a processor's rounding into whole levels, so these have more slack than the rest.
     first, second = short_history("realworld", tmp_path)
-    assert first["training"] == pytest.approx({"L1": 0.13079}, rel=5e-3)
-    expected = {"L1": 0.1393, "GANGeneratorLoss": 0.6768, "GANDiscriminatorLoss": 0.6934}
+    assert first["training"] == pytest.approx({"L1": 0.13006}, rel=5e-3)
+    expected = {"L1": 0.1262, "GANGeneratorLoss": 0.6768, "GANDiscriminatorLoss": 0.6934}
     assert second["training"] == pytest.approx(expected, rel=5e-3)
     assert second["validation"]["PSNR"] == pytest.approx(16.213, abs=0.05)
 

@@ -31,8 +31,4 @@ validation_metrics:
       - {_target: Coverage, params: {level: 0.9}}  # the share within the 90% interval: 0.9 is right
       - {_target: AUSE, params: {weight: 0}}  # 0 if the uncertainty orders the errors perfectly
   io: {inputs: {x: sr, y: hr, log_var: log_var}}
-training:
-  epochs: 4  # CHANGE: real photographs need thousands of steps
-  steps_per_epoch: 100
-  patch_size: 48
-  lr: 1e-3
+training: {epochs: 4, steps_per_epoch: 100, patch_size: 48, lr: 1e-3}  # CHANGE: thousands of steps
