@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from srforge.evaluation.capped import Capped
+from srforge.evaluation.packed import PackedScores
 from srforge.metrics import MetricScores
 from srforge.metrics.core.metric_entry import MetricEntry
 from srforge.metrics.core.traits import Traits
@@ -31,7 +32,7 @@ class Result:
     def __init__(self) -> None:
         self.images: dict[str, Values] = {}
         self.scores = MetricScores()
-        self._added: dict[str, MetricScores] = {}
+        self._added = PackedScores()
         self.runs: dict[str, Result] = {}
 
     @property

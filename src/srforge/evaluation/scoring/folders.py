@@ -114,14 +114,12 @@ def score(
     rounds = [dict(list(each.items())[world.rank :: world.size]) for each in rounds]
     done = count(1)
 
-    def score_round(named: Mapping[str, Sample]) -> list[Scored]:
-        scored = []
+    def score_round(named: Mapping[str, Sample]) -> Iterator[Scored]:
         with closing(_stream(scorer, named)) as stream:
             for each in zip(named, stream, strict=True):
-                scored.append(each)
+                yield each
                 if progress:
                     progress(next(done), sum(map(len, rounds)))
-        return scored
 
     for each in rounds:
         for name, scored in in_turns(world, partial(score_round, each)):

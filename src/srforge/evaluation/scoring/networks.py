@@ -60,11 +60,10 @@ def score_methods(
     sums, mixed = torch.zeros(4, dtype=torch.float64), False
     world = shared_among(world, len(first.dataset))
 
-    def score_share() -> list[Scored]:
+    def score_share() -> Iterator[Scored]:
         nonlocal mixed
-        share: list[Scored] = []
-        for batches in _samples(trials, title, world.rank, world.size):
-            batch, index = batches[id(first.dataset)], world.rank + len(share) * world.size
+        for done, batches in enumerate(_samples(trials, title, world.rank, world.size)):
+            batch, index = batches[id(first.dataset)], world.rank + done * world.size
             name, scored = str(batch.name[0]) if batch.name else f"sample {index}", {}
             mixed |= f"{first.reads.get('y')}_stored" in batch
             for method, trial, entry in _predictions(trials, batches, baseline):
@@ -77,10 +76,9 @@ def score_methods(
                 if method not in trials:
                     scored[method] = trial.comparable(scored[method])
                     sums.add_(trial.sums(entry))
-            share.append((name, scored))
+            yield name, scored
             if progress:
-                progress(len(share), len(range(world.rank, len(first.dataset), world.size)))
-        return share
+                progress(done + 1, len(range(world.rank, len(first.dataset), world.size)))
 
     for index, (name, scored) in enumerate(in_turns(world, score_share)):
         name = f"{name} ({index})" if name in indices else name

@@ -1,9 +1,10 @@
 """Samples that the processes of `torchrun` score in turn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from srforge.distributed import World
+from srforge.evaluation.packed import PackedScores
 from srforge.metrics import MetricScores
 
 Scored = tuple[str, dict[str, MetricScores]]
@@ -15,21 +16,24 @@ def shared_among(world: World | None, samples: int) -> World:
     return world if world and samples >= world.size else World()
 
 
-def in_turns(world: World, score: Callable[[], list[Scored]]) -> list[Scored]:
+def in_turns(world: World, score: Callable[[], Iterable[Scored]]) -> Iterator[Scored]:
     """Every sample in order, on every rank. `score` does the samples `[rank::size]`."""
     if world.size == 1:
-        return score()
-    own: list[Scored] = []
+        yield from score()
+        return
+    packed = PackedScores()
 
-    def states() -> list[tuple[str, dict[str, Any]]]:
-        own.extend(score())
-        return [(name, {m: scores.state() for m, scores in by.items()}) for name, by in own]
+    def share() -> tuple[Any, ...]:
+        samples = []
+        for index, (name, by) in enumerate(score()):
+            samples.append((name, list(by)))
+            for method, scores in by.items():
+                packed[index, method] = scores
+        return samples, packed.buffer, packed.places
 
-    shares = world.on_each(states)
-    entries = (entry for _, by in own for scores in by.values() for entry in scores)
-    finalizers = {name: entry.finalize for name, entry in entries if entry.finalize}
-    count = sum(map(len, shares))
-    return [
-        (name, {m: MetricScores.from_states([state], finalizers) for m, state in by.items()})
-        for name, by in (shares[i % world.size][i // world.size] for i in range(count))
-    ]
+    shares = world.on_each(share)
+    for place in range(sum(len(samples) for samples, *_ in shares)):
+        index, rank = divmod(place, world.size)
+        samples, packed.buffer, packed.places = shares[rank]
+        name, methods = samples[index]
+        yield name, {method: packed[index, method] for method in methods}
