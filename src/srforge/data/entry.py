@@ -114,6 +114,13 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """Every tensor that `map_tensors` would reach."""
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
 def named_tensors(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     """Each tensor of nested dicts, under its name: `field` or `field.band`."""
     for key, value in fields.items():

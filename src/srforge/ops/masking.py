@@ -24,6 +24,11 @@ def blank(values: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:
     return values if mask is None else torch.where(mask.bool(), values, fill)
 
 
+def plane_sum(pictures: Tensor) -> Tensor:
+    """The sum over height and width, which stay as axes of size 1."""
+    return pictures.sum((-2, -1), keepdim=True)
+
+
 def per_sample(values: Tensor) -> Tensor:
     """A `[B, N]` view or copy of `[B, ...]`."""
     return values.reshape(len(values), math.prod(values.shape[1:]))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from srforge.data import map_tensors
+from srforge.data.entry import tensors_in
 from srforge.dataset.batching.machine import local_ranks, machine_memory
 from srforge.distributed import World
 
@@ -47,7 +47,7 @@ class Watcher(TorchFunctionMode):
         self.peak, self.looks_up, self.gaps = 0, False, {-2: 0.0, -1: 0.0}
         self._alive = weakref.WeakSet[torch.UntypedStorage]()
         self._positions = weakref.WeakSet[torch.UntypedStorage]()
-        self._derived = weakref.WeakSet(tensor.untyped_storage() for tensor in _tensors(inputs))
+        self._derived = weakref.WeakSet(tensor.untyped_storage() for tensor in tensors_in(inputs))
 
     def __torch_function__(
         self,
@@ -57,7 +57,7 @@ class Watcher(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        given, made = _tensors((args, kwargs)), _tensors(result)
+        given, made = tensors_in((args, kwargs)), tensors_in(result)
         old = {id(tensor.untyped_storage()) for tensor in given}
         new = [s for tensor in made if id(s := tensor.untyped_storage()) not in old]
         self._alive.update(new)
@@ -81,12 +81,6 @@ class Watcher(TorchFunctionMode):
             self._derived.add(tensor.untyped_storage())
             if given[0].is_floating_point() and tensor.dtype in (torch.int32, torch.int64):
                 self._positions.add(tensor.untyped_storage())
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found
 
 
 def free_memory(device: torch.device) -> float:

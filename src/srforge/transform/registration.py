@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, fft
 from torch.nn import functional
 
+from srforge.ops.masking import plane_sum
 from srforge.ops.resize import lanczos_taps
 
 LOBES = 4
@@ -67,22 +68,18 @@ def _convolved(frames: Tensor, taps: Tensor, stride: int = 1) -> Tensor:
     return planes[0].unflatten(0, frames.shape[:2])
 
 
-def _total(pictures: Tensor) -> Tensor:
-    return pictures.sum((-2, -1), keepdim=True)
-
-
 def _band_passed(frames: Tensor, clear: Tensor) -> tuple[Tensor, Tensor]:
     """The detail of each band at a typical size of 1, and 1 where no cloud or edge is near."""
     weights = clear.float()
     values = frames.nan_to_num(0, 0, 0) * weights
-    level = _total(values) / _total(weights).clamp(min=1)
+    level = plane_sum(values) / plane_sum(weights).clamp(min=1)
     values.addcmul_(level, weights, value=-1)
     detail, share = blurred(values, weights)
     detail -= blurred(values, weights, _COARSE)[0]
     # It fades out before a gap, where an edge would ring once it is shifted.
     detail = detail.mul_(share.mul(4).sub_(2.8).clamp_(0, 1)).contiguous()
     trust = share.add_(0.02).floor_().contiguous()
-    typical = _total(detail.abs().mul_(trust)) / _total(trust).clamp(min=1)
+    typical = plane_sum(detail.abs().mul_(trust)) / plane_sum(trust).clamp(min=1)
     varies = typical > 1e-6 * level.abs()
     return detail.mul_(varies / typical.clamp(min=_TINY)), trust.mul_(varies.float())
 
@@ -126,7 +123,7 @@ def _fractions(detail: Tensor, trust: Tensor) -> Tensor:
         (slopes[:, None] * slopes).flatten(0, 1),
     )
     shared, gains = trust * (cover[:, ::stride, ::stride] > 1), torch.ones_like(trust[..., :1, :1])
-    shifts, area = detail.new_zeros(len(detail), 2), _total(shared).clamp(min=1)
+    shifts, area = detail.new_zeros(len(detail), 2), plane_sum(shared).clamp(min=1)
     detail = detail.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)
     inliers = torch.ones_like(trust)
     for _ in range(_STEPS):
@@ -134,9 +131,9 @@ def _fractions(detail: Tensor, trust: Tensor) -> Tensor:
         weights = trust * gains * inliers
         mean = (aligned * weights).sum(0) / (weights * gains).sum(0).clamp(min=_TINY)
         weights = shared * mean * inliers
-        gains = (_total(weights * aligned) / _total(weights * mean).clamp(min=_TINY)).relu()
+        gains = (plane_sum(weights * aligned) / plane_sum(weights * mean).clamp(min=_TINY)).relu()
         error = gains * mean - aligned
-        typical = 2 * _total(error.abs() * shared) / area + 1e-3
+        typical = 2 * plane_sum(error.abs() * shared) / area + 1e-3
         inliers = 1 / (1 + (error / typical).square())
         weights = shared * gains * inliers
         normal = ((weights * gains).flatten(1) @ products.T).view(-1, 2, 2)

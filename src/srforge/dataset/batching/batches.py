@@ -164,10 +164,10 @@ class TrainingBatches:
             for_later_runs=True,
             on_damage=self._on_damage,
         )
+        first = self.rank % ranks * len(indices) // ranks
         if not decoded.is_lazy:
-            decoded.fill(self.rank % ranks * len(indices) // ranks)
+            decoded.fill(first)
         if self.favour_rare:
-            first = self.rank % ranks * len(indices) // ranks
             self._places = ClassPlaces(decoded, self.favour_rare, self.patch_size, first)
         if (store := decoded.whole()) is not None:
             return self._tried_source(store, self.num_workers)

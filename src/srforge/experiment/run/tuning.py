@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from srforge.errors import BadFileError, BadValueError
-from srforge.evaluation.results import MODEL, Result
+from srforge.evaluation.results import MODEL
 from srforge.experiment.build.parts import VALIDATION
 from srforge.experiment.comparison.methods import Method
 from srforge.experiment.model_file.prediction import load_predictor
@@ -16,7 +16,7 @@ from srforge.experiment.model_file.threshold import CHOSEN, cutting, with_thresh
 from srforge.experiment.run.evaluation import TestedRun
 from srforge.files.weights import read_description, read_weights, save_model
 from srforge.inference.outputs import undecided
-from srforge.metrics import traits_of
+from srforge.metrics import MetricScores, traits_of
 
 CANDIDATES = tuple(step / 100 for step in range(1, 100))
 
@@ -67,7 +67,7 @@ def choose_threshold(
             t: with_threshold(metric, lambda _: True, t, traits.logits)
             for t in (configured, *CANDIDATES)
         }
-        results = {threshold: Result() for threshold in tried}
+        results = {threshold: MetricScores() for threshold in tried}
         for index, batch in enumerate(trial.batches()):
             with torch.no_grad():
                 entry = trial.predictions(batch, baseline=False)[MODEL]
@@ -78,10 +78,10 @@ def choose_threshold(
                     "chosen. If they are logits, give it from_logits: true."
                 )
             for threshold, each in tried.items():
-                results[threshold].add(str(index), each(entry).detached())
+                results[threshold].add_scores(each(entry).detached())
             if progress:
                 progress(index + 1, len(dataset))
-        scores = {t: float(each.scores.mean_raw()[metric.name]) for t, each in results.items()}
+        scores = {t: float(each.mean_raw()[metric.name]) for t, each in results.items()}
         known = [t for t in scores if not math.isnan(scores[t])] or [configured]
         # Of equals, the nearest to the configured one.
         sign = 1 if metric.best_min else -1

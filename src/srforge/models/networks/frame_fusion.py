@@ -14,6 +14,7 @@ from srforge.models.frames import median, real_frames
 from srforge.models.model import Model
 from srforge.models.networks.compact import GatedBlocks
 from srforge.models.networks.layers import conv, zeroed
+from srforge.ops.masking import plane_sum
 from srforge.ops.precision import working_dtype
 from srforge.ops.resize import filtered, lanczos_taps, resize
 
@@ -171,17 +172,13 @@ class FrameFusion(Model):
         return _onto_grid(sharp, self.scale * shifts, ratings.exp()[..., 0, 0])
 
 
-def _total(pictures: Tensor) -> Tensor:
-    return pictures.sum((-2, -1), keepdim=True)
-
-
 def _centres(kernels: Tensor) -> Tensor:
     """`[..., 2]`: the centre of mass of each kernel, in rows and columns from its middle."""
     moments = []
     for masses in kernels.sum(-1), kernels.sum(-2):
         places = torch.arange(masses.shape[-1], device=masses.device).to(masses)
         moments.append((masses * (places - places.mean())).sum(-1, True))
-    return torch.cat(moments, -1) / _total(kernels)[..., 0].clamp(min=_TINY)
+    return torch.cat(moments, -1) / plane_sum(kernels)[..., 0].clamp(min=_TINY)
 
 
 def _blur(pictures: Tensor, radius: int) -> Tensor:
@@ -215,10 +212,10 @@ def _stacked(parts: Sequence[Tensor]) -> Tensor:
 
 def _mean_and_changes(frames: Tensor, clear: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Frames as `mean + changes + levels`, with one level for each frame and channel."""
-    shares, area = clear / clear.sum(1, True).clamp(min=1), _total(clear).clamp(min=1)
-    levels = _total(frames) / area
+    shares, area = clear / clear.sum(1, True).clamp(min=1), plane_sum(clear).clamp(min=1)
+    levels = plane_sum(frames) / area
     # Frames are clear over different ground, so levels are taken again beside the mean.
-    levels = levels - _total(((frames - levels) * shares).sum(1, True) * clear) / area
+    levels = levels - plane_sum(((frames - levels) * shares).sum(1, True) * clear) / area
     mean = ((frames := frames - levels) * shares).sum(1, True)
     return mean, (frames - mean) * clear, levels
 
@@ -231,9 +228,9 @@ def _statistics(mean: Tensor, changes: Tensor, levels: Tensor, clear: Tensor) ->
     def strength(band: Tensor) -> Tensor:
         band = band.abs()
         usual = (band * shares).sum(1, True)
-        return ((_total(band * away) + _TINY) / (_total(usual * away) + _TINY)).log()
+        return ((plane_sum(band * away) + _TINY) / (plane_sum(usual * away) + _TINY)).log()
 
-    frames, used = mean + changes, _total(clear) > 0
+    frames, used = mean + changes, plane_sum(clear) > 0
     smooth, slow_changes = _blur(frames, 1), _blur(changes, 3)
     coarse, fine = strength(smooth - slow_changes - _blur(mean, 3)), frames - smooth
     unit = median(levels, used).abs() + mean.abs().mean((3, 4), True) + _TINY

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from srforge.data import map_tensors
+from srforge.data.entry import tensors_in
 from srforge.dataset import TrainingBatches
 from srforge.progress import with_progress
 from srforge.training.context import RunnerContext
@@ -52,7 +53,7 @@ class EpochProgress:
             return self._reopen(ctx, loader, start, stored)
         hooks = self._parts["hooks"].state_dict().items()
         # Tensors may be large, and would come back on another device.
-        counters = {key: storable(own) for key, own in hooks if not _holds_tensors(own)}
+        counters = {key: storable(own) for key, own in hooks if not tensors_in(own)}
         self._opening = {"hooks": counters, "random": self.streams.state_dict()}
         start()
         return iter(loader)
@@ -98,12 +99,6 @@ class EpochProgress:
             for name, buffer in own["buffers"].items():
                 ctx.model.get_buffer(name).copy_(buffer)
         return batches
-
-
-def _holds_tensors(state: Any) -> bool:
-    found: list[torch.Tensor] = []
-    map_tensors(found.append, state)
-    return bool(found)
 
 
 def _starting_at(loader: Any, batch: int) -> Iterator[Any]:
